@@ -1,0 +1,1 @@
+"""Finding, reading and checking checkpoints. Importing this package never imports torch."""

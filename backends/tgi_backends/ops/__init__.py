@@ -1,0 +1,1 @@
+"""The operations that a decoder is made of, in three implementations of one interface."""

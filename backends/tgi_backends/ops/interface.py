@@ -1,0 +1,198 @@
+"""The interface between the model and its kernels.
+
+Activations are 2-D tensors of `Ops.activation_dtype` whose rows are contiguous but may be any distance apart.
+Every op writes into a buffer that the caller owns and reads nothing back to the host, so a pass can be replayed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Matrix = TypeVar("Matrix")
+Experts = TypeVar("Experts")
+
+KV_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_WEIGHTS_PER_READ = 1 << 21
+
+
+@dataclass(frozen=True)
+class WeightRows:
+    """A `[rows, columns]` weight that is read a few rows at a time, so that loading never holds it twice."""
+
+    rows: int
+    columns: int
+    # `read(start, stop)` gives those rows on the CPU: floats of any width, or with a `block_format` their raw bytes.
+    read: Callable[[int, int], Tensor]
+    block_format: str | None = None  # a GGUF block type such as "Q8_0"
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """Yield `(first row, rows)` in order. Every first row is a multiple of `multiple`."""
+        count = max(_WEIGHTS_PER_READ // (self.columns * multiple), 1) * multiple
+        for start in range(0, self.rows, count):
+            yield start, self.read(start, min(start + count, self.rows))
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's attention heads. Its query head h reads its KV head `(h + offset) // group`."""
+
+    query: int
+    kv: int
+    size: int
+    group: int
+    offset: int = 0  # above 0 when the rank's share begins inside a group
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """RMSNorm of each query and key head before the rotation."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """One layer's keys and values. Each implementation chooses the strides."""
+
+    data: Tensor  # [slots, 2 x KV heads, head size], keys first
+    scales: Tensor | None = None  # int8 only: float32 [slots, 2 x KV heads], max abs / 127
+
+
+@dataclass(frozen=True)
+class Step:
+    """The rows of one forward pass, sequence after sequence. Tensors are int32 on the device.
+
+    A sequence's n rows are its last n cache entries. Masks, windows and ALiBi count in cache entries.
+    """
+
+    token_ids: Tensor  # [rows]
+    slots: Tensor  # [rows] where each row's key and value go
+    row_starts: Tensor  # [sequences + 1]
+    cache_lengths: Tensor  # [sequences], this step's rows included
+    table_rows: Tensor  # [sequences] each sequence's row of `slot_table`
+    slot_table: Tensor  # [any, longest sequence] cache entry -> slot
+    output_rows: Tensor  # [outputs] the rows whose logits are wanted, ascending
+    decode_count: int  # this many leading sequences have exactly one row
+    longest_query: int  # the most rows of any sequence
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How to pick a token from each row of logits."""
+
+    # float32 [rows, 5]: temperature (0 takes the argmax and no filter), top_k (0 is off), top_p, typical_p, min_p
+    settings: Tensor
+    noise_keys: Tensor  # int32 [rows, 2]; see `reference_sampling.exponential_noise`
+    any_sampled: bool
+
+
+class Ops(ABC, Generic[Matrix, Experts]):
+    """Kernels for one device and weight type. Norm weights and biases are float32 tensors on the device."""
+
+    name: str
+    # Capturing is cheap enough to do for every shape of step, so none needs padding to a bucket.
+    captures_any_shape = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = dtype
+
+    @abstractmethod
+    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
+        """Stack `parts`, whose formats may differ, for `linear` and `embed`. Floats become `self.dtype`."""
+
+    @abstractmethod
+    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
+        """Prepare two matrices for `gated_linear`. `bias` is the gate's followed by the other's."""
+
+    @abstractmethod
+    def pack_experts(
+        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+    ) -> Experts:
+        """Prepare one sparse layer for `mix_experts`."""
+
+    def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
+        """Make one layer's cache, in `self.dtype` or one of `KV_DTYPES`. Unwritten slots may hold anything."""
+        dtype = KV_DTYPES[kv_format] if kv_format else self.dtype
+        data = torch.empty(slots, 2 * heads.kv, heads.size, dtype=dtype, device=self.device)
+        scaled = dtype == torch.int8
+        return KvCache(data, torch.empty(data.shape[:2], dtype=torch.float32, device=self.device) if scaled else None)
+
+    @abstractmethod
+    def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
+        """Look up row `id - first_id` of a one-part matrix; ids that belong to another rank give zeros."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """out = x[rows]."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+        """residual += delta, then out = RMSNorm(residual) * weight."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """out = x @ matrix.T + bias. `out` may be float32 whatever the activations are."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """out = silu(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
+    ) -> None:
+        """out = the sum of each row's `top_k` experts, weighted by the softmax of the float32 `router_logits`."""
+
+    @abstractmethod
+    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+        """out += sigmoid(gate_logits) * x, for float32 `gate_logits` of one column."""
+
+    @abstractmethod
+    def rope_store(
+        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+    ) -> None:
+        """Rotate the queries of `qkv` in place and store its rotated keys and its values, leaving those unchanged.
+
+        `rotation` is float32 `[rows, head size]`, cosines then sines, and turns channels (i, i + size / 2).
+        """
+
+    @abstractmethod
+    def attend(
+        self,
+        qkv: Tensor,
+        step: Step,
+        cache: KvCache,
+        heads: Heads,
+        slopes: Tensor | None,
+        window: int | None,
+        out: Tensor,
+    ) -> None:
+        """Causal attention of the queries of `qkv` over the cache, with float32 ALiBi `slopes` per query head."""
+
+    @abstractmethod
+    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+        """Pick an int32 token for each row of float32 `logits`, and give its logprob after all filters.
+
+        Sampled rows are left as (logit - best) / temperature, with filtered tokens at minus infinity.
+        A row that holds a NaN or no finite value gives a valid id and a NaN logprob.
+        """
+
+    def collective(self, call: Callable[[], None]) -> None:
+        """Run a `torch.distributed` call at this point of the pass."""
+        call()
+
+    def run(self, forward: Callable[[], None]) -> None:
+        """Run a function that calls only these ops, once."""
+        forward()
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Return a call that repeats `forward` on the same buffers with their new contents. May run it once."""
+        return forward

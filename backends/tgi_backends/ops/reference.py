@@ -1,0 +1,164 @@
+"""Every op in plain PyTorch: the oracle for the other implementations, and the fall-back on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_backends.ops import reference_sampling
+from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, Ops, Step, WeightRows
+
+_QUERIES_PER_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+Expert = tuple[DenseMatrix, DenseMatrix]
+
+
+def dequantise(raw: Tensor, block_format: str) -> Tensor:
+    """Turn rows of GGUF blocks into float32."""
+    import gguf
+
+    return torch.from_numpy(gguf.dequantize(raw.numpy(), gguf.GGMLQuantizationType[block_format]))
+
+
+def stack_dense(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.device) -> Tensor:
+    weight = torch.empty(sum(part.rows for part in parts), parts[0].columns, dtype=dtype, device=device)
+    for part, target in zip(parts, weight.split([part.rows for part in parts]), strict=True):
+        for start, piece in part.pieces():
+            target[start : start + len(piece)] = dequantise(piece, part.block_format) if part.block_format else piece
+    return weight
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def write_cache(cache: KvCache, slots: Tensor, entries: Tensor) -> None:
+    if cache.scales is not None:
+        scales = entries.abs().amax(-1).clamp_min(1e-20) / 127
+        cache.scales[slots] = scales
+        entries = (entries / scales[..., None]).round()
+    elif cache.data.element_size() == 1:
+        largest = torch.finfo(cache.data.dtype).max
+        entries = entries.clamp(-largest, largest)
+    # As bytes, since indexing is not implemented for 8-bit floats on every device.
+    cache.data.view(torch.uint8)[slots] = entries.to(cache.data.dtype).contiguous().view(torch.uint8)
+
+
+def read_cache(cache: KvCache, slots: Tensor) -> Tensor:
+    entries = cache.data.view(torch.uint8)[slots].contiguous().view(cache.data.dtype).float()
+    return entries if cache.scales is None else entries * cache.scales[slots][..., None]
+
+
+class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
+    """Unlike the fast implementations, this one reads lengths back to the host and widens quantised weights."""
+
+    name = "reference"
+
+    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> DenseMatrix:
+        return DenseMatrix(stack_dense(parts, self.dtype, self.device), None if bias is None else bias.to(self.dtype))
+
+    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> DenseMatrix:
+        return self.pack([gate, up], bias)
+
+    def pack_experts(
+        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+    ) -> list[Expert]:
+        return [(self.pack_gated(gate, up), self.pack([down])) for gate, up, down in zip(gates, ups, downs, strict=True)]
+
+    def embed(self, token_ids: Tensor, matrix: DenseMatrix, first_id: int, out: Tensor) -> None:
+        rows = token_ids - first_id
+        held = rows.clamp(0, len(matrix.weight) - 1)
+        out.copy_(torch.where((rows == held)[:, None], matrix.weight[held], 0))
+
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        out.copy_(x[rows])
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+        if delta is not None:
+            residual += delta
+        out.copy_(rms_norm(residual, weight, eps))
+
+    def linear(self, x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
+        out.copy_(functional.linear(x, matrix.weight, matrix.bias))
+
+    def gated_linear(self, x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
+        out.copy_(_gated(x, matrix))
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: list[Expert], top_k: int, normalise: bool, out: Tensor
+    ) -> None:
+        weights, chosen = router_logits.softmax(-1).topk(top_k)
+        if normalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        total = torch.zeros_like(out, dtype=torch.float32)
+        for index, (gate_up, down) in enumerate(experts):
+            rows, places = torch.where(chosen == index)
+            total[rows] += functional.linear(_gated(x[rows], gate_up), down.weight) * weights[rows, places, None]
+        out.copy_(total)
+
+    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+        out += gate_logits.sigmoid() * x
+
+    def rope_store(
+        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+    ) -> None:
+        by_head = qkv.unflatten(1, (-1, heads.size))
+        queries, keys, values = by_head.float().split([heads.query, heads.kv, heads.kv], dim=1)
+        if norm is not None:
+            queries, keys = rms_norm(queries, norm.query_weight, norm.eps), rms_norm(keys, norm.key_weight, norm.eps)
+        if rotation is not None:
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        by_head[:, : heads.query] = queries
+        write_cache(cache, slots, torch.cat([keys, values], dim=1))
+
+    def attend(
+        self,
+        qkv: Tensor,
+        step: Step,
+        cache: KvCache,
+        heads: Heads,
+        slopes: Tensor | None,
+        window: int | None,
+        out: Tensor,
+    ) -> None:
+        queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query].float() * heads.size**-0.5
+        kv_head = (torch.arange(heads.query, device=self.device) + heads.offset) // heads.group
+        starts = step.row_starts.tolist()
+        for start, stop, length, table_row in zip(
+            starts, starts[1:], step.cache_lengths.tolist(), step.table_rows.tolist(), strict=False
+        ):
+            entries = read_cache(cache, step.slot_table[table_row, :length])
+            keys, values = entries[:, kv_head], entries[:, heads.kv + kv_head]
+            indices = torch.arange(length, device=self.device)
+            for first in range(start, stop, _QUERIES_PER_BLOCK):
+                rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
+                distance = indices[length - stop + rows.start : length - stop + rows.stop, None] - indices
+                scores = torch.einsum("qhd,khd->hqk", queries[rows], keys)
+                if slopes is not None:
+                    scores -= slopes[:, None, None] * distance
+                scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+                out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+
+    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+        reference_sampling.choose(logits, choice, token_ids, logprobs)
+
+
+def _gated(x: Tensor, matrix: DenseMatrix) -> Tensor:
+    gate, up = functional.linear(x, matrix.weight, matrix.bias).chunk(2, dim=-1)
+    return functional.silu(gate) * up
