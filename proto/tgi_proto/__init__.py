@@ -1,0 +1,1 @@
+"""TGI's gRPC protocol between router and shard. `make proto` regenerates the stubs."""

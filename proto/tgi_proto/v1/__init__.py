@@ -1,0 +1,1 @@
+"""The `generate.v1` package of the shard protocol."""

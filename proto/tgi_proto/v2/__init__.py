@@ -1,0 +1,1 @@
+"""The `generate.v2` package of the shard protocol."""

@@ -1,0 +1,1 @@
+"""The `generate.v3` package of the shard protocol."""
