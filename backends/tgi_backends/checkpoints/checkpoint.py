@@ -1,0 +1,142 @@
+"""A model's config and its tensors, whatever they are stored in."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tgi_backends.checkpoints.config import DtypeName, ModelConfig
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.families.registry import FAMILIES, configure
+from tgi_backends.checkpoints.files import is_present, read_json, read_optional_json
+from tgi_backends.checkpoints.gguf_model import gguf_config, gguf_weights
+from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.checkpoints.rope import override_rope
+from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.checkpoints.slices import TensorSlice
+from tgi_backends.checkpoints.sources.folder import read_folder
+from tgi_backends.checkpoints.sources.gguf_file import read_gguf
+from tgi_backends.checkpoints.sources.memory import read_weight_dict
+from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
+from tgi_backends.checkpoints.verification import Findings, compare
+from tgi_backends.checkpoints.weights import Axis, Share, Weights, WeightSpec, divide
+
+_ROWS_PER_COMPARISON = 256
+_STORED_DTYPES: dict[str, DtypeName] = {"F32": "float32", "BF16": "bfloat16"}
+
+Tensors = Mapping[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    origin: str  # how errors name it
+    config: ModelConfig
+    weights: Mapping[str, WeightSpec]  # by role
+    tensors: Tensors  # by stored name
+
+    @cached_property
+    def findings(self) -> Findings:
+        return compare(self.config, self.weights, self.tensors)
+
+    def verify_load(self) -> None:
+        """Raise a LoadError unless the tensors are exactly those that the config calls for."""
+        if problems := self.findings.problems(self.origin):
+            raise LoadError(" ".join(problems))
+
+    def share(self, rank: int, world_size: int) -> Share:
+        block_sizes: dict[Axis, int] = {}
+        for spec in self.weights.values():
+            if spec.columns_by and (tensor := self.tensors.get(spec.name)) and tensor.dtype in BLOCKS:
+                block_sizes[spec.columns_by] = max(block_sizes.get(spec.columns_by, 1), BLOCKS[tensor.dtype][0])
+        return divide(self.config, rank, world_size, block_sizes)
+
+    def slice(self, role: str, share: Share) -> TensorSlice:
+        if self.findings.missing or self.findings.misshapen or self.findings.unusable:
+            self.verify_load()
+        spec = self.weights[role]
+        return TensorSlice(self.tensors[spec.name], spec, share, self.config.head_dim)
+
+
+def open_checkpoint(kvargs: Kvargs, *, quick: bool = False) -> Checkpoint:
+    """Read the config and the tensors' headers.
+
+    A tied model may store a head all the same, which is used if it differs from the embedding.
+    With `quick` only their first and last rows are compared, which is enough for an estimate of memory.
+    """
+    path = Path(kvargs.weight_dir).expanduser()
+    if gguf_path := find_gguf(path):
+        if kvargs.weight_dict:
+            raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {gguf_path} is a GGUF file.")
+        file = read_gguf(gguf_path)
+        config = _with_overrides(gguf_config(gguf_path, file), kvargs)
+        return _assemble(str(gguf_path), config, gguf_weights(config, file), file.tensors, quick)
+
+    settings = _read_settings(path)
+    config = _with_overrides(configure(settings), kvargs)
+    if _pools_last_token(path):
+        config = replace(config, task="embed")
+    tensors = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
+    weights = FAMILIES[config.family].weights(config, settings, tensors.keys())
+    if not any(name.startswith("model.layers.") for name in tensors) and "norm.weight" in tensors:
+        weights = {role: replace(spec, name=spec.name.removeprefix("model.")) for role, spec in weights.items()}
+    return _assemble("weight_dict" if kvargs.weight_dict else str(path), config, weights, tensors, quick)
+
+
+def _read_settings(folder: Path) -> Settings:
+    path = folder / "config.json"
+    if not is_present(path):
+        if is_present(folder / "adapter_config.json"):
+            raise LoadError(f"{folder} holds an adapter and no config.json. Merge it into its base model first.")
+        raise LoadError(f"{folder} has no config.json and no GGUF file. Set --model-id to the model's own folder.")
+    return Settings(read_json(path), str(path))
+
+
+def _pools_last_token(folder: Path) -> bool:
+    """Sentence-transformers models declare their pooling beside a config that may name a generating class."""
+    path = folder / "1_Pooling" / "config.json"
+    pooling = Settings(read_optional_json(path), str(path))
+    pooling.choice("pooling_mode", ("lasttoken",))
+    for key in pooling.values:
+        if key.startswith("pooling_mode_") and key != "pooling_mode_lasttoken" and pooling.flag(key):
+            pooling.refuse(key, "only embedding models that pool the last token are supported")
+    for module in ("2_Dense", "3_Dense"):
+        if is_present(folder / module):
+            raise LoadError(f"{folder / module} projects the embedding, which is not supported. Choose another model.")
+    return bool(pooling.values)
+
+
+def _with_overrides(config: ModelConfig, kvargs: Kvargs) -> ModelConfig:
+    return replace(override_rope(config, kvargs), vocab_size=kvargs.vocab_size or config.vocab_size)
+
+
+def _assemble(origin: str, config: ModelConfig, weights: Weights, tensors: Tensors, quick: bool) -> Checkpoint:
+    embed, head = weights["embed"], weights["head"]
+    if config.tied_head and head.name in tensors:
+        if embed.name not in tensors:  # of two tied tensors, safetensors may keep either
+            weights["embed"] = head
+        elif not _are_equal(tensors[embed.name], tensors[head.name], quick):
+            config = replace(config, tied_head=False)
+    if config.tied_head or config.task == "embed":
+        del weights["head"]
+
+    sizes: Counter[DtypeName] = Counter()
+    for name in {spec.name for spec in weights.values()} & tensors.keys():
+        sizes[_STORED_DTYPES.get(tensors[name].dtype, "float16")] += tensors[name].size
+    stored_dtype = max(sorted(sizes), key=sizes.__getitem__, default=config.stored_dtype)
+    return Checkpoint(origin, replace(config, stored_dtype=stored_dtype), weights, tensors)
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor, quick: bool) -> bool:
+    if first == second:
+        return True
+    if (first.shape, first.dtype) != (second.shape, second.dtype) or first.dtype not in BLOCKS or len(first.shape) != 2:
+        return False
+    rows = first.shape[0]
+    spans = [(start, min(start + _ROWS_PER_COMPARISON, rows)) for start in range(0, rows, _ROWS_PER_COMPARISON)]
+    return all(
+        np.array_equal(first.read(*span), second.read(*span)) for span in (spans[:1] + spans[-1:] if quick else spans)
+    )

@@ -1,0 +1,1 @@
+"""Each family declares its config mapping and its tensors. `registry` lists them."""

@@ -1,0 +1,49 @@
+"""From a config to its family."""
+
+from dataclasses import replace
+
+from tgi_backends.checkpoints.config import ModelConfig, Task
+from tgi_backends.checkpoints.families import baichuan, llama, mistral, mixtral, qwen2, qwen2_moe, qwen3, qwen3_moe
+from tgi_backends.checkpoints.families.blocks import Family
+from tgi_backends.checkpoints.settings import Settings
+
+# By `model_type`.
+FAMILIES: dict[str, Family] = {
+    "baichuan": baichuan.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen2_moe": qwen2_moe.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+}
+_TASKS: dict[str, Task] = {"ForCausalLM": "generate", "Model": "embed", "EmbeddingModel": "embed"}
+_CLASSES = {
+    (family.class_prefix + suffix).lower(): (name, task)
+    for name, family in FAMILIES.items()
+    for suffix, task in _TASKS.items()
+}
+
+
+def configure(settings: Settings) -> ModelConfig:
+    classes = [str(name).strip().lower() for name in settings.items("architectures")]
+    implied, task = next((_CLASSES[name] for name in classes if name in _CLASSES), ("", _TASKS["ForCausalLM"]))
+    model_type = settings.word("model_type", implied)
+    if model_type not in FAMILIES:
+        key = "architectures" if classes and not model_type else "model_type"
+        named = f" ({settings.items('architectures')[0]})" if classes and model_type else ""
+        settings.refuse(key, f"this architecture{named} is not supported. Choose a model of type {', '.join(FAMILIES)}")
+    family = FAMILIES[model_type]
+    if classes and not implied:
+        known = ", ".join(family.class_prefix + suffix for suffix in _TASKS)
+        settings.refuse("architectures", f"only {known} are supported. If it computes what one does, name that one")
+    if settings.section("quantization_config").values:
+        settings.refuse("quantization_config", "serve the model's unquantised weights or a GGUF file of it instead")
+    if not settings.flag("is_causal", True):
+        settings.refuse("is_causal", "only models with causal attention are supported")
+
+    config = family.configure(settings)
+    if settings.has("beacon_window") and (config.beacon is None or task == "embed"):
+        settings.refuse("beacon_window", "Activation Beacon is supported only for Llama models that generate text")
+    return replace(config, task=task)

@@ -1,0 +1,104 @@
+"""Which of a folder's or a repository's files hold the weights."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import is_present, read_json, some_of, stays_inside
+
+INDEX = ".index.json"
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)", re.DOTALL)
+_NOT_WEIGHTS = re.compile(r"^(\.|adapter_|consolidated)|training_args|arguments|optimizer|scheduler|rng_state|openvino")
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except OSError as error:
+        raise LoadError(f"{folder} cannot be listed: {error.strerror}. Check --model-id and its permissions.") from None
+
+
+def weight_entries(names: Collection[str]) -> list[str]:
+    """One index, or else the weight files themselves. Safetensors are preferred."""
+    for usual in _USUAL_NAMES:
+        if usual in names:
+            return [usual]
+        suffix = PurePosixPath(usual).suffix
+        loose = [name for name in names if name.endswith(suffix) and "/" not in name and not _NOT_WEIGHTS.search(name)]
+        if usual + INDEX in names and (loose or not any(name.endswith(".bin") for name in names)):
+            return [usual + INDEX]
+        if loose:
+            return sorted({part for name in loose for part in all_parts(name)})
+    return [usual + INDEX for usual in _USUAL_NAMES if usual + INDEX in names][:1]
+
+
+def indexed_files(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise LoadError(f"{index} has no weight_map. Download it again, or delete it to load every weights file.")
+    for tensor, name in weight_map.items():
+        if not stays_inside(name):
+            raise LoadError(f"{index} puts {tensor} in {name!r}, which is not a file in its folder. Correct the index.")
+    return sorted(set(weight_map.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors or `.bin` files that the folder should have, whether or not each is there."""
+    names = weight_entries(list_folder(folder))
+    if names and names[0].endswith(INDEX):
+        names = indexed_files(folder / names[0])
+    return [folder / name for name in names]
+
+
+def all_parts(name: str) -> list[str]:
+    """Every part of a file that is named like `model-00001-of-00003.gguf`."""
+    part = _PART.fullmatch(name)
+    if not part or not 0 < int(part["number"]) <= int(part["count"]) < 10_000:
+        return [name]
+    stem, width, count, suffix = part["stem"], len(part["number"]), part["count"], part["suffix"]
+    return [f"{stem}-{number:0{width}}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def choose_gguf(names: Collection[str], quantisation: str | None, model_id: str) -> list[str]:
+    """The parts of the one GGUF model among `names` that is meant; none if there is no GGUF file."""
+    models = sorted(
+        {
+            all_parts(name)[0]
+            for name in names
+            if is_gguf(name) and not re.search(r"^\.|mmproj|imatrix\.gguf", PurePosixPath(name).name.lower())
+        }
+    )
+    chosen = models
+    if quantisation:
+        ending = re.compile(rf"(^|[-._/]){re.escape(quantisation)}(-\d+-of-\d+)?(\.gguf)?$", re.IGNORECASE)
+        chosen = [name for name in models if ending.search(name)]
+    if len(chosen) == 1:
+        return all_parts(chosen[0])
+    if not models:
+        return []
+    problem = f"has no GGUF file for {quantisation}" if not chosen else "holds several GGUF models"
+    raise LoadError(
+        f"{model_id} {problem}. Give --model-id {model_id}:CHOICE, where CHOICE is the quantisation "
+        f"or the whole name of one of: {some_of(chosen or models, 30)}."
+    )
+
+
+def find_gguf(path: Path) -> Path | None:
+    """The first part of the GGUF model at `path`, or None for a folder in Hugging Face's layout."""
+    if not is_present(path):
+        raise LoadError(f"{path} does not exist. Set --model-id to a model's folder, a GGUF file or a Hub repository.")
+    if not path.is_dir():
+        if path.suffix in (".safetensors", ".bin", ".json"):
+            raise LoadError(f"{path} is one file of a model. Set --model-id to its folder, {path.parent}.")
+        return path.with_name(all_parts(path.name)[0])
+    names = list_folder(path)
+    if "config.json" in names and weight_entries(names):
+        return None
+    parts = choose_gguf(names, None, str(path))
+    return path / parts[0] if parts else None

@@ -1,0 +1,156 @@
+"""How much memory a model needs, and the limits that fit in what there is."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tgi_backends.checkpoints.beacon import entries_for_prompts, longest_sequence
+from tgi_backends.checkpoints.checkpoint import Checkpoint
+from tgi_backends.checkpoints.config import DtypeName, ModelConfig
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
+from tgi_backends.checkpoints.weights import Share
+
+_PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
+_STEP_TOKENS = 2048
+_LOGIT_ROWS = 256
+_POOL_SHARE = 0.8  # of the memory left, for a pool that nobody sized: the host has other work
+_AMPLE_SLOTS = 65536
+_FEWEST_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int
+    max_seq_length: int
+    notes: tuple[str, ...] = ()  # what the operator should be told
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """One rank's needs, in bytes."""
+
+    weights: int
+    working: int
+    per_slot: int
+
+
+def readable_size(count: float) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process may still take: the host's, or fewer under the limit of a control group."""
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        memberships = []
+    room = [psutil.virtual_memory().available]
+    for _, controllers, group in memberships:
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            room += _room_in_group(mount / folder, first_version=bool(controllers))
+    return max(min(room), 0)
+
+
+def _room_in_group(folder: Path, first_version: bool) -> list[int]:
+    limit, usage, prefix = ("limit_in_bytes", "usage_in_bytes", "total_") if first_version else ("max", "current", "")
+    try:
+        room = int((folder / f"memory.{limit}").read_text()) - int((folder / f"memory.{usage}").read_text())
+    except (OSError, ValueError):  # no such group here, or no limit
+        return []
+    try:
+        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except OSError:
+        counts = {}
+    # The page cache, which a download has just filled, is given back on demand.
+    return [room + sum(int(counts.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))]
+
+
+def slot_bytes(config: ModelConfig, share: Share, dtype: DtypeName, kv_format: str | None) -> int:
+    """One cache entry's keys and values on one rank, over all layers."""
+    head = config.head_dim if kv_format else bytes_of(FLOAT_TYPES[dtype], config.head_dim)
+    scale = 4 if kv_format == "int8" else 0
+    return config.layers * 2 * len(share.kv_heads) * (head + scale)
+
+
+def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
+    config = checkpoint.config
+    dtype = kvargs.data_type or config.stored_dtype
+    share = checkpoint.share(rank, kvargs.world_size)
+    weights = 0
+    for role in checkpoint.weights:
+        part = checkpoint.slice(role, share)
+        held_as = FLOAT_TYPES[dtype] if part.dtype in FLOAT_TYPES.values() else part.dtype
+        weights += part.rows * bytes_of("F32" if part.columns == 1 else held_as, part.columns)
+    row = 3 * config.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * config.head_dim + len(share.mlp)
+    buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * config.vocab_size)
+    return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(config, share, dtype, kvargs.kv_format))
+
+
+def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = None) -> Limits:
+    """The limits on the CPU, with every rank on this host and no weight loaded yet."""
+    free = available_memory() if free_bytes is None else free_bytes
+    ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
+    fixed = sum(rank.weights + rank.working for rank in ranks)
+    slots = (free - fixed) // sum(rank.per_slot for rank in ranks)
+    if slots < _FEWEST_TOKENS:
+        remedies = ["free some memory", "serve a smaller model or a quantised GGUF file"]
+        if (kvargs.data_type or checkpoint.config.stored_dtype) == "float32":
+            remedies.insert(0, "set --dtype bfloat16")
+        if kvargs.world_size > 1:
+            remedies.insert(0, "lower --num-shard")
+        raise LoadError(
+            f"{checkpoint.origin} needs {readable_size(fixed)} before any KV cache "
+            f"({readable_size(sum(rank.weights for rank in ranks))} of weights), and {readable_size(free)} "
+            f"of memory is free. To make it fit, {', or '.join(remedies)}."
+        )
+    config = checkpoint.config
+    needed = entries_for_prompts(config, kvargs.max_seq_length or longest_sequence(config))
+    pool = min(max(int(slots * _POOL_SHARE), _FEWEST_TOKENS), max(_AMPLE_SLOTS, 2 * needed))
+    return _fit(config, kvargs, slots, min(max(pool, needed), slots) if kvargs.max_seq_length else pool)
+
+
+def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Limits:
+    """The limits on a device that has measured its room for the cache."""
+    if slots_that_fit < _FEWEST_TOKENS:
+        raise LoadError(
+            f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
+            "lower --max-batch-prefill-tokens, or serve a quantised GGUF file."
+        )
+    return _fit(checkpoint.config, kvargs, slots_that_fit, slots_that_fit)
+
+
+def _fit(config: ModelConfig, kvargs: Kvargs, most_slots: int, default_slots: int) -> Limits:
+    slots = kvargs.max_total_token_num or default_slots
+    if slots > most_slots:
+        raise LoadError(
+            f"--max-batch-total-tokens {slots} does not fit in memory, which has room for {most_slots} tokens of "
+            "KV cache. Lower it, or leave it out to have it fitted."
+        )
+    trained = longest_sequence(config)
+    wanted = kvargs.max_seq_length or trained
+    longest = bisect_right(range(1, wanted + 1), slots, key=lambda tokens: entries_for_prompts(config, tokens))
+    notes = []
+    if longest < wanted:
+        if kvargs.max_seq_length and not kvargs.max_total_token_num:
+            raise LoadError(
+                f"--max-total-tokens {wanted} does not fit in memory, which has room for a sequence of {longest} "
+                "tokens. Lower it, or leave it out to have it fitted."
+            )
+        cause = f"--max-batch-total-tokens {slots}" if kvargs.max_total_token_num else "the free memory"
+        notes.append(f"Sequences are limited to {longest} tokens instead of {wanted}, the longest that fit in {cause}.")
+    if longest > trained:
+        notes.append(
+            f"--max-total-tokens {longest} is past the model's {trained} tokens; answers degrade beyond those."
+        )
+    return Limits(slots, longest, tuple(notes))

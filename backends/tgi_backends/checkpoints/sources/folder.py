@@ -1,0 +1,38 @@
+"""The tensors of a folder in Hugging Face's layout."""
+
+from pathlib import Path
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import is_present, some_of
+from tgi_backends.checkpoints.layout import weight_files
+from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
+from tgi_backends.checkpoints.sources.stored import StoredTensor
+from tgi_backends.checkpoints.sources.torch_file import TorchFiles
+
+
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    paths = weight_files(folder)
+    if not paths:
+        raise LoadError(f"{folder} has no weights. Put the model's .safetensors, .bin or .gguf files there.")
+    require_parts(paths)
+    torch_files = TorchFiles()
+    return merge_parts(
+        {path: read_safetensors(path) if path.suffix == ".safetensors" else torch_files.read(path) for path in paths}
+    )
+
+
+def require_parts(paths: list[Path]) -> None:
+    if missing := [path.name for path in paths if not is_present(path)]:
+        raise LoadError(
+            f"Part of the weights is missing from {paths[0].parent}: {some_of(missing)}. Download or copy every part."
+        )
+
+
+def merge_parts(parts: dict[Path, dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path, part in parts.items():
+        if repeated := sorted(tensors.keys() & part.keys()):
+            other = next(other for other in parts if repeated[0] in parts[other])
+            raise LoadError(f"{repeated[0]} is in both {other} and {path}. Remove the file that does not belong.")
+        tensors |= part
+    return tensors

@@ -1,0 +1,149 @@
+"""The GGUF container. The gguf package's reader makes arrays for every token, which takes many seconds."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import FETCH_AGAIN, open_binary
+from tgi_backends.checkpoints.layout import all_parts
+from tgi_backends.checkpoints.sources.folder import merge_parts, require_parts
+from tgi_backends.checkpoints.sources.stored import (
+    BLOCKS,
+    FileTensor,
+    StoredTensor,
+    bytes_of,
+    corrupt_header,
+    require_length,
+)
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_MOST_ENTRIES = 1 << 24  # of any list; real vocabularies and merges stay under a million
+_MOST_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+
+def read_gguf(first: Path) -> GgufFile:
+    """Read a model with all of its parts."""
+    paths = [first.with_name(name) for name in all_parts(first.name)]
+    require_parts(paths)
+    parts = {path: read_gguf_part(path) for path in paths}
+    for number, (path, part) in enumerate(parts.items()):
+        place = (part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1)
+        if place != (number, len(paths)):
+            raise LoadError(
+                f"{path} is one of {place[1]} parts, and its name does not say which. "
+                "Keep all parts in one folder under their own names, such as NAME-00001-of-00002.gguf."
+            )
+    return GgufFile(parts[paths[0]].metadata, merge_parts({path: part.tensors for path, part in parts.items()}))
+
+
+def read_gguf_part(path: Path) -> GgufFile:
+    with open_binary(path) as file:
+        if file.read(4) != b"GGUF":
+            raise LoadError(f"{path} is not a GGUF file. Set --model-id to a model's folder, or download it again.")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
+                return _Header(path, data).read()
+            except (struct.error, OverflowError):
+                raise LoadError(f"{path} is cut short or has a corrupt header. {FETCH_AGAIN}") from None
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._position = 4
+
+    def read(self) -> GgufFile:
+        (version,) = self._unpack("I")
+        if version not in (2, 3):
+            raise LoadError(
+                f"{self._path} is not little-endian GGUF of version 2 or 3. Convert the model with a current llama.cpp."
+            )
+        tensor_count, key_count = self._count(), self._count()
+        metadata = {}
+        for _ in range(key_count):
+            (key,) = self._strings(1)
+            metadata[key] = self._value(key)
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise corrupt_header(self._path, "general.alignment is not a positive number")
+        data_start = -(-self._position // alignment) * alignment
+        tensors: dict[str, StoredTensor] = {}
+        end = 0
+        for offset, name, shape, dtype in sorted(entries):
+            tensor = FileTensor(shape, dtype, self._path, data_start + offset)
+            if name in tensors or offset < end or (dtype in BLOCKS and shape[-1] % BLOCKS[dtype][0]):
+                raise corrupt_header(self._path, f"{name} does not fit its type or its neighbours")
+            tensors[name] = tensor
+            end = offset + (bytes_of(dtype, tensor.size) if dtype in BLOCKS else 0)
+        if tensors:
+            require_length(self._path, len(self._data), data_start + end)
+        return GgufFile(metadata, tensors)
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._position)
+        self._position += struct.calcsize("<" + layout)
+        return values
+
+    def _count(self) -> int:
+        (count,) = self._unpack("Q")
+        if count > _MOST_ENTRIES:
+            raise corrupt_header(self._path, f"it claims a list of {count:,} entries")
+        return count
+
+    def _strings(self, count: int) -> list[str]:
+        data, position, strings = self._data, self._position, []
+        for _ in range(count):
+            (length,) = _LENGTH.unpack_from(data, position)
+            if length > _MOST_ENTRIES:
+                raise corrupt_header(self._path, f"it claims a string of {length:,} bytes")
+            position += _LENGTH.size + length
+            strings.append(data[position - length : position].decode(errors="replace"))
+        if position > len(data):
+            raise struct.error
+        self._position = position
+        return strings
+
+    def _value(self, key: str) -> Any:
+        (kind,) = self._unpack("I")
+        if kind != _ARRAY:
+            return self._values(key, kind, 1)[0]
+        (kind,) = self._unpack("I")
+        return self._values(key, kind, self._count())
+
+    def _values(self, key: str, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self._strings(count)
+        if kind not in _SCALARS:
+            raise corrupt_header(self._path, f"{key[:80]!r} has the unknown type {kind}")
+        return list(self._unpack(f"{count}{_SCALARS[kind]}"))
+
+    def _tensor_entry(self) -> tuple[int, str, tuple[int, ...], str]:
+        (name,) = self._strings(1)
+        (dimensions,) = self._unpack("I")
+        if not 0 < dimensions <= _MOST_DIMENSIONS:
+            raise corrupt_header(self._path, f"{name[:80]!r} claims {dimensions} dimensions")
+        *sizes, kind, offset = self._unpack(f"{dimensions}QIQ")
+        return offset, name, tuple(reversed(sizes)), _type_name(kind)
+
+
+def _type_name(kind: int) -> str:
+    from gguf import GGMLQuantizationType  # slow to import, and only GGUF models need it
+
+    try:
+        return GGMLQuantizationType(kind).name
+    except ValueError:
+        return f"type {kind}"

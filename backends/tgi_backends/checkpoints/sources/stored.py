@@ -1,0 +1,88 @@
+"""A tensor whose rows can be read without reading the rest."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import FETCH_AGAIN
+
+# The types that the kernels compute with: (weights, bytes) of one block.
+BLOCKS = {
+    "F32": (1, 4),
+    "F16": (1, 2),
+    "BF16": (1, 2),
+    "Q8_0": (32, 34),
+    "Q4_0": (32, 18),
+    "Q4_1": (32, 20),
+    "Q5_0": (32, 22),
+    "Q5_1": (32, 24),
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+}
+FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+
+def bytes_of(dtype: str, weights: int) -> int:
+    block, size = BLOCKS[dtype]
+    return weights // block * size
+
+
+@dataclass(frozen=True)
+class StoredTensor(ABC):
+    """Leading dimensions count as rows, and a vector is one column. `dtype` may be a type that we cannot use."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return bytes_of(self.dtype, self.columns)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """A fresh uint8 array of those rows."""
+
+
+@dataclass(frozen=True)
+class FileTensor(StoredTensor):
+    path: Path
+    offset: int
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        # Mapping the file would count every page that is touched against this process's memory.
+        rows = np.empty((stop - start, self.row_bytes), np.uint8)
+        unread = rows.reshape(-1).data
+        position = self.offset + start * self.row_bytes
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                while unread:
+                    count = os.preadv(file.fileno(), [unread], position)
+                    if not count:
+                        raise LoadError(f"{self.path} was cut short while it was being read. {FETCH_AGAIN}")
+                    unread, position = unread[count:], position + count
+        except OSError as error:
+            raise LoadError(f"{self.path} can no longer be read: {error.strerror}. {FETCH_AGAIN}") from None
+        return rows
+
+
+def require_length(path: Path, length: int, needed: int) -> None:
+    if length < needed:
+        raise LoadError(f"{path} is cut short: it has {length:,} bytes and needs {needed:,}. {FETCH_AGAIN}")
+
+
+def corrupt_header(path: Path, detail: str) -> LoadError:
+    return LoadError(f"{path} has a corrupt header: {detail}. {FETCH_AGAIN}")

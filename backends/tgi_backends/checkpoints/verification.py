@@ -1,0 +1,66 @@
+"""The one comparison of a checkpoint's tensors with what its config calls for."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tgi_backends.checkpoints.config import ModelConfig
+from tgi_backends.checkpoints.families.blocks import is_sparse
+from tgi_backends.checkpoints.files import some_of
+from tgi_backends.checkpoints.gguf_model import ROPE_DIVISORS
+from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
+from tgi_backends.checkpoints.weights import WeightSpec
+
+_ROTARY_BUFFER = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+_HEADS = ("lm_head.weight", "output.weight")
+_NOT_FOR_EMBEDDING = re.compile(r"projector|^(model\.)?vision_tower|(^|\.)lm_head\.")
+_SPARSE_PART = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.mlp\.(?:gate|experts|shared_expert|shared_expert_gate)\.")
+
+
+@dataclass(frozen=True)
+class Findings:
+    missing: list[str]
+    surplus: list[str]
+    misshapen: list[str]
+    unusable: list[str]  # of a type that no kernel takes
+
+    def problems(self, origin: str) -> list[str]:
+        matching = "Check that the config and the weights belong to the same model"
+        kinds = (
+            (self.missing, "lacks tensors that its config calls for", f"{matching}, and that no part is missing"),
+            (self.surplus, "has tensors that its config has no use for", f"{matching}, or remove them"),
+            (self.misshapen, "has tensors of the wrong shape", matching),
+            (self.unusable, "has tensors of an unsupported type", f"Choose weights of type {', '.join(BLOCKS)}"),
+        )
+        return [f"{origin} {what}: {some_of(names)}. {remedy}." for names, what, remedy in kinds if names]
+
+
+def compare(config: ModelConfig, weights: Mapping[str, WeightSpec], tensors: Mapping[str, StoredTensor]) -> Findings:
+    shapes = {spec.name: spec.stored_shape for spec in weights.values()}
+    found = {name: tensors[name] for name in shapes if name in tensors}
+    return Findings(
+        missing=[name for name in shapes if name not in tensors],
+        surplus=[name for name in tensors if name not in shapes and not _is_harmless(config, name)],
+        misshapen=[
+            f"{name} is {list(tensor.shape)} instead of {list(shapes[name])}"
+            for name, tensor in found.items()
+            if tensor.shape != shapes[name]
+        ],
+        unusable=[f"{name} is {tensor.dtype}" for name, tensor in found.items() if not _is_usable(tensor)],
+    )
+
+
+def _is_usable(tensor: StoredTensor) -> bool:
+    return tensor.dtype in BLOCKS and tensor.columns % BLOCKS[tensor.dtype][0] == 0
+
+
+def _is_harmless(config: ModelConfig, name: str) -> bool:
+    if _ROTARY_BUFFER.search(name) or name in _HEADS:  # a head that is not in use is tied, or the model embeds
+        return True
+    if name == ROPE_DIVISORS:
+        return bool(config.rope and config.rope.divisors)
+    if config.task == "embed" and _NOT_FOR_EMBEDDING.search(name):
+        return True
+    # A layer that the config makes dense may still carry the experts that it was trained with.
+    part = _SPARSE_PART.match(name) if config.family.endswith("_moe") else None
+    return part is not None and int(part[1]) < config.layers and not is_sparse(config, int(part[1]))
