@@ -1,0 +1,1 @@
+"""`text-generation-server`: TGI's arguments become kvargs, and its gRPC calls become engine calls."""

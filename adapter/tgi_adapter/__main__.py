@@ -1,0 +1,3 @@
+from tgi_adapter.cli import main
+
+main()

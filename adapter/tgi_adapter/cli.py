@@ -1,0 +1,169 @@
+"""`text-generation-server`. Each command imports what it needs, so that help and bad flags are answered at once."""
+
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from loguru import logger
+
+from tgi_adapter.kvargs import MODEL_SETTINGS, OTHER_SETTINGS, Settings, build_kvargs
+from tgi_adapter.logs import configure_logs
+from tgi_backends.checkpoints.errors import LoadError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Model = Annotated[str, typer.Argument(help="A folder, a GGUF file or a hub repository.")]
+Ignored = typer.Option(hidden=True)  # passed by TGI's launcher, and without effect here
+
+
+def _takes_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` one option for each model setting, which it receives in `**flags`."""
+    option = Annotated[str | None, typer.Option(help="As the launcher's flag, and its variable.")]
+    names = (*MODEL_SETTINGS, *OTHER_SETTINGS)
+    own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option) for name in names]
+    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    return command
+
+
+@app.command()
+@_takes_model_flags
+def serve(
+    model_id: Model,
+    revision: str | None = None,
+    uds_path: Annotated[Path, typer.Option(help="`-RANK` is appended.")] = Path("/tmp/text-generation-server"),
+    logger_level: str = "INFO",
+    json_output: bool = False,
+    sharded: Annotated[bool, Ignored] = False,
+    trust_remote_code: Annotated[bool, Ignored] = False,
+    otlp_endpoint: Annotated[str | None, Ignored] = None,
+    otlp_service_name: Annotated[str | None, Ignored] = None,
+    **flags: str | None,
+) -> None:
+    """Run one rank of a model, as RANK of WORLD_SIZE, behind a gRPC socket."""
+    configure_logs(logger_level, json_output)
+    from tgi_adapter.shard import run_shard
+
+    status = run_shard(_kvargs(model_id, revision, Settings(flags, os.environ)), uds_path)
+    # The interpreter's own exit would wait for threads that are blocked on ranks which have left.
+    os._exit(status)
+
+
+@app.command()
+def download_weights(
+    model_id: Model,
+    revision: str | None = None,
+    logger_level: str = "INFO",
+    json_output: bool = False,
+    extension: Annotated[str, Ignored] = ".safetensors",
+    auto_convert: Annotated[bool, Ignored] = True,
+    trust_remote_code: Annotated[bool, Ignored] = False,
+    merge_lora: Annotated[bool, Ignored] = False,
+) -> None:
+    """Fetch the files that serving needs, unless they are there already."""
+    configure_logs(logger_level, json_output)
+    path = _locate(model_id, revision)
+    logger.bind(model_path=str(path)).info("The model is in {}", path)
+
+
+@app.command()
+@_takes_model_flags
+def check(
+    model_id: Model,
+    revision: str | None = None,
+    num_shard: Annotated[str | None, typer.Option(help="The number of ranks.")] = None,
+    max_input_length: Annotated[str | None, typer.Option(help="The old name of --max-input-tokens.")] = None,
+    disable_custom_kernels: Annotated[bool, typer.Option("--disable-custom-kernels")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    sharded: Annotated[str | None, Ignored] = None,
+    trust_remote_code: Annotated[bool, Ignored] = False,
+    **flags: str | None,
+) -> None:
+    """Say whether a model will load and fit, from its config and tensor headers. Exits with 1 if it will not."""
+    logger.remove()
+    logger.add(sys.stderr, format="{message}", level="INFO", diagnose=False)
+    from tgi_adapter.check import check_settings
+
+    flags |= {
+        "num_shard": num_shard,
+        "max_input_tokens": flags["max_input_tokens"] or max_input_length,
+        "disable_custom_kernels": "true" if disable_custom_kernels else None,
+    }
+    try:
+        shards = Settings(flags, os.environ).get("num_shard", int)
+        settings = Settings(flags | {"rank": "0", "world_size": str(1 if shards is None else shards)}, os.environ)
+        report = check_settings(_kvargs(model_id, revision, settings), settings)
+    except LoadError as error:
+        typer.echo(json.dumps({"problems": [str(error)]}) if as_json else str(error))
+        raise typer.Exit(1) from None
+    typer.echo(report.to_json() if as_json else report.to_text())
+    raise typer.Exit(1 if report.problems else 0)
+
+
+@app.command()
+def export_tokenizer(
+    model_id: Model,
+    out_dir: Annotated[Path, typer.Argument(help="The folder to write, for the router's --tokenizer-name.")],
+    revision: str | None = None,
+    json_output: bool = False,
+) -> None:
+    """Write a model's tokenizer and chat template in the form that every TGI router reads."""
+    configure_logs("INFO", json_output)
+    from tgi_backends.text import export
+
+    path = _locate(model_id, revision, weights=False)
+    if out_dir.resolve() == (path if path.is_dir() else path.parent).resolve():
+        raise LoadError(f"{out_dir} is the model's own folder: name another to write to.")
+    try:
+        export.export_tokenizer(path, out_dir)
+    except OSError as error:
+        raise LoadError(f"Cannot write to {out_dir} ({error.strerror}): name another folder.") from None
+    logger.info("Exported the tokenizer to {}", out_dir)
+
+
+def _kvargs(model_id: str, revision: str | None, settings: Settings) -> dict[str, Any]:
+    build_kvargs(Path(model_id), settings)  # a bad flag is reported before a long download
+    return build_kvargs(_locate(model_id, revision), settings)
+
+
+def _locate(model_id: str, revision: str | None, weights: bool = True) -> Path:
+    _prepare_hub_variables()
+    from tgi_backends.checkpoints.locate import locate_model
+
+    settings = Settings({}, os.environ)
+    return locate_model(
+        model_id,
+        revision or None,
+        cache_dir=settings.get("huggingface_hub_cache", Path),
+        weights_override=settings.get("weights_cache_override", Path),
+        weights=weights,
+        report=lambda line: logger.info("{}", line),
+    ).absolute()
+
+
+def _prepare_hub_variables() -> None:
+    """huggingface_hub reads its variables once, when imported, and takes an empty one for a value."""
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        os.environ[name] = os.environ[name].strip()
+        if not os.environ[name]:
+            del os.environ[name]
+    if token := os.environ.get("HUGGING_FACE_HUB_TOKEN") or os.environ.get("HF_API_TOKEN"):
+        os.environ.setdefault("HF_TOKEN", token)
+    # TGI's launcher and image ask for a downloader that is not installed with us.
+    os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
+
+
+def main() -> None:
+    try:
+        app(prog_name="text-generation-server")
+    except LoadError as error:
+        logger.error("{}", error)
+        os._exit(1)
+    except Exception as error:
+        logger.exception("Unexpected failure: {}", error)
+        os._exit(1)

@@ -1,0 +1,61 @@
+"""The gRPC server that puts the service on a Unix socket, under all three packages."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import grpc
+from loguru import logger
+
+from tgi_adapter.service import ShardError, ShardService
+from tgi_adapter.sockets import owner_only
+from tgi_backends.engine.requests import RequestError
+from tgi_proto.v1 import generate_pb2 as v1
+from tgi_proto.v2 import generate_pb2 as v2
+from tgi_proto.v3 import generate_pb2 as v3
+
+if TYPE_CHECKING:
+    from tgi_backends.engine.engine import Engine
+
+# Threads start only on demand. Embeddings and probes each hold one while they wait, and must not starve Decode.
+_MAX_CALLS = 256
+_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+
+
+def start_server(engine: "Engine", path: Path) -> grpc.Server:
+    url = f"unix://{path}"
+    service = ShardService(engine, url)
+    server = grpc.server(ThreadPoolExecutor(_MAX_CALLS, "grpc"), options=_OPTIONS)
+    for version, stubs in enumerate((v1, v2, v3), start=1):
+        descriptor = stubs.DESCRIPTOR.services_by_name["TextGenerationService"]
+        handlers = {
+            method.name: grpc.unary_unary_rpc_method_handler(
+                _with_status(getattr(service, method.name), version),
+                request_deserializer=getattr(v3, method.input_type.name).FromString,
+            )
+            for method in descriptor.methods
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(descriptor.full_name, handlers)])
+    with owner_only():
+        server.add_insecure_port(url)
+    server.start()
+    return server
+
+
+def _with_status(method: Callable[[Any, int], Any], version: int) -> Callable[[Any, grpc.ServicerContext], bytes]:
+    def handle(request: Any, context: grpc.ServicerContext) -> bytes:
+        try:
+            return method(request, version).SerializeToString()
+        except RequestError as error:
+            code, message = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+        except ShardError as error:
+            code, message = grpc.StatusCode.INTERNAL, str(error)
+        except Exception as error:
+            logger.exception("{} failed", method.__name__)
+            code, message = grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
+        context.set_code(code)
+        context.set_details(message[:1000])  # it travels in a header, and may quote a long grammar
+        return b""
+
+    return handle

@@ -1,0 +1,210 @@
+"""The shard protocol's methods, once for `generate.v1`, `v2` and `v3`.
+
+Newer packages only add fields, so every message is read and written as v3's. The exceptions are v1's `Generation`
+and one field of its Warmup.
+"""
+
+import itertools
+import time
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+
+from tgi_adapter.batches import Batch, Batches, Entry
+from tgi_adapter.inbound import read_prompt, read_request
+from tgi_adapter.outbound import write_generation, write_generation_v1
+from tgi_adapter.warmup import BLOCK_SIZE, answer_warmup
+from tgi_backends.engine.requests import Finish, Output, RequestError, Token
+from tgi_proto.v1 import generate_pb2 as v1
+from tgi_proto.v3 import generate_pb2 as pb
+
+if TYPE_CHECKING:
+    from tgi_backends.engine.engine import Engine
+
+PROBE_ID = 2**64 - 1
+# TGI's router admits no request while a call is open, so Decode must not wait long.
+_DECODE_WAIT = 0.04
+# It also reads answers of at most 4 MiB; the rest is for the batch's ids.
+_ANSWER_BYTES = 4 * 2**20 - 2**16
+
+
+class ShardError(RuntimeError):
+    """A call fails through no fault of its sender."""
+
+
+class ShardService:
+    """Methods are named as on the wire, and take the request and the package's version."""
+
+    def __init__(self, engine: "Engine", url: str) -> None:
+        self._engine = engine
+        self._url = url
+        self._batches = Batches(engine)
+        self._engine_ids = itertools.count()
+        self._capacity = engine.info.capacity
+        # What a router's start-up reveals of its release. One that outlived its shards is taken to be recent.
+        self._warmed_up = True
+        self._says_special_tokens = True
+
+    def ServiceDiscovery(self, request: pb.ServiceDiscoveryRequest, version: int) -> pb.ServiceDiscoveryResponse:
+        return pb.ServiceDiscoveryResponse(urls=[self._url])
+
+    def Health(self, request: pb.HealthRequest, version: int) -> pb.HealthResponse:
+        if self._engine.failure:
+            raise ShardError(f"The engine has stopped: {self._engine.failure}")
+        return pb.HealthResponse()
+
+    def Info(self, request: pb.InfoRequest, version: int) -> pb.InfoResponse:
+        info = self._engine.info
+        return pb.InfoResponse(
+            dtype=info.dtype,
+            device_type=info.device_type,
+            speculate=info.speculate,
+            support_chunking=True,
+            attention_impl="paged",
+            block_size=BLOCK_SIZE,
+            task=info.task,
+            vocab_size=info.vocab_size,
+            kernels=info.kernels,
+        )
+
+    def Stats(self, request: pb.StatsRequest, version: int) -> pb.StatsResponse:
+        return pb.StatsResponse(**self._engine.stats()._asdict())
+
+    def Embed(self, request: pb.EmbedRequest, version: int) -> pb.EmbedResponse:
+        vectors = self._engine.embed([list(tokens.ids) for tokens in request.inputs])
+        return pb.EmbedResponse(embeddings=[pb.Embedding(values=vector.tolist()) for vector in vectors])
+
+    def Warmup(self, request: pb.WarmupRequest, version: int) -> pb.WarmupResponse:
+        samples = request.batch.requests
+        if version == 1:
+            request.ClearField("max_input_tokens")  # v0.9.0 to v0.9.3 send their capacity under this number
+        info = self._engine.info
+        response = answer_warmup(request, info.capacity, info.max_seq_length, info.speculate)
+        self._capacity = response.max_supported_total_tokens
+        self._warmed_up = True
+        self._says_special_tokens = not samples or samples[0].add_special_tokens
+        return response
+
+    def ClearCache(self, request: pb.ClearCacheRequest, version: int) -> pb.ClearCacheResponse:
+        if request.HasField("id"):
+            self._batches.clear(request.id)
+        else:  # a router is starting
+            self._batches.clear(None)
+            self._warmed_up = False
+        return pb.ClearCacheResponse()
+
+    def FilterBatch(self, request: pb.FilterBatchRequest, version: int) -> pb.FilterBatchResponse:
+        response = pb.FilterBatchResponse()
+        batch = self._batches.keep(request.batch_id, set(request.request_ids))
+        self._describe(response.batch, request.batch_id, batch, version)
+        return response
+
+    def Prefill(self, request: pb.PrefillRequest, version: int) -> Any:
+        response = v1.PrefillResponse() if version == 1 else pb.PrefillResponse()
+        entries = [self._admit(wire, version) for wire in request.batch.requests]
+        if request.batch.id == PROBE_ID:
+            # Probes overlap the router's loop and each other, and are never followed by a Decode.
+            probe = {entry.engine_id: entry for entry in entries}
+            while probe:
+                self._drain(response, probe, _DECODE_WAIT, version)
+            return response
+        running = [request.cached_batch.id] if request.HasField("cached_batch") else []
+        batch = self._batches.merge(request.batch.id, running, entries)
+        return self._answer(response, request.batch.id, batch, 0.0, version)
+
+    def Decode(self, request: pb.DecodeRequest, version: int) -> Any:
+        response = v1.DecodeResponse() if version == 1 else pb.DecodeResponse()
+        ids = [batch.id for batch in request.batches]
+        if not ids:
+            raise RequestError("Decode needs at least one batch.")
+        return self._answer(response, ids[0], self._batches.merge(ids[0], ids), _DECODE_WAIT, version)
+
+    def _admit(self, wire: pb.Request, version: int) -> Entry:
+        prompt = read_prompt(wire, self._engine.tokenizer, version == 3 and self._says_special_tokens)
+        # v0.8.2 has neither Warmup nor `prefill_logprobs`, and always expects the prompt's tokens.
+        prompt_logprobs = wire.prefill_logprobs or (version == 1 and not self._warmed_up)
+        request = read_request(wire, next(self._engine_ids), prompt, prompt_logprobs)
+        reserved = min(len(prompt) + request.max_new_tokens, self._engine.info.max_seq_length)
+        entry = Entry(wire.id, request.id, request.max_new_tokens, reserved, len(prompt), bool(wire.input_ids))
+        try:
+            self._engine.add(request)
+        except RequestError as error:
+            entry.held = Output(finish=Finish("error", str(error), 0, invalid=True))
+        return entry
+
+    def _answer(self, response: Any, batch_id: int, batch: Batch, timeout: float, version: int) -> Any:
+        started = time.perf_counter_ns()
+        try:
+            self._drain(response, batch, timeout, version)
+        except (RequestError, ShardError):
+            self._batches.clear(batch_id)
+            raise
+        if batch:
+            self._describe(response.batch, batch_id, batch, version)
+        else:
+            self._batches.clear(batch_id)
+        if version > 1:
+            response.forward_ns = response.total_ns = time.perf_counter_ns() - started
+        return response
+
+    def _drain(self, response: Any, batch: Batch, timeout: float, version: int) -> None:
+        """Move what is ready into `response`, and take finished requests out of `batch`."""
+        ready = self._batches.collect(batch, timeout, 1 if version == 1 else None)
+        if self._engine.failure:
+            raise ShardError(f"The engine has stopped: {self._engine.failure}")
+        if len(ready) == len(batch):
+            _fail_if_all_are_bad(ready)
+        write = write_generation_v1 if version == 1 else write_generation
+        room = _ANSWER_BYTES
+        for entry, output in ready:
+            if output.finish and not entry.takes_errors:
+                self._finish_for_tgi(entry, output, output.finish, version)
+            generation = response.generations.add(request_id=entry.wire_id)
+            write(generation, output)
+            size = generation.ByteSize()
+            if size > room and room < _ANSWER_BYTES:
+                del response.generations[-1]
+                entry.held = output
+                continue
+            if size > room and not entry.takes_errors:
+                logger.warning("Request {}: its prompt's details exceed what the router can read", entry.wire_id)
+                generation.ClearField("prefill_tokens")
+            room -= size + 8  # with its tag and length
+            entry.next_step = 1
+            if output.finish:
+                batch.pop(entry.engine_id, None)
+
+    def _finish_for_tgi(self, entry: Entry, output: Output, finish: Finish, version: int) -> None:
+        """TGI has no error for one request, and resubmits one that ends short of its length for that reason."""
+        if finish.reason == "error":
+            logger.warning("Request {} was ended early: {}", entry.wire_id, finish.text)
+            if version > 1 or not output.tokens:
+                output.tokens.append(Token(self._engine.tokenizer.eos_id or 0, 0.0, "", True))
+            output.finish = Finish("eos_token", "", finish.generated_tokens + 1)
+        elif version == 3 and finish.reason == "length" and finish.generated_tokens < entry.max_new_tokens:
+            output.finish = finish._replace(reason="eos_token")
+
+    def _describe(self, message: Any, batch_id: int, batch: Batch, version: int) -> None:
+        entries = list(batch.values())
+        message.id = batch_id
+        message.size = len(entries)
+        message.request_ids.extend([entry.wire_id for entry in entries])
+        message.max_tokens = min(sum([entry.reserved for entry in entries]), self._capacity)
+        if version == 3:
+            message.current_tokens = sum([entry.next_step for entry in entries])
+
+
+def _fail_if_all_are_bad(ready: list[tuple[Entry, Output]]) -> None:
+    """A failed call is the only way for a message to reach a client of TGI's router, but it ends the whole batch."""
+    errors = []
+    for entry, output in ready:
+        if entry.takes_errors or not output.finish or output.finish.reason != "error":
+            return
+        errors.append(output.finish)
+    if errors:
+        # Each client of the batch gets this message, so it must not quote another's request.
+        alike = len({error.text for error in errors}) == 1
+        message = errors[0].text if alike else "Every request of the batch is invalid; the shard's log says why."
+        for (entry, _), error in zip(ready, errors, strict=True):
+            logger.warning("Request {} failed: {}", entry.wire_id, error.text)
+        raise RequestError(message) if errors[0].invalid else ShardError(message)

@@ -1,0 +1,82 @@
+"""The life of one rank's process: load, serve or follow, and stop."""
+
+import os
+import select
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+
+from tgi_adapter import sockets
+from tgi_backends.checkpoints.kvargs import Kvargs
+
+if TYPE_CHECKING:
+    from tgi_backends.engine.engine import Engine
+
+_FAILURE_POLL = 1.0
+_CLOSE_TIMEOUT = 5.0
+
+
+def run_shard(kvargs: dict[str, Any], uds_prefix: Path) -> int:
+    """Serve until a signal or a failure, and return the exit status."""
+    started = time.monotonic()
+    path = Path(f"{uds_prefix.absolute()}-{Kvargs.parse(kvargs).tp_rank}")
+    sockets.claim(path)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs cleaning up until there is a socket
+
+    from tgi_backends.engine.rank import load_rank
+
+    rank = load_rank(kvargs)
+    signals = _signal_pipe()
+    try:
+        if rank.engine is not None:
+            status = _lead(rank.engine, path, signals, started)
+        else:
+            # This thread is about to block in collectives, where Python's signal handlers never run.
+            threading.Thread(target=_exit_on_signal, args=(signals, path), daemon=True).start()
+            with sockets.placeholder(path):
+                logger.bind(ready=True).info("Shard ready in {:.1f} s", time.monotonic() - started)
+                rank.follow()
+            status = 0
+    finally:
+        path.unlink(missing_ok=True)
+    # Closing talks to the other ranks, which may be gone.
+    deadline = threading.Timer(_CLOSE_TIMEOUT, os._exit, [status])
+    deadline.daemon = True
+    deadline.start()
+    rank.close()
+    return status
+
+
+def _lead(engine: "Engine", path: Path, signals: int, started: float) -> int:
+    from tgi_adapter.rpc import start_server
+
+    server = start_server(engine, path)
+    ready = logger.bind(ready=True, capacity=engine.info.capacity, max_seq_length=engine.info.max_seq_length)
+    ready.info("Shard ready in {:.1f} s at {}", time.monotonic() - started, path)
+    while not engine.failure and not select.select([signals], [], [], _FAILURE_POLL)[0]:
+        pass
+    server.stop(grace=None)
+    if engine.failure:
+        logger.error("The engine has stopped: {}", engine.failure)
+        return 1
+    return 0
+
+
+def _signal_pipe() -> int:
+    """A descriptor that becomes readable on SIGTERM or SIGINT."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    return readable
+
+
+def _exit_on_signal(signals: int, path: Path) -> None:
+    os.read(signals, 1)
+    path.unlink(missing_ok=True)
+    os._exit(0)

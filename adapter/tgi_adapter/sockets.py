@@ -1,0 +1,45 @@
+"""A rank's socket file, which launchers take as the sign that it is ready."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tgi_backends.checkpoints.errors import LoadError
+
+
+@contextmanager
+def owner_only() -> Iterator[None]:
+    """The protocol has no authentication, so sockets made inside are closed to other users from the start."""
+    previous = os.umask(0o177)
+    try:
+        yield
+    finally:
+        os.umask(previous)
+
+
+def claim(path: Path) -> None:
+    """Make way for a socket, before the model's long load. gRPC would take over another server's without a word."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with socket.socket(socket.AF_UNIX) as client:
+            in_use = client.connect_ex(str(path)) == 0
+        if in_use:
+            raise LoadError(f"Another server is listening on {path}: stop it, or choose another --uds-path.")
+        if path.exists() and not path.is_socket():
+            raise LoadError(f"{path} exists and is not a socket: choose another --uds-path.")
+        if not os.access(path.parent, os.W_OK):
+            raise LoadError(f"{path.parent} is not writable: choose another --uds-path.")
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise LoadError(f"Cannot make the socket {path} ({error}): choose another --uds-path.") from None
+
+
+def placeholder(path: Path) -> socket.socket:
+    """The socket of a rank that no router talks to."""
+    listener = socket.socket(socket.AF_UNIX)
+    with owner_only():
+        listener.bind(str(path))
+    listener.listen()
+    return listener

@@ -1,0 +1,34 @@
+"""The limits that a router is told. Its warm-up batch is only read: the engine has warmed itself up."""
+
+from loguru import logger
+
+from tgi_backends.engine.requests import RequestError
+from tgi_proto.v3 import generate_pb2 as pb
+
+BLOCK_SIZE = 16
+_UINT32_MAX = 2**32 - 1
+
+
+def answer_warmup(request: pb.WarmupRequest, capacity: int, longest: int, speculate: int) -> pb.WarmupResponse:
+    """A limit that was sent is echoed exactly, or TGI's router panics."""
+    max_total = request.max_total_tokens or longest
+    max_input = request.max_input_tokens or max_total - 1
+    if max_input >= max_total:
+        raise RequestError(
+            f"--max-input-tokens {max_input} leaves no room for output in sequences of {max_total} tokens: "
+            "lower it, or raise --max-total-tokens."
+        )
+    if max_total > longest:
+        logger.warning(
+            "The router allows {} tokens a request, but these shards hold {}, so longer ones end early. "
+            "Give the shards and the router the same MAX_TOTAL_TOKENS.",
+            max_total,
+            longest,
+        )
+    if request.batch.requests:
+        # TGI's router refuses a capacity below its prefill budget, and its block rounding would leave a full-length
+        # request queued for ever. Overstating is safe, since the engine does its own admission.
+        capacity = max(capacity, request.max_prefill_tokens, max_total + speculate + 2 * BLOCK_SIZE)
+    return pb.WarmupResponse(
+        max_supported_total_tokens=min(capacity, _UINT32_MAX), max_input_tokens=max_input, max_total_tokens=max_total
+    )

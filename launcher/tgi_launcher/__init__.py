@@ -1,0 +1,1 @@
+"""`text-generation-launcher`: flags and environment, child processes, signals and logs."""

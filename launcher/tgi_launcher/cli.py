@@ -1,0 +1,45 @@
+"""`text-generation-launcher`."""
+
+import os
+import platform
+import sys
+from importlib import metadata
+
+from loguru import logger
+
+from tgi_launcher.errors import LaunchError
+from tgi_launcher.flags import Flags
+from tgi_launcher.launch import launch
+from tgi_launcher.logs import configure_logs
+from tgi_launcher.parsing import parse_flags
+from tgi_launcher.resolve import gpu_names, resolve_flags
+
+
+def main() -> None:
+    configure_logs(Flags(), os.environ)
+    try:
+        flags = parse_flags(sys.argv[1:], os.environ)
+        if flags.version:
+            print(f"text-generation-launcher (Lightshard) {_version('lightshard')}")
+            return
+        configure_logs(flags, os.environ)
+        if flags.env:
+            _log_machine()
+        launch(resolve_flags(flags, os.environ), os.environ)
+    except LaunchError as error:
+        if str(error):
+            logger.error("{}", error)
+        sys.exit(1)
+
+
+def _log_machine() -> None:
+    packages = ", ".join(f"{name} {_version(name)}" for name in ("lightshard", "torch", "triton", "grpcio"))
+    logger.info("Python {}, {}", platform.python_version(), packages)
+    logger.info("{}, {} CPUs, GPUs: {}", platform.platform(), os.cpu_count(), ", ".join(gpu_names()) or "none")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,0 +1,106 @@
+"""Flags are checked against each other, and those that depend on the machine are settled."""
+
+import ipaddress
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from loguru import logger
+
+from tgi_launcher.errors import LaunchError
+from tgi_launcher.flags import Flags, flag_name
+
+_REFUSED = {
+    "quantize": "serve a quantised GGUF file with --model-id instead, or drop the flag",
+    "lora_adapters": "merge the adapter into the model's weights, and serve those",
+    "ngrok": "run the ngrok agent beside the server, pointed at --port",
+}
+_NO_EFFECT = {
+    "trust_remote_code": "a model's own code is never needed or run",
+    "enable_prefill_logprobs": "prompt logprobs are always available",
+    "enable_cuda_graphs": "graphs are on by default; see --cuda-graphs",
+} | dict.fromkeys(
+    ("ngrok_authtoken", "ngrok_edge", "ngrok_domain", "ngrok_username", "ngrok_password"), "no tunnel is opened"
+)
+
+
+def resolve_flags(flags: Flags, environ: Mapping[str, str]) -> Flags:
+    """Afterwards `model_id` and `num_shard` are set, `hostname` is an address, and old names have become new ones."""
+    if not flags.model_id:
+        raise LaunchError("--model-id (MODEL_ID) is required: name a folder, a GGUF file or a hub repository.")
+    for name, alternative in _REFUSED.items():
+        if getattr(flags, name):
+            raise LaunchError(f"{flag_name(name)} ({name.upper()}) is not supported: {alternative}.")
+    if (
+        None not in (flags.max_input_tokens, flags.max_input_length)
+        and flags.max_input_tokens != flags.max_input_length
+    ):
+        raise LaunchError("--max-input-tokens and --max-input-length are one limit, with two values: drop the second.")
+    if flags.tokenizer_config_path and not Path(flags.tokenizer_config_path).is_file():
+        raise LaunchError(f"--tokenizer-config-path: there is no file {flags.tokenizer_config_path}.")
+    usage_stats = "off" if flags.disable_usage_stats or flags.disable_crash_reports else flags.usage_stats
+    if usage_stats and usage_stats.lower() not in ("on", "off", "no-stack"):
+        raise LaunchError(f"--usage-stats must be on, off or no-stack, not {usage_stats!r}.")
+    flags = replace(
+        flags,
+        max_input_tokens=flags.max_input_tokens or flags.max_input_length,
+        num_shard=_shard_count(flags, environ),
+        hostname=_address(flags.hostname),
+        usage_stats=usage_stats and usage_stats.lower(),
+        router="none" if (flags.router or "").lower() == "none" else flags.router,
+    )
+    _check_limits(flags)
+    note_ignored(flags, _NO_EFFECT)
+    return flags
+
+
+def note_ignored(flags: Flags, reasons: Mapping[str, str]) -> None:
+    for name, reason in reasons.items():
+        if getattr(flags, name) != getattr(Flags, name):
+            logger.info("{} has no effect: {}", flag_name(name), reason)
+
+
+def _check_limits(flags: Flags) -> None:
+    prompt, total, cache = flags.max_input_tokens, flags.max_total_tokens, flags.max_batch_total_tokens
+    if prompt and total and prompt >= total:
+        flag = "--max-input-length" if flags.max_input_length else "--max-input-tokens"
+        raise LaunchError(f"{flag} ({prompt}) must be less than --max-total-tokens ({total}), which includes output.")
+    if total and cache and total > cache:
+        raise LaunchError(f"--max-total-tokens ({total}) must be at most --max-batch-total-tokens ({cache}).")
+
+
+def _shard_count(flags: Flags, environ: Mapping[str, str]) -> int:
+    on_one = flags.sharded is False or (flags.kernels or "").lower() == "cpu"
+    count = flags.num_shard or (1 if on_one else max(1, _visible_gpus(environ)))
+    if flags.sharded and count < 2:
+        raise LaunchError("--sharded true needs two shards or more: set --num-shard, or drop --sharded.")
+    return count
+
+
+def _visible_gpus(environ: Mapping[str, str]) -> int:
+    """As TGI counts them: without either variable, one GPU is used however many there are."""
+    devices = environ.get("CUDA_VISIBLE_DEVICES", environ.get("NVIDIA_VISIBLE_DEVICES", "")).strip()
+    if devices in ("all", "void"):
+        return len(gpu_names())
+    return len([device for device in devices.split(",") if device.strip()])
+
+
+def gpu_names() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    result = subprocess.run(query, capture_output=True, text=True, check=False)
+    return result.stdout.strip().splitlines() if result.returncode == 0 else []
+
+
+def _address(hostname: str) -> str:
+    if hostname.lower() == "localhost":
+        return "127.0.0.1"
+    try:
+        return str(ipaddress.ip_address(hostname.strip("[]")))
+    except ValueError:
+        # Docker puts the container's id in HOSTNAME.
+        logger.info("--hostname {} is not an IP address, so the server listens on 0.0.0.0", hostname)
+        return "0.0.0.0"
