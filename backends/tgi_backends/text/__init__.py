@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizers, streaming, chat and grammars. Nothing here imports torch."""

@@ -1,0 +1,175 @@
+"""From messages to a prompt."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import is_present, read_json, read_text
+from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
+from tgi_backends.text.folder_vocabulary import folder_settings
+from tgi_backends.text.template import compile_template
+from tgi_backends.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+_GGUF_KEY = "tokenizer.chat_template"
+_BAICHUAN_ROLE_IDS = {"user": 195, "assistant": 196}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class TemplateError(ValueError):
+    """These messages cannot be made into a prompt for this model."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+
+
+class Chat:
+    """Renders with the model's template, or with Baichuan's role ids. A last assistant message is continued."""
+
+    def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, str], role_ids: Mapping[str, int]) -> None:
+        self.templates = templates
+        self.source = templates.get("default")
+        self.role_ids = role_ids
+        self._tokenizer = tokenizer
+        self._renderers = {
+            name: compile_template(templates[name]) for name in templates.keys() & {"default", "tool_use"}
+        }
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, /, **variables: Any) -> Prompt:
+        tools = variables.pop("tools", tools)
+        if not messages:
+            raise TemplateError("there must be at least one message")
+        chat = [_as_templates_expect(message) for message in messages]
+        renderer = self._renderers.get("tool_use" if tools and "tool_use" in self._renderers else "default")
+        if renderer is None:
+            return self._render_role_ids(chat)
+
+        last = chat[-1]
+        unfinished = last.get("role") == "assistant" and "content" in last and not last.get("tool_calls")
+        continued = variables.pop("continue_final_message", unfinished and not variables.get("add_generation_prompt"))
+        # The trailing space shows whether the template trims the message.
+        mark = f"END{secrets.token_hex(8)}"
+        if continued:
+            last["content"] = _with_ending(last.get("content"), mark + " ")
+        context = {**self._tokenizer.vocabulary.named_tokens, "documents": None, "add_generation_prompt": not continued}
+        try:
+            text = renderer({**context, **variables, "messages": chat, "tools": tools})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateError(str(error) or type(error).__name__) from None
+        if continued:
+            text, found, rest = text.rpartition(mark)
+            if not found:
+                raise TemplateError("the chat template leaves out the last message, so it cannot be continued")
+            text = text if rest.startswith(" ") else text.rstrip()
+        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _render_role_ids(self, chat: list[dict[str, Any]]) -> Prompt:
+        if not self.role_ids:
+            raise TemplateError(
+                "this model has no chat template. Send a plain prompt, or give one with --tokenizer-config-path"
+            )
+        if chat[-1].get("role") != "assistant":
+            chat = [*chat, {"role": "assistant"}]
+        text, ids = "", []
+        for place, message in enumerate(chat):
+            role, content = message.get("role"), message.get("content", "")
+            if not isinstance(content, str):
+                raise TemplateError("this model takes only text as a message's content")
+            if role in self.role_ids:
+                ids.append(self.role_ids[role])
+                text += self._tokenizer.token_text(ids[-1])
+            elif role != "system" or place:
+                raise TemplateError("this model takes one system message first, then user and assistant messages")
+            text += content
+            ids += self._tokenizer.encode(content, add_special_tokens=False)
+        return Prompt(text, ids)
+
+
+def load_chat(path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path | None = None) -> Chat:
+    path = Path(path).expanduser()
+    gguf_path = find_gguf(path)
+    origin, templates = (
+        str(config_path),
+        _templates_in(read_json(Path(config_path)), config_path) if config_path else {},
+    )
+    if not templates:
+        origin, templates = _gguf_templates(gguf_path) if gguf_path else _folder_templates(path)
+    try:
+        return Chat(tokenizer, templates, {} if gguf_path else _role_ids(path))
+    except jinja2.TemplateSyntaxError as error:
+        raise LoadError(
+            f"The chat template in {origin} has an error at line {error.lineno}: {error.message}. "
+            "Correct it, or give another with --tokenizer-config-path."
+        ) from None
+
+
+def _as_templates_expect(message: Message) -> dict[str, Any]:
+    plain = {key: value for key, value in message.items() if value is not None}
+    reasoning = next((plain[key] for key in _REASONING_KEYS if key in plain), None)
+    return plain if reasoning is None else {"thinking": reasoning} | plain | {"reasoning_content": reasoning}
+
+
+def _with_ending(content: Any, ending: str) -> Any:
+    if isinstance(content, str):
+        return content + ending
+    parts = list(content) if isinstance(content, list) else []
+    for place in reversed(range(len(parts))):
+        if isinstance(parts[place], Mapping) and isinstance(parts[place].get("text"), str):
+            parts[place] = {**parts[place], "text": parts[place]["text"] + ending}
+            return parts
+    raise TemplateError("the last message has no text to continue")
+
+
+def _templates_in(values: Mapping[str, Any], origin: object) -> dict[str, str]:
+    settings = Settings(values, str(origin))
+    if not settings.has("chat_template"):
+        return {}
+    match values["chat_template"]:
+        case str(source):
+            return {"default": source}
+        case list(entries) if all(isinstance(entry, dict) for entry in entries):
+            templates = {str(entry.get("name")): entry.get("template") for entry in entries}
+        case other:
+            templates = other
+    if not isinstance(templates, dict) or not all(isinstance(source, str) for source in templates.values()):
+        settings.refuse("chat_template", "set it to a template, or to a list of objects with a name and a template")
+    return templates
+
+
+def _folder_templates(folder: Path) -> tuple[str, dict[str, str]]:
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if is_present(folder / "chat_template.jinja"):
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return ", ".join(map(str, files.values())), {name: read_text(path) for name, path in files.items()}
+    for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
+        if templates := _templates_in(folder_settings(folder, name).values, folder / name):
+            return str(folder / name), templates
+    return str(folder), {}
+
+
+def _gguf_templates(path: Path) -> tuple[str, dict[str, str]]:
+    return str(path), {
+        key.removeprefix(_GGUF_KEY).lstrip(".") or "default": source
+        for key, source in read_gguf_part(path).metadata.items()
+        if key.startswith(_GGUF_KEY) and isinstance(source, str) and source
+    }
+
+
+def _role_ids(folder: Path) -> dict[str, int]:
+    """Baichuan's chat models name the tokens that open each turn. Its base models do not, and cannot chat."""
+    generation = folder_settings(folder, "generation_config.json")
+    if not any(generation.has(f"{role}_token_id") for role in _BAICHUAN_ROLE_IDS):
+        return {}
+    return {role: generation.integer(f"{role}_token_id", usual, least=0) for role, usual in _BAICHUAN_ROLE_IDS.items()}

@@ -1,0 +1,69 @@
+"""Writing a tokenizer in the one form that every release of TGI's router can load."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.text.chat import Chat, load_chat
+from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
+
+
+def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
+    """Write tokenizer.json and tokenizer_config.json, with the chat template, for a folder or a GGUF file."""
+    path, out_dir = Path(path).expanduser(), Path(out_dir).expanduser()
+    tokenizer = load_tokenizer(path)
+    if out_dir.resolve() == (find_gguf(path) or path / "config.json").parent.resolve():
+        raise LoadError(f"{out_dir} is the model's own folder. Export the tokenizer to another.")
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config |= tokenizer.vocabulary.named_tokens
+    if template := _chat_template(load_chat(path, tokenizer), tokenizer):
+        config["chat_template"] = template
+    files = {"tokenizer.json": _description(tokenizer), "tokenizer_config.json": config}
+    try:
+        out_dir.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (out_dir / name).unlink(missing_ok=True)  # it may be a link into a cache
+            (out_dir / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+    except OSError as error:
+        raise LoadError(f"{out_dir} cannot be written: {error.strerror}. Choose another folder.") from None
+
+
+def _description(tokenizer: Tokenizer) -> dict[str, Any]:
+    vocabulary = tokenizer.vocabulary
+    description = json.loads(vocabulary.encoder.to_json())
+    model = description["model"]
+    # Before release 0.20, tokenizers reads a merge only as one string.
+    if "merges" in model and not any(" " in left + right for left, right in model["merges"]):
+        model["merges"] = [" ".join(merge) for merge in model["merges"]]
+
+    names = {token: tokenizer.token_bytes(token).decode() for token in vocabulary.prefix + vocabulary.suffix}
+
+    def framed(sequence: str, type_id: int) -> list[dict[str, Any]]:
+        before, after = (
+            [{"SpecialToken": {"id": names[token], "type_id": type_id}} for token in tokens]
+            for tokens in (vocabulary.prefix, vocabulary.suffix)
+        )
+        return [*before, {"Sequence": {"id": sequence, "type_id": type_id}}, *after]
+
+    description["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]} for token, name in names.items()},
+    }
+    return description
+
+
+def _chat_template(chat: Chat, tokenizer: Tokenizer) -> str | None:
+    if chat.source or not chat.role_ids:
+        return chat.source
+    user, assistant = (json.dumps(tokenizer.token_text(chat.role_ids[role])) for role in ("user", "assistant"))
+    return (
+        "{% for message in messages %}"
+        f"{{% if message['role'] == 'user' %}}{{{{ {user} }}}}"
+        f"{{% elif message['role'] == 'assistant' %}}{{{{ {assistant} }}}}{{% endif %}}"
+        "{{ message['content'] }}{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ {assistant} }}}}{{% endif %}}"
+    )

@@ -1,0 +1,92 @@
+"""Encoding with the tokenizers library."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.text.vocabulary import SPACE_MARK, Encoder, Span, piece_bytes
+
+# Only the batch calls release the GIL, and they cost more than a short text does.
+_LONG_TEXT = 512
+_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
+_WORDS = (
+    r"(?i:" + _CONTRACTION + r")|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPLITS = {"llama3": _WORDS.replace("DIGITS", r"\p{N}{1,3}"), "qwen2": _WORDS.replace("DIGITS", r"\p{N}")}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 up."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = sorted(set(range(256)) - printable)
+    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class FastEncoder(Encoder):
+    def __init__(self, backend: tokenizers.Tokenizer, origin: str) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._added = {token_id: token.content for token_id, token in backend.get_added_tokens_decoder().items()}
+        self.size = max(backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
+
+        steps = _decoder_steps(backend)
+        self._byte_level = "ByteLevel" in steps
+        marks_spaces = "Metaspace" in steps or steps.get("Replace", {}).get("pattern") == {"String": SPACE_MARK}
+        if not self._byte_level and not marks_spaces:
+            raise LoadError(
+                f"The decoder in {origin} is neither byte-level nor SentencePiece's. Use the model's own tokenizer."
+            )
+        self.adds_space = "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+
+    def ids(self, text: str) -> list[int]:
+        if len(text) < _LONG_TEXT:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def spans(self, text: str) -> list[Span]:
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        return [(token_id, *offsets) for token_id, offsets in zip(encoding.ids, encoding.offsets, strict=True)]
+
+    def find(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        token = self._added.get(token_id) or self._backend.id_to_token(token_id) or ""
+        if not self._byte_level:
+            return piece_bytes(token)
+        if token_id in self._added or not all(character in _BYTE_OF for character in token):
+            return token.encode()
+        return bytes(map(_BYTE_OF.__getitem__, token))
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+
+def byte_level_bpe(
+    vocab: dict[str, int], merges: Sequence[tuple[str, str]], split: str, prefix_space: bool = False
+) -> tokenizers.Tokenizer:
+    """`split` says how text is cut before merging: "gpt2", "digits", "llama3" or "qwen2"."""
+    backend = tokenizers.Tokenizer(models.BPE(vocab, list(merges), ignore_merges=split == "llama3"))
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=split not in _SPLITS)]
+    if split in _SPLITS:
+        steps.insert(0, pre_tokenizers.Split(Regex(_SPLITS[split]), "isolated"))
+    elif split == "digits":
+        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _decoder_steps(backend: tokenizers.Tokenizer) -> dict[str, dict[str, Any]]:
+    probe = tokenizers.Tokenizer(models.BPE())  # so as not to serialise the vocabulary
+    probe.decoder = backend.decoder
+    decoder = json.loads(probe.to_str())["decoder"] or {"decoders": []}
+    return {step["type"]: step for step in decoder.get("decoders", [decoder])}

@@ -1,0 +1,194 @@
+"""The tokenizer of a folder in Hugging Face's layout, as any release of transformers saves it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from tokenizers import AddedToken, normalizers
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import (
+    FETCH_AGAIN,
+    is_present,
+    open_binary,
+    read_json,
+    read_optional_json,
+    read_text,
+)
+from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
+from tgi_backends.text.piece_encoder import Piece, PieceEncoder
+from tgi_backends.text.vocabulary import Encoder, Vocabulary
+
+_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_PIECE_DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_BYTE_LEVEL_DEFAULTS = {"eos_token": "<|endoftext|>"}
+
+
+def folder_settings(folder: Path, name: str) -> Settings:
+    return Settings(read_optional_json(folder / name), str(folder / name))
+
+
+def tokenizer_settings(folder: Path, config_path: Path | None) -> Settings:
+    """The folder's tokenizer_config.json, under the keys of another that the operator names."""
+    settings = folder_settings(folder, "tokenizer_config.json")
+    if config_path is None:
+        return settings
+    return Settings({**settings.values, **read_json(config_path)}, str(config_path))
+
+
+def token_content(token: Any) -> str | None:
+    content = token.get("content") if isinstance(token, Mapping) else token
+    return content if isinstance(content, str) and content else None
+
+
+def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary:
+    settings = tokenizer_settings(folder, config_path)
+    if not settings.has("added_tokens_decoder"):  # before transformers 4.34, this file had the last word
+        older = read_optional_json(folder / "special_tokens_map.json")
+        chosen = read_json(config_path) if config_path else {}
+        settings = Settings({**settings.values, **older, **chosen}, settings.origin)
+    model = folder_settings(folder, "config.json")
+    kind = settings.word("tokenizer_class", model.word("tokenizer_class", model.word("model_type")))
+    # Only these classes heed `add_bos_token`; the others go by tokenizer.json alone.
+    like_llama = kind.startswith(("llama", "codellama", "baichuan", "mistral", "mixtral"))
+    settings = settings.with_defaults(**_PIECE_DEFAULTS if like_llama else {})
+
+    if is_present(folder / "tokenizer.json"):
+        with _parsing(folder / "tokenizer.json") as path:
+            backend = tokenizers.Tokenizer.from_str(read_text(path))
+        return _from_backend(backend, path, settings, like_llama)
+    if is_present(folder / "tokenizer.model"):
+        return _from_pieces(folder, settings.with_defaults(**_PIECE_DEFAULTS))
+    if is_present(folder / "vocab.json"):
+        settings = settings.with_defaults(**_BYTE_LEVEL_DEFAULTS)
+        return _from_backend(_read_merges(folder, settings, kind), folder / "vocab.json", settings, heeds_bos=True)
+    raise LoadError(
+        f"{folder} has no tokenizer. Add the model's tokenizer.json, its tokenizer.model, or vocab.json and merges.txt."
+    )
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except LoadError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more exact
+        raise LoadError(f"{path} is not a valid tokenizer ({str(error)[:200]}). {FETCH_AGAIN}") from None
+
+
+def _read_merges(folder: Path, settings: Settings, kind: str) -> tokenizers.Tokenizer:
+    lines = read_text(folder / "merges.txt").split("\n")
+    merges = [(left, right) for left, _, right in (line.partition(" ") for line in lines) if right]
+    merges = merges[1:] if lines[0].startswith("#version") else merges
+    qwen = kind.startswith("qwen")
+    with _parsing(folder / "vocab.json") as path:
+        backend = byte_level_bpe(
+            read_json(path), merges, "qwen2" if qwen else "gpt2", settings.flag("add_prefix_space")
+        )
+    if qwen:
+        backend.normalizer = normalizers.NFC()
+    return backend
+
+
+def _from_backend(backend: tokenizers.Tokenizer, path: Path, settings: Settings, heeds_bos: bool) -> Vocabulary:
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for token_id, token in sorted(_added_tokens(path.parent, settings).items()):
+        if token.content not in present:
+            backend.add_tokens([token])
+            if backend.token_to_id(token.content) != token_id:
+                settings.refuse("added_tokens_decoder", f"{token.content!r} cannot have the id {token_id} in {path}")
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    known = [content for content in _special_tokens(settings) if backend.token_to_id(content) is not None]
+    backend.add_special_tokens([content for content in known if content not in present])
+    encoder = FastEncoder(backend, str(path))
+
+    framed = backend.encode("a")
+    own = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [len(framed.ids)]
+    prefix, suffix = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+    if heeds_bos and settings.has("add_bos_token"):
+        prefix = _asked_for(encoder, settings, "bos")
+    if settings.flag("add_eos_token") or (heeds_bos and settings.has("add_eos_token")):
+        suffix = _asked_for(encoder, settings, "eos")
+    flagged = {token_id for token_id, token in backend.get_added_tokens_decoder().items() if token.special}
+    return _vocabulary(path.parent, settings, encoder, prefix, suffix, flagged)
+
+
+def _from_pieces(folder: Path, settings: Settings) -> Vocabulary:
+    with _parsing(folder / "tokenizer.model") as path, open_binary(path) as file:
+        model = ModelProto.FromString(file.read())
+        model.normalizer_spec.add_dummy_prefix &= settings.flag("add_prefix_space", True)
+        special = _special_tokens(settings)
+        literals = {
+            token_id: AddedToken(piece.piece, special=True, normalized=False)
+            for token_id, piece in enumerate(model.pieces)
+            if piece.piece in special or piece.type == Piece.CONTROL
+        } | _added_tokens(folder, settings)
+        for token in literals.values():
+            token.normalized = False
+        encoder = PieceEncoder(model, literals, space_once=not settings.flag("legacy", True))
+    prefix = _asked_for(encoder, settings, "bos", default=token_content(settings.values["bos_token"]) is not None)
+    flagged = {token_id for token_id, token in literals.items() if token.special}
+    return _vocabulary(folder, settings, encoder, prefix, _asked_for(encoder, settings, "eos"), flagged)
+
+
+def _vocabulary(
+    folder: Path, settings: Settings, encoder: Encoder, prefix: list[int], suffix: list[int], flagged: set[int]
+) -> Vocabulary:
+    ids = {content: found for content in _special_tokens(settings) if (found := encoder.find(content)) is not None}
+    named = {name: content for name, content in _named_tokens(settings).items() if content in ids}
+    generation = folder_settings(folder, "generation_config.json")
+    source = generation if generation.has("eos_token_id") else folder_settings(folder, "config.json")
+    eos_ids = [ids[named["eos_token"]]] if "eos_token" in named else []
+    eos_ids += source.integers("eos_token_id") if source.values.get("eos_token_id") != -1 else ()
+    if not eos_ids:
+        settings.refuse("eos_token", "set it to the token that ends an answer")
+    special_ids = frozenset({*flagged, *ids.values()})
+    return Vocabulary(encoder, tuple(prefix), tuple(suffix), special_ids, tuple(dict.fromkeys(eos_ids)), named)
+
+
+def _asked_for(encoder: Encoder, settings: Settings, end: str, default: bool = False) -> list[int]:
+    if not settings.flag(f"add_{end}_token", default):
+        return []
+    content = token_content(settings.values.get(f"{end}_token"))
+    token_id = encoder.find(content) if content else None
+    if token_id is None:
+        settings.refuse(f"{end}_token", f"add_{end}_token is true, so set it to a token of the vocabulary")
+    return [token_id]
+
+
+def _named_tokens(settings: Settings) -> dict[str, str]:
+    extra = settings.values.get("extra_special_tokens")
+    tokens = {name: settings.values.get(name) for name in _NAMES} | (extra if isinstance(extra, dict) else {})
+    return {name: content for name, token in tokens.items() if (content := token_content(token))}
+
+
+def _special_tokens(settings: Settings) -> list[str]:
+    listed = settings.items("additional_special_tokens") + settings.items("extra_special_tokens")
+    return [*_named_tokens(settings).values(), *filter(None, map(token_content, listed))]
+
+
+def _added_tokens(folder: Path, settings: Settings) -> dict[int, AddedToken]:
+    entries = dict(settings.section("added_tokens_decoder").values)
+    if not entries:
+        special = _special_tokens(settings)
+        older = folder_settings(folder, "added_tokens.json")
+        entries = {
+            str(older.integer(content, least=0)): {"content": content, "special": content in special}
+            for content in older.values
+        }
+    tokens = {}
+    for key, entry in entries.items():
+        if not key.isdecimal() or not isinstance(entry, Mapping) or not token_content(entry):
+            settings.refuse("added_tokens_decoder", f"its entry {key!r} must be an id with a content")
+        flags = Settings(entry, f"added token {key} of {settings.origin}")
+        tokens[int(key)] = AddedToken(
+            entry["content"],
+            normalized=flags.flag("normalized", not flags.flag("special")),
+            **{flag: flags.flag(flag) for flag in ("special", "lstrip", "rstrip", "single_word")},
+        )
+    return tokens

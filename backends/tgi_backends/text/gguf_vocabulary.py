@@ -1,0 +1,123 @@
+"""The tokenizer that a GGUF file carries in its metadata."""
+
+from pathlib import Path
+
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import AddedToken, normalizers
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import read_json
+from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
+from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
+from tgi_backends.text.folder_vocabulary import token_content
+from tgi_backends.text.piece_encoder import Piece, PieceEncoder
+from tgi_backends.text.vocabulary import Encoder, Vocabulary
+
+_PREFIX = "tokenizer.ggml."
+_SPLITS = {
+    "gpt-2": "gpt2",
+    "smollm": "digits",
+    "starcoder": "digits",
+    "llama-bpe": "llama3",
+    "llama3": "llama3",
+    "llama-v3": "llama3",
+    "qwen2": "qwen2",
+    "deepseek-r1-qwen": "qwen2",
+}
+_ID_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_PIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+# A file names one EOS, where the model's generation_config.json listed several.
+_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<EOT>")
+
+
+def read_gguf_vocabulary(path: Path, config_path: Path | None) -> Vocabulary:
+    metadata = read_gguf_part(path).metadata
+    values = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    keys = {*values, "model", "pre", "tokens", "scores", "merges", "token_type", "eos_token_id", "bos_token_id"}
+    given = Settings(values, str(path), {key: _PREFIX + key for key in keys})
+    if given.word("model") not in ("llama", "gpt2"):
+        given.refuse("model", "only files with a SentencePiece (llama) or byte-level (gpt2) tokenizer are supported")
+    is_pieces = given.word("model") == "llama"
+    tokens = given.items("tokens")
+    if not tokens or not isinstance(tokens[0], str):
+        given.refuse("tokens", "convert the model again with its tokenizer")
+    kinds = given.items("token_type") or [Piece.NORMAL] * len(tokens)
+    if len(kinds) != len(tokens):
+        given.refuse("token_type", f"it must have one entry for each of the {len(tokens)} tokens")
+
+    named_ids = dict(_PIECE_IDS) if is_pieces else {}
+    for name, key in _ID_KEYS.items():
+        if values.get(f"{key}_token_id") in range(len(tokens)):  # "none" is written as -1, signed or not
+            named_ids[name] = int(values[f"{key}_token_id"])
+    if config_path:
+        chosen = read_json(config_path)
+        named_ids |= {
+            name: tokens.index(token) for name in _ID_KEYS if (token := token_content(chosen.get(name))) in tokens
+        }
+    if "eos_token" not in named_ids:
+        given.refuse("eos_token_id", "set it to the id of the token that ends an answer")
+    ends = [named_ids["eos_token"], *given.integers("eot_token_id"), *given.integers("eom_token_id")]
+    ends += [tokens.index(token) for token in _END_TOKENS if token in tokens]
+
+    special = {token_id for token_id, kind in enumerate(kinds) if kind in (Piece.UNKNOWN, Piece.CONTROL)}
+    special |= {token_id for token_id in ends if token_id < len(tokens)}
+    literals = {
+        token_id: AddedToken(tokens[token_id], special=token_id in special, normalized=False)
+        for token_id, kind in enumerate(kinds)
+        if tokens[token_id] and (token_id in special or kind == Piece.USER_DEFINED)
+    }
+    try:
+        encoder = _pieces(given, tokens, kinds, literals) if is_pieces else _merges(given, tokens, literals)
+    except LoadError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more exact
+        raise LoadError(f"The tokenizer in {path} is invalid ({str(error)[:200]}). Convert the model again.") from None
+
+    adds_bos = given.flag("add_bos_token", is_pieces or _SPLITS.get(given.word("pre")) == "llama3")
+    if adds_bos and "bos_token" not in named_ids:
+        given.refuse("bos_token_id", "set it to the id of the token that begins a text")
+    return Vocabulary(
+        encoder,
+        prefix=(named_ids["bos_token"],) if adds_bos else (),
+        suffix=(named_ids["eos_token"],) if given.flag("add_eos_token") else (),
+        special_ids=frozenset(special),
+        eos_ids=tuple(dict.fromkeys(token_id for token_id in ends if token_id < len(tokens))),
+        named_tokens={name: tokens[token_id] for name, token_id in named_ids.items()},
+    )
+
+
+def _pieces(given: Settings, tokens: list[str], kinds: list[int], literals: dict[int, AddedToken]) -> Encoder:
+    scores = given.items("scores") or [0.0] * len(tokens)
+    model = ModelProto()
+    model.trainer_spec.model_type = TrainerSpec.BPE
+    model.trainer_spec.byte_fallback = kinds.count(Piece.BYTE) == 256
+    model.normalizer_spec.add_dummy_prefix = given.flag("add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    # sentencepiece insists on exactly one unknown token, on all bytes or none, and on distinct pieces.
+    unknown = kinds.index(Piece.UNKNOWN) if Piece.UNKNOWN in kinds else min(literals)
+    seen: set[str] = set()
+    for token_id, (token, score, kind) in enumerate(zip(tokens, scores, kinds, strict=True)):
+        if not token or token in seen or "\0" in token:
+            token, kind = f"[unused{token_id}]", Piece.CONTROL
+        elif (
+            token_id in literals
+            or kind == Piece.UNUSED
+            or (kind == Piece.BYTE and not model.trainer_spec.byte_fallback)
+        ):
+            kind = Piece.CONTROL
+        seen.add(token)
+        model.pieces.add(piece=token, score=score, type=Piece.UNKNOWN if token_id == unknown else kind)
+    return PieceEncoder(model, literals)
+
+
+def _merges(given: Settings, tokens: list[str], literals: dict[int, AddedToken]) -> Encoder:
+    if given.word("pre") not in _SPLITS:
+        given.refuse("pre", f"only {', '.join(_SPLITS)} are supported. Serve the model's safetensors files instead")
+    split = _SPLITS[given.word("pre")]
+    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in given.items("merges"))]
+    backend = byte_level_bpe({token: token_id for token_id, token in enumerate(tokens)}, merges, split)
+    if split == "qwen2":  # as Qwen's own tokenizer does
+        backend.normalizer = normalizers.NFC()
+    backend.add_tokens(list(literals.values()))
+    return FastEncoder(backend, given.origin)
