@@ -8,10 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, HfFileMetadata, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 
@@ -67,12 +66,13 @@ class _Download:
         self._wanted, self._cache, self._token, self._report = wanted, cache, token, report
         self._endpoint = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or None
         info = HfApi(self._endpoint, token=token).model_info(
-            wanted.repository, revision=wanted.revision, files_metadata=True, timeout=_LISTING_TIMEOUT
+            wanted.repository, revision=wanted.revision, timeout=_LISTING_TIMEOUT
         )
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise LoadError(f"The Hub names no commit for {wanted.repository}. Check HF_ENDPOINT.")
         self._commit = str(info.sha)
-        self._files = {file.rfilename: file for file in info.siblings or () if stays_inside(file.rfilename)}
+        self._files = {file.rfilename for file in info.siblings or () if stays_inside(file.rfilename)}
+        self._metadata: dict[str, HfFileMetadata] = {}
         self._root = cache / wanted.folder_name
         self._snapshot = self._root / "snapshots" / self._commit
 
@@ -121,7 +121,8 @@ class _Download:
     def _fetch_all(self, names: list[str]) -> None:
         if not names:
             return
-        total = sum(self._files[name].size or 0 for name in names)
+        self._metadata = {name: get_hf_file_metadata(self._url(name), token=self._token) for name in names}
+        total = sum(self._metadata[name].size or 0 for name in names)
         before = self._bytes_on_disk(names)
         self._snapshot.mkdir(parents=True, exist_ok=True)
         if (free := shutil.disk_usage(self._snapshot).free) < total - before:
@@ -159,8 +160,12 @@ class _Download:
             raise failures[0]
 
     def _blob(self, name: str) -> Path | None:
-        large: Any = self._files[name].lfs
-        return self._root / "blobs" / large.sha256 if large and re.fullmatch(r"[0-9a-f]{64}", large.sha256) else None
+        """Where the cache keeps a large file, whose tag is its SHA-256."""
+        tag = self._metadata[name].etag or ""
+        return self._root / "blobs" / tag if re.fullmatch(r"[0-9a-f]{64}", tag) else None
+
+    def _url(self, name: str) -> str:
+        return hf_hub_url(self._wanted.repository, name, revision=self._commit, endpoint=self._endpoint)
 
     def _bytes_on_disk(self, names: list[str]) -> int:
         def size(name: str) -> int:
@@ -176,7 +181,7 @@ class _Download:
 
     def _fetch(self, name: str) -> None:
         """The Hub client forgets a partial file when its process ends, so large files are kept here until whole."""
-        blob, size = self._blob(name), self._files[name].size
+        blob, size = self._blob(name), self._metadata[name].size
         if blob and size and size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
             lock = self._cache / ".locks" / self._wanted.folder_name / f"{blob.name}.lock"
             for folder in (blob.parent, lock.parent):
@@ -188,11 +193,10 @@ class _Download:
 
     def _fetch_blob(self, name: str, blob: Path, size: int) -> None:
         partial = blob.with_suffix(".partial")
-        url = hf_hub_url(self._wanted.repository, name, revision=self._commit, endpoint=self._endpoint)
         with partial.open("a+b") as file:
             if file.tell() < size:
                 headers = build_hf_headers(token=self._token)
-                http_get(url, file, resume_size=file.tell(), headers=headers, expected_size=size)
+                http_get(self._url(name), file, resume_size=file.tell(), headers=headers, expected_size=size)
             file.seek(0)
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if digest != blob.name:

@@ -128,8 +128,6 @@ def _from_pieces(folder: Path, settings: Settings) -> Vocabulary:
             for token_id, piece in enumerate(model.pieces)
             if piece.piece in special or piece.type == Piece.CONTROL
         } | _added_tokens(folder, settings)
-        for token in literals.values():
-            token.normalized = False
         encoder = PieceEncoder(model, literals, space_once=not settings.flag("legacy", True))
     prefix = _asked_for(encoder, settings, "bos", default=token_content(settings.values["bos_token"]) is not None)
     flagged = {token_id for token_id, token in literals.items() if token.special}

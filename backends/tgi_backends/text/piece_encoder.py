@@ -100,7 +100,9 @@ class PieceEncoder(Encoder):
         backend.decoder = decoders.Sequence(
             [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
         )
-        backend.add_tokens([self._literals[token_id] for token_id in sorted(self._literals)])
+        for _, token in sorted(self._literals.items()):
+            flags = {flag: getattr(token, flag) for flag in ("special", "lstrip", "rstrip")}
+            backend.add_tokens([AddedToken(token.content, normalized=False, **flags)])
         return backend.to_str()
 
     def _merges(self, vocab: Mapping[str, int]) -> list[tuple[str, str]]:
