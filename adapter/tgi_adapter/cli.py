@@ -116,13 +116,7 @@ def export_tokenizer(
     configure_logs("INFO", json_output)
     from tgi_backends.text import export
 
-    path = _locate(model_id, revision, weights=False)
-    if out_dir.resolve() == (path if path.is_dir() else path.parent).resolve():
-        raise LoadError(f"{out_dir} is the model's own folder: name another to write to.")
-    try:
-        export.export_tokenizer(path, out_dir)
-    except OSError as error:
-        raise LoadError(f"Cannot write to {out_dir} ({error.strerror}): name another folder.") from None
+    export.export_tokenizer(_locate(model_id, revision, weights=False), out_dir)
     logger.info("Exported the tokenizer to {}", out_dir)
 
 
@@ -135,12 +129,10 @@ def _locate(model_id: str, revision: str | None, weights: bool = True) -> Path:
     _prepare_hub_variables()
     from tgi_backends.checkpoints.locate import locate_model
 
-    settings = Settings({}, os.environ)
     return locate_model(
         model_id,
-        revision or None,
-        cache_dir=settings.get("huggingface_hub_cache", Path),
-        weights_override=settings.get("weights_cache_override", Path),
+        revision,
+        weights_override=Settings({}, os.environ).get("weights_cache_override"),
         weights=weights,
         report=lambda line: logger.info("{}", line),
     ).absolute()
@@ -152,8 +144,6 @@ def _prepare_hub_variables() -> None:
         os.environ[name] = os.environ[name].strip()
         if not os.environ[name]:
             del os.environ[name]
-    if token := os.environ.get("HUGGING_FACE_HUB_TOKEN") or os.environ.get("HF_API_TOKEN"):
-        os.environ.setdefault("HF_TOKEN", token)
     # TGI's launcher and image ask for a downloader that is not installed with us.
     os.environ.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
 

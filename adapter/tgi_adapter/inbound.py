@@ -1,10 +1,12 @@
 """A request on the wire becomes a request to the engine."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tgi_backends.engine.requests import Grammar, Request, Sampling
-from tgi_backends.text.tokenizer import Tokenizer
 from tgi_proto.v3 import generate_pb2 as pb
+
+if TYPE_CHECKING:
+    from tgi_backends.text.tokenizer import Tokenizer
 
 _GRAMMAR_KINDS: dict[int, Literal["regex", "json", "lark"]] = {
     pb.GRAMMAR_TYPE_JSON: "json",
@@ -13,7 +15,7 @@ _GRAMMAR_KINDS: dict[int, Literal["regex", "json", "lark"]] = {
 }
 
 
-def read_prompt(wire: pb.Request, tokenizer: Tokenizer, says_special_tokens: bool) -> list[int]:
+def read_prompt(wire: pb.Request, tokenizer: "Tokenizer", says_special_tokens: bool) -> list[int]:
     """`says_special_tokens` is false under routers too old to set `add_special_tokens`."""
     if wire.input_ids:
         return wire.input_ids[-wire.truncate :]

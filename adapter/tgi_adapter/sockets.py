@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tgi_backends.checkpoints.errors import LoadError
 
+_REMEDY = "choose another --shard-uds-path (--uds-path, without a launcher)"
+
 
 @contextmanager
 def owner_only() -> Iterator[None]:
@@ -26,14 +28,14 @@ def claim(path: Path) -> None:
         with socket.socket(socket.AF_UNIX) as client:
             in_use = client.connect_ex(str(path)) == 0
         if in_use:
-            raise LoadError(f"Another server is listening on {path}: stop it, or choose another --uds-path.")
+            raise LoadError(f"Another server is listening on {path}: stop it, or {_REMEDY}.")
         if path.exists() and not path.is_socket():
-            raise LoadError(f"{path} exists and is not a socket: choose another --uds-path.")
+            raise LoadError(f"{path} exists and is not a socket: {_REMEDY}.")
         if not os.access(path.parent, os.W_OK):
-            raise LoadError(f"{path.parent} is not writable: choose another --uds-path.")
+            raise LoadError(f"{path.parent} is not writable: {_REMEDY}.")
         path.unlink(missing_ok=True)
     except OSError as error:
-        raise LoadError(f"Cannot make the socket {path} ({error}): choose another --uds-path.") from None
+        raise LoadError(f"Cannot make the socket {path} ({error}): {_REMEDY}.") from None
 
 
 def placeholder(path: Path) -> socket.socket:

@@ -88,6 +88,7 @@ def server_command(subcommand: str, *positional: object, **options: object) -> l
 
 def server_environment(flags: Flags, environ: Mapping[str, str]) -> dict[str, str]:
     values = {name.upper(): getattr(flags, name) for name in _SHARD_SETTINGS}
+    values["HF_HUB_CACHE"] = flags.huggingface_hub_cache  # the newer name would otherwise win over the flag
     return inherited(environ) | {
         name: str(value) for name, value in values.items() if value is not None and value is not False
     }

@@ -1,0 +1,59 @@
+"""`download-weights`, `check` and `export-tokenizer`, as processes."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.launcher.running import BIN, FIXTURES, LLAMA, Running, cases
+
+
+def run(*arguments, **environ):
+    with Running([BIN / "text-generation-server", *arguments], environ) as command:
+        return command.process.wait(120), command.log
+
+
+@pytest.mark.parametrize(("variable", "layout"), [("HF_HOME", "."), ("HUGGINGFACE_HUB_CACHE", "hub")])
+def test_a_model_cached_by_another_image_is_found_with_tgis_arguments(tmp_path, variable, layout):
+    repository = tmp_path / layout / "models--org--model"
+    snapshot = shutil.copytree(LLAMA, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/v2").write_text("a" * 40)
+    arguments = (
+        "--extension .safetensors --logger-level INFO --json-output --revision v2 --trust-remote-code --merge-lora"
+    )
+    status, log = run("download-weights", "org/model", *arguments.split(), **{variable: str(tmp_path)})
+    assert status == 0
+    assert str(snapshot) in json.loads(log)["text"]
+
+
+def test_serve_refuses_in_one_record_that_tgis_launcher_reads():
+    status, log = run("serve", LLAMA, "--sharded", "--quantize", "awq", "--logger-level", "WARN", "--json-output")
+    record = json.loads(log)
+    assert (status, record["record"]["level"]["name"]) == (1, "ERROR")
+    assert "--quantize" in record["text"]
+
+
+def test_check_takes_the_launchers_flags_and_variables():
+    flags = "--num-shard 2 --trust-remote-code --mode= --max-input-length 1024 --max-total-tokens 2048 --kernels cpu"
+    status, log = run("check", FIXTURES / "baichuan-13b", *flags.split(), "--json", MAX_BATCH_TOTAL_TOKENS="10000")
+    report = json.loads(log)
+    assert (status, report["family"], report["problems"], len(report["rank_bytes"])) == (0, "baichuan", [], 2)
+    assert (report["limits"]["slots"], report["limits"]["max_seq_length"], report["kvargs"]["mode"]) == (
+        10000,
+        2048,
+        [],
+    )
+
+
+def test_check_names_the_flag_to_change():
+    status, log = run("check", LLAMA, "--kernels", "cpu", "--max-batch-total-tokens", 4 * 10**9)
+    assert status == 1
+    assert "--max-batch-total-tokens 4000000000 does not fit" in log
+
+
+def test_export_tokenizer(tmp_path):
+    assert run("export-tokenizer", FIXTURES / "baichuan-13b", tmp_path / "out")[0] == 0
+    case = cases(FIXTURES / "baichuan-13b")[1]
+    assert Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode(case["prompt"]).ids == case["input_ids"]

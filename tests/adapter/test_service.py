@@ -1,0 +1,250 @@
+"""The protocol's corners, over real gRPC, with an engine whose output the test dictates."""
+
+import stat
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import grpc
+import numpy as np
+import pytest
+
+from tests.adapter.client import Router
+from tgi_adapter.rpc import start_server
+from tgi_backends.engine.requests import EngineStats, Finish, Output, RequestError, Token
+
+BOS, EOS = 1, 2
+
+
+class ScriptedEngine:
+    """Text is encoded as its code points. The prompt "bad" is refused."""
+
+    def __init__(self):
+        self.info = SimpleNamespace(
+            dtype="torch.float32",
+            device_type="cpu",
+            kernels="reference",
+            task="generate",
+            vocab_size=256,
+            capacity=1000,
+            max_seq_length=1000,
+            speculate=0,
+        )
+        self.tokenizer = SimpleNamespace(eos_id=EOS, encode=self._encode)
+        self.failure = None
+        self.added, self.cancelled, self.ready = [], [], {}
+
+    def _encode(self, text, add_special_tokens=True, truncate=None):
+        return [BOS] * add_special_tokens + [ord(character) for character in text][-(truncate or 0) :]
+
+    def add(self, request):
+        if request.prompt_ids[-3:] == tuple(b"bad"):
+            raise RequestError("the prompt is {bad}")
+        self.added.append(request)
+
+    def cancel(self, engine_id):
+        self.cancelled.append(engine_id)
+
+    def take(self, ids, timeout, max_tokens=None):
+        return {engine_id: self.ready.pop(engine_id) for engine_id in ids if engine_id in self.ready}
+
+    def emit(self, index, tokens=(), finish=None, prompt_tokens=None):
+        self.ready[self.added[index].id] = Output(list(tokens), prompt_tokens, finish)
+
+    def embed(self, inputs):
+        if not all(inputs):
+            raise RequestError("an input is empty")
+        return [np.array([len(ids), ids[0]], np.float32) for ids in inputs]
+
+    def stats(self):
+        return EngineStats(1, 2, 3, 4, 5, 6, 7)
+
+
+@pytest.fixture
+def engine():
+    engine = ScriptedEngine()
+    with tempfile.TemporaryDirectory() as folder:
+        engine.socket = Path(folder, "shard-0")
+        server = start_server(engine, engine.socket)
+        yield engine
+        server.stop(None).wait()
+
+
+@pytest.fixture(params=[1, 2, 3], ids="v{}".format)
+def router(request, engine):
+    return Router(engine.socket, request.param)
+
+
+@pytest.fixture
+def v3(engine):
+    return Router(engine.socket, 3)
+
+
+def token(number=65):
+    return Token(number, -0.5, chr(number), False)
+
+
+def test_discovery_lists_one_socket_that_is_closed_to_other_users(engine, router):
+    assert router.call("ServiceDiscovery").urls == [f"unix://{engine.socket}"]
+    assert stat.S_IMODE(engine.socket.stat().st_mode) == 0o600
+
+
+def test_info_keeps_the_router_out_of_the_cache(v3):
+    info = v3.call("Info")
+    assert (info.support_chunking, info.use_prefix_caching, info.block_size) == (True, False, 16)
+    assert not info.requires_padding
+    assert not info.HasField("window_size")
+
+
+def test_warmup_runs_nothing_and_echoes_the_limits(engine, v3):
+    answer = v3.start(max_input_tokens=100, max_total_tokens=200, max_prefill_tokens=150)
+    assert (answer.max_input_tokens, answer.max_total_tokens, answer.max_supported_total_tokens) == (100, 200, 1000)
+    assert engine.added == []
+
+
+def test_warmup_fills_in_limits_and_leaves_room_for_the_routers_rounding(v3):
+    answer = v3.start(max_prefill_tokens=100)
+    assert (answer.max_input_tokens, answer.max_total_tokens, answer.max_supported_total_tokens) == (999, 1000, 1032)
+    assert v3.start(max_prefill_tokens=4096).max_supported_total_tokens == 4096
+    assert v3.call("Warmup").max_supported_total_tokens == 1000
+
+
+def test_warmup_refuses_a_prompt_limit_that_leaves_no_output(v3):
+    with pytest.raises(grpc.RpcError, match="--max-input-tokens 1000"):
+        v3.start(max_input_tokens=1000)
+
+
+def test_the_capacity_that_v0_9_0_sends_is_not_read_as_a_prompt_limit(engine):
+    warmup = grpc.insecure_channel(f"unix://{engine.socket}").unary_unary("/generate.v1.TextGenerationService/Warmup")
+    answer = warmup(b"\x10\x80\x7d")  # field 2 = 16000
+    assert Router(engine.socket, 1).pb.WarmupResponse.FromString(answer).max_supported_total_tokens == 1000
+
+
+def test_special_tokens_are_added_unless_a_router_that_can_say_so_declines(engine, v3):
+    plain = v3.request(0, "a", 1, add_special_tokens=False)
+    v3.start()
+    v3.prefill(0, plain, v3.request(1, "\x01a", 1))
+    v3.call("Warmup", batch={"requests": [plain]})  # as v2.1.0 to v2.2.0, which lack the field
+    v3.prefill(1, plain, v3.request(1, "\x01a", 1, add_special_tokens=False))
+    assert [request.prompt_ids for request in engine.added] == [(97,), (BOS, BOS, 97), (BOS, 97), (BOS, 97)]
+
+
+def test_only_a_router_that_skips_warmup_gets_prompt_tokens_unasked(engine):
+    router = Router(engine.socket, 1)
+    router.call("ClearCache")
+    router.prefill(0, router.request(0, "a", 1))
+    router.start()
+    router.prefill(0, router.request(0, "a", 1))
+    assert [request.prompt_logprobs for request in engine.added] == [True, False]
+    assert engine.added[0].id != engine.added[1].id
+
+
+def test_a_request_stays_in_its_batch_until_its_last_token_is_delivered(engine, router):
+    first = router.prefill(0, router.request(0, "abc", 10))
+    second = router.prefill(1, router.request(1, "d", 20))
+    assert (list(first.generations), first.batch.size, first.batch.max_tokens) == ([], 1, 14)
+    engine.emit(0, [token()], Finish("stop_sequence", "A", 1, seed=2**64 - 1))
+    answer = router.call("Decode", batches=[first.batch, second.batch])
+    assert (answer.batch.id, answer.batch.request_ids, answer.batch.size, answer.batch.max_tokens) == (0, [1], 1, 22)
+    assert (router.finish(0).finish_reason, router.finish(0).seed) == (router.pb.FINISH_REASON_STOP_SEQUENCE, 2**64 - 1)
+    engine.emit(1, [token()], Finish("eos_token", "A", 1))
+    assert not router.call("Decode", batches=[answer.batch]).HasField("batch")
+    assert not router.finish(1).HasField("seed")
+
+
+def test_a_chunked_prefill_merges_and_counts_pending_prompts(engine, v3):
+    running = v3.prefill(0, v3.request(0, "abc", 5))
+    engine.emit(0, [token()])
+    chunked = v3.request(1, "x" * 50, 5, chunk_len=900, cache_len=900, slots=[0], adapter_id="gpt-4")
+    answer = v3.prefill(1, chunked, cached_batch=running.batch)
+    assert (answer.batch.size, answer.batch.current_tokens, v3.ids(0)) == (2, 1 + 51, [65])
+    assert (len(engine.added[1].prompt_ids), engine.added[1].adapter_id) == (51, None)
+
+
+def test_filtering_and_clearing_cancel_and_never_fail(engine, router):
+    router.prefill(0, router.request(0, "a", 5), router.request(1, "b", 5))
+    router.prefill(1, router.request(2, "c", 5))
+    a, b, c = (request.id for request in engine.added)
+    assert router.call("FilterBatch", batch_id=0, request_ids=[1, 9]).batch.request_ids == [1]
+    assert router.call("FilterBatch", batch_id=7, request_ids=[2]).HasField("batch")
+    router.call("ClearCache", id=7)
+    router.call("ClearCache", id=0)
+    assert engine.cancelled == [a, b]
+    router.call("ClearCache")
+    assert engine.cancelled == [a, b, c]
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["refused", "fails later"])
+def test_a_bad_request_ends_alone_with_one_empty_token(engine, router, late):
+    answer = router.prefill(0, router.request(0, "good", 5), router.request(1, "late" if late else "bad", 5))
+    if late:
+        engine.emit(1, finish=Finish("error", "no such grammar", 0, invalid=True))
+        answer = router.call("Decode", batches=[answer.batch])
+    finish = router.finish(1)
+    assert (router.ids(1), finish.text, finish.generated_tokens) == ([EOS], "", 1)
+    assert finish.finish_reason == router.pb.FINISH_REASON_EOS_TOKEN
+    assert answer.batch.request_ids == [0]
+
+
+def test_a_batch_of_only_bad_requests_fails_with_the_reason(router):
+    with pytest.raises(grpc.RpcError) as caught:
+        router.prefill(0, router.request(0, "bad", 5))
+    assert caught.value.details() == "the prompt is {bad}"
+
+
+def test_a_bad_newcomer_does_not_fail_the_batch_that_it_joins(v3):
+    running = v3.prefill(0, v3.request(0, "good", 5))
+    assert v3.prefill(1, v3.request(1, "bad", 5), cached_batch=running.batch).batch.request_ids == [0]
+
+
+def test_a_sender_of_token_ids_gets_the_error_itself(v3):
+    (generation,) = v3.prefill(0, v3.request(0, "ignored", 5, input_ids=b"bad")).generations
+    assert (generation.error.message, generation.error.invalid) == ("the prompt is {bad}", True)
+
+
+def test_running_out_of_positions_is_not_a_length_that_tgi_would_resubmit(engine, v3):
+    answer = v3.prefill(0, v3.request(0, "a", 5), v3.request(1, "a", 1), v3.request(2, "", 5, input_ids=[5]))
+    for index in range(3):
+        engine.emit(index, [token()], Finish("length", "A", 1))
+    v3.decode_to_end(answer)
+    length, eos = v3.pb.FINISH_REASON_LENGTH, v3.pb.FINISH_REASON_EOS_TOKEN
+    assert [v3.finish(number).finish_reason for number in range(3)] == [eos, length, length]
+
+
+def test_large_requests_are_read_and_large_answers_are_spread_over_calls(engine, v3):
+    answer = v3.prefill(0, *(v3.request(number, "a" * 2**20, 1) for number in range(6)))
+    details = [Token(1, -1.0, "x" * 1000, False)] * 1500
+    for index in range(5):
+        engine.emit(index, [token()], Finish("length", "A", 1), details)
+    engine.emit(5, [token()], Finish("length", "A", 1), details * 3)
+    v3.decode_to_end(answer)
+    assert [v3.ids(number) for number in range(6)] == [[65]] * 6
+    assert [len(v3.generations[number][0].prefill_tokens.ids) for number in range(6)] == [1500] * 5 + [0]
+
+
+def test_our_extensions_reach_the_engine(engine, v3):
+    extra = {"min_p": 0.25, "logit_bias": {7: -2}, "count_penalty": 0.5, "presence_penalty": 1.5}
+    grammar = {"grammar": "start: /a/", "grammar_type": v3.pb.GRAMMAR_TYPE_LARK}
+    v3.prefill(0, v3.request(0, "", 5, extra | grammar, {"min_new_tokens": 3}, input_ids=[4, 5, 6], truncate=0))
+    (request,) = engine.added
+    assert {name: getattr(request.sampling, name) for name in extra} == extra
+    assert (request.prompt_ids, request.min_new_tokens, request.grammar) == ((4, 5, 6), 3, ("lark", "start: /a/"))
+
+
+def test_embed_and_stats(v3):
+    answer = v3.call("Embed", inputs=[{"ids": [7, 8]}, {"ids": [9]}])
+    assert [embedding.values for embedding in answer.embeddings] == [[2, 7], [1, 9]]
+    with pytest.raises(grpc.RpcError) as caught:
+        v3.call("Embed", inputs=[{}])
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    stats = v3.call("Stats")
+    assert (stats.waiting, stats.slots_in_use, stats.prefix_hit_tokens) == (1, 3, 7)
+
+
+def test_a_dead_engine_fails_health_and_decoding(engine, router):
+    answer = router.prefill(0, router.request(0, "a", 5))
+    router.call("Health")
+    engine.failure = RuntimeError("rank 1 has gone")
+    for method, fields in (("Health", {}), ("Decode", {"batches": [answer.batch]})):
+        with pytest.raises(grpc.RpcError, match="rank 1 has gone"):
+            router.call(method, **fields)
