@@ -20,7 +20,7 @@ class Entry:
     max_new_tokens: int
     reserved: int  # the most tokens that it can come to hold
     next_step: int  # its prompt's length until the first token, then 1
-    takes_errors: bool  # its router understands `Generation.error`
+    extended: bool  # its router understands our own fields, such as `Generation.error`
     held: Output | None = None  # to deliver before anything more is taken from the engine
 
 

@@ -29,6 +29,12 @@ def write_generation(generation: pb.Generation, output: Output) -> None:
             _write_finish(generation.generated_text, finish)
 
 
+def write_prompt_alternatives(generation: pb.Generation, prompt_tokens: Sequence[Token]) -> None:
+    if prompt_tokens[-1].top:
+        for token in prompt_tokens:
+            _write_tokens(generation.prefill_top_tokens.add(), token.top)
+
+
 def write_generation_v1(generation: v1.Generation, output: Output) -> None:
     (token,) = output.tokens
     generation.token_id, generation.token_logprob, generation.token_text, generation.token_is_special, top = token

@@ -12,7 +12,7 @@ from loguru import logger
 
 from tgi_adapter.batches import Batch, Batches, Entry
 from tgi_adapter.inbound import read_prompt, read_request
-from tgi_adapter.outbound import write_generation, write_generation_v1
+from tgi_adapter.outbound import write_generation, write_generation_v1, write_prompt_alternatives
 from tgi_adapter.warmup import BLOCK_SIZE, answer_warmup
 from tgi_backends.engine.requests import Finish, Output, RequestError, Token
 from tgi_proto.v1 import generate_pb2 as v1
@@ -157,16 +157,18 @@ class ShardService:
         write = write_generation_v1 if version == 1 else write_generation
         room = _ANSWER_BYTES
         for entry, output in ready:
-            if output.finish and not entry.takes_errors:
+            if output.finish and not entry.extended:
                 self._finish_for_tgi(entry, output, output.finish, version)
             generation = response.generations.add(request_id=entry.wire_id)
             write(generation, output)
+            if output.prompt_tokens and entry.extended:
+                write_prompt_alternatives(generation, output.prompt_tokens)
             size = generation.ByteSize()
             if size > room and room < _ANSWER_BYTES:
                 del response.generations[-1]
                 entry.held = output
                 continue
-            if size > room and not entry.takes_errors:
+            if size > room and not entry.extended:
                 logger.warning("Request {}: its prompt's details exceed what the router can read", entry.wire_id)
                 generation.ClearField("prefill_tokens")
             room -= size + 8  # with its tag and length
@@ -198,7 +200,7 @@ def _fail_if_all_are_bad(ready: list[tuple[Entry, Output]]) -> None:
     """A failed call is the only way for a message to reach a client of TGI's router, but it ends the whole batch."""
     errors = []
     for entry, output in ready:
-        if entry.takes_errors or not output.finish or output.finish.reason != "error":
+        if entry.extended or not output.finish or output.finish.reason != "error":
             return
         errors.append(output.finish)
     if errors:

@@ -231,6 +231,14 @@ def test_our_extensions_reach_the_engine(engine, v3):
     assert (request.prompt_ids, request.min_new_tokens, request.grammar) == ((4, 5, 6), 3, ("lark", "start: /a/"))
 
 
+def test_only_a_sender_of_token_ids_gets_the_alternatives_to_prompt_tokens(engine, v3):
+    answer = v3.prefill(0, v3.request(0, "a", 1), v3.request(1, "", 1, input_ids=[4, 5]))
+    for index in range(2):
+        engine.emit(index, [token()], Finish("length", "A", 1), [token(4), token(5)._replace(top=(token(6), token(5)))])
+    v3.decode_to_end(answer)
+    assert [[top.ids for top in v3.generations[each][0].prefill_top_tokens] for each in (0, 1)] == [[], [[], [6, 5]]]
+
+
 def test_embed_and_stats(v3):
     answer = v3.call("Embed", inputs=[{"ids": [7, 8]}, {"ids": [9]}])
     assert [embedding.values for embedding in answer.embeddings] == [[2, 7], [1, 9]]
