@@ -72,8 +72,7 @@ def parse_record(line: str) -> Record | None:
         data = json.loads(line)
         if "record" in data:
             record = data["record"]
-            text = record.get("message") if "message" in record and not record.get("exception") else data["text"]
-            return Record(_LEVELS[record["level"]["name"]], text.rstrip(), record.get("extra", {}))
+            return Record(_LEVELS[record["level"]["name"]], data["text"].rstrip(), record.get("extra", {}))
         return Record(_LEVELS[data["level"]], str(data.get("fields", data).get("message", "")), {})
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
