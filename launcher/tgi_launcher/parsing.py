@@ -51,7 +51,7 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> Flags:
         # Typer's usage errors have no public class that is the same in all of its releases.
         if not hasattr(error, "format_message"):
             raise
-        name = getattr(getattr(error, "param", None), "name", None)
+        name = getattr(getattr(error, "param", None), "name", "")
         origin = f" (from {VARIABLES[name]})" if name in defaults and flag_name(name) not in arguments else ""
         typer.echo(f"Error{origin}: {error.format_message()}\nSee `text-generation-launcher --help`.", err=True)
         sys.exit(2)
