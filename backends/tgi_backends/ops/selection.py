@@ -57,10 +57,9 @@ def select_ops(kvargs: Kvargs, stored_dtype: DtypeName, device: torch.device) ->
 
     dtype = getattr(torch, dtype_name)
     ops = _first_sound(kernels, kvargs, device, dtype) or ReferenceOps(device, dtype)
-    if device.type == "cpu":
-        # Torch's idle threads spin, which would take the cores from the C++ kernels' own.
-        has_own_threads = kernels == "cpu" and not isinstance(ops, ReferenceOps)
-        torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.world_size))
+    # Torch's idle threads spin, which would take the cores from the C++ kernels' own.
+    has_own_threads = kernels == "cpu" and not isinstance(ops, ReferenceOps)
+    torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.world_size))
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     logger.info("Using the {} kernels in {} on {}", ops.name, dtype_name, place)
     return ops

@@ -1,0 +1,10 @@
+"""The kernels for CUDA cards of compute capability 8.0 and later, filed by operation.
+
+They keep three rules. Whatever changes from step to step (counts, and the addresses of index tensors) is listed in
+`do_not_specialize`, so nothing is compiled after warm-up. No launch depends on a tensor's contents, so a CUDA graph
+stays right as lengths grow. Row and slot numbers become 64-bit before they are multiplied by a stride.
+"""
+
+from tgi_backends.ops.triton.ops import TritonOps
+
+__all__ = ["TritonOps"]

@@ -1,0 +1,91 @@
+"""The loop that both attention kernels run: a tile of queries over a stretch of one KV head's cache entries."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tgi_backends.ops.triton.kv_cache import CacheView, decode_entries
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Queries(NamedTuple):
+    """Queries that share a sequence and a KV head."""
+
+    vectors: tl.tensor  # [queries, channels]
+    positions: tl.tensor  # [queries, 1] in cache entries
+    heads: tl.tensor  # [queries, 1]
+    kv_head: tl.tensor
+    slots: tl.tensor  # points at the sequence's row of the slot table
+
+
+@triton.jit
+def start_softmax(QUERIES: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    """The weighted values, the best score and the sum of weights. A finite best keeps masked blocks from giving NaN."""
+    return (
+        tl.full((QUERIES, CHANNELS), 0.0, tl.float32),
+        tl.full((QUERIES,), -1e30, tl.float32),
+        tl.full((QUERIES,), 0.0, tl.float32),
+    )
+
+
+@triton.jit
+def accumulate(
+    state: tl.tuple,
+    queries: Queries,
+    cache: CacheView,
+    slopes: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Add entries `begin` to `end`, with scores in base 2. Unless `MASKED`, they are whole blocks that all can see."""
+    weighted, best, total = state
+    DTYPE: tl.constexpr = queries.vectors.dtype
+    channel = tl.arange(0, queries.vectors.shape[1])[None, :]
+    if slopes is not None:
+        slope = tl.load(slopes + queries.heads) * _LOG2_E
+    for first in range(begin, end, KEYS):
+        position = first + tl.arange(0, KEYS)
+        # Past the end, read the last entry again: other slots may hold NaN, which no weight of zero would hide.
+        slot = tl.load(queries.slots + (tl.minimum(position, end - 1) if MASKED else position))
+        key_entry = slot.to(tl.int64) * (2 * cache.KV_HEADS) + queries.kv_head
+        keys = _load_entries(cache, key_entry, channel, DTYPE)
+        scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * (_LOG2_E / cache.SIZE**0.5)
+        if cache.FORMAT == "int8":
+            scores *= tl.load(cache.scales + key_entry)[None, :]
+        distance = queries.positions - position[None, :]
+        if slopes is not None:
+            scores -= slope * distance.to(tl.float32)
+        if MASKED:
+            visible = distance >= 0
+            if WINDOW is not None:
+                visible &= distance < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_best[:, None])
+        decay = tl.exp2(best - new_best)
+        best, total = new_best, total * decay + tl.sum(weights, 1)
+        if cache.FORMAT == "int8":
+            # Times 127, undone in `finish_softmax`, so that the products do not underflow float16.
+            weights *= tl.load(cache.scales + key_entry + cache.KV_HEADS)[None, :] * 127
+        values = _load_entries(cache, key_entry + cache.KV_HEADS, channel, DTYPE)
+        weighted = tl.dot(weights.to(DTYPE), values, weighted * decay[:, None], input_precision="ieee")
+    return weighted, best, total
+
+
+@triton.jit
+def finish_softmax(state: tl.tuple, cache: CacheView) -> tl.tensor:
+    weighted, _, total = state
+    return weighted * (1 / (total * (127 if cache.FORMAT == "int8" else 1)))[:, None]
+
+
+@triton.jit
+def _load_entries(cache: CacheView, entry: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    address = cache.data + entry[:, None] * cache.SIZE + channel
+    stored = tl.load(address) if channel.shape[1] == cache.SIZE else tl.load(address, channel < cache.SIZE, 0)
+    return decode_entries(stored, cache.FORMAT, DTYPE)

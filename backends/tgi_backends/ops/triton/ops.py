@@ -1,0 +1,138 @@
+"""The ops interface on the Triton kernels, with cuBLAS for dense products of more than one row."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, Ops, Step, WeightRows
+from tgi_backends.ops.reference import DenseMatrix
+from tgi_backends.ops.triton import embedding, rope, rowwise, sampling
+from tgi_backends.ops.triton.decode_attention import attend_decoding
+from tgi_backends.ops.triton.experts import Experts, mix_experts
+from tgi_backends.ops.triton.graphs import GraphPool
+from tgi_backends.ops.triton.kv_cache import view_cache
+from tgi_backends.ops.triton.launch import Card
+from tgi_backends.ops.triton.products import Factor, gated, multiply
+from tgi_backends.ops.triton.prompt_attention import attend_prompts
+from tgi_backends.ops.triton.weights import Weight, stack_weight
+
+
+@dataclass(frozen=True)
+class Matrix:
+    factors: tuple[Factor, ...]  # one for each run of parts that share a format
+    dense: DenseMatrix | None = None  # the same memory as cuBLAS sees it, if no part is quantised
+
+
+class TritonOps(Ops[Matrix, Experts]):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
+        super().__init__(device, dtype)
+        # Triton 3.9 warns unless told whether to fuse multiplies with adds, and later releases stop doing it.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+        self._card = card or Card.of(device)
+        self._graphs = GraphPool(device) if device.type == "cuda" else None
+
+    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
+        runs = [list(run) for _, run in groupby(parts, key=lambda part: part.block_format)]
+        weights = [self._stack(run) for run in runs]
+        biases = self._split_bias(bias, [len(weight.data) for weight in weights])
+        factors = tuple(map(Factor, weights, biases))
+        is_dense = len(weights) == 1 and weights[0].scales is None
+        return Matrix(factors, DenseMatrix(weights[0].data, biases[0]) if is_dense else None)
+
+    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
+        dense = None if gate.block_format or up.block_format else self.pack([gate, up], bias).dense
+        first, second = map(Weight, dense.weight.chunk(2)) if dense else (self._stack([gate]), self._stack([up]))
+        return Matrix((gated(first, second, *self._split_bias(bias, [gate.rows, up.rows])),), dense)
+
+    def pack_experts(
+        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+    ) -> Experts:
+        return Experts(gated(self._stack(gates), self._stack(ups)), Factor(self._stack(downs)))
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
+        embedding.embed(token_ids, matrix.factors[0].weight, first_id, out)
+
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        rowwise.take_rows(x, rows, out)
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+        rowwise.add_norm(residual, delta, weight, eps, out)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if matrix.dense is not None and x.shape[0] != 1:
+            _multiply_dense(x, matrix.dense, out)
+            return
+        widths = [factor.weight.data.shape[0] for factor in matrix.factors]
+        for factor, columns in zip(matrix.factors, out.split(widths, dim=1), strict=True):
+            multiply(x, factor, columns)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if matrix.dense is not None and x.shape[0] != 1:
+            gate_up = x.new_empty(x.shape[0], 2 * out.shape[1])
+            _multiply_dense(x, matrix.dense, gate_up)
+            rowwise.silu_multiply(gate_up, out)
+        else:
+            multiply(x, matrix.factors[0], out)
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
+    ) -> None:
+        mix_experts(x, router_logits, experts, top_k, normalise, out)
+
+    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+        rowwise.add_gated(x, gate_logits, out)
+
+    def rope_store(
+        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+    ) -> None:
+        rope.rope_store(qkv, rotation, slots, cache, heads, norm)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        step: Step,
+        cache: KvCache,
+        heads: Heads,
+        slopes: Tensor | None,
+        window: int | None,
+        out: Tensor,
+    ) -> None:
+        arguments = (qkv, step, view_cache(cache, heads), heads, slopes, window, out, self._card)
+        if step.decode_count > 0:
+            attend_decoding(*arguments)
+        if step.decode_count < step.cache_lengths.shape[0]:
+            attend_prompts(*arguments)
+
+    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+        sampling.choose(logits, choice, token_ids, logprobs)
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return forward if self._graphs is None else self._graphs.capture(forward)
+
+    def _stack(self, parts: Sequence[WeightRows]) -> Weight:
+        return stack_weight(parts, self.dtype, self.device)
+
+    def _split_bias(self, bias: Tensor | None, sizes: list[int]) -> tuple[Tensor | None, ...]:
+        return (None,) * len(sizes) if bias is None else bias.to(self.dtype).split(sizes)
+
+
+def _multiply_dense(x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
+    weight, bias = matrix.weight.T, matrix.bias
+    if out.dtype == x.dtype:
+        if bias is None:
+            torch.mm(x, weight, out=out)
+        else:
+            torch.addmm(bias, x, weight, out=out)
+        return
+    if x.is_cpu:  # only cuBLAS gives float32 from 16 bits
+        torch.mm(x.float(), weight.float(), out=out)
+    else:
+        torch.mm(x, weight, out_dtype=out.dtype, out=out)
+    if bias is not None:
+        out += bias

@@ -1,0 +1,142 @@
+"""Kernels that treat each row alone: RMSNorm, the two gates, and row lookup."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_backends.ops.triton.launch import ceil_div, fit_tile, power_of_two
+
+
+def add_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+    count, width = out.shape
+    rows, columns = fit_tile(width, power_of_two(width), 1024)
+    _add_norm[(ceil_div(count, rows),)](
+        residual,
+        residual.stride(0),
+        delta,
+        0 if delta is None else delta.stride(0),
+        weight,
+        eps,
+        out,
+        out.stride(0),
+        count,
+        width,
+        rows,
+        columns,
+        num_warps=min(max(columns // 512, 4), 16),
+    )
+
+
+def silu_multiply(gate_up: Tensor, out: Tensor) -> None:
+    grid, shape = tile_over(out)
+    _silu_multiply[grid](gate_up, gate_up.stride(0), out, out.stride(0), *shape)
+
+
+def add_gated(x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+    grid, shape = tile_over(out)
+    _add_gated[grid](x, x.stride(0), gate_logits, gate_logits.stride(0), out, out.stride(0), *shape)
+
+
+def take_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
+    grid, shape = tile_over(out)
+    _take_rows[grid](x, x.stride(0), rows, out, out.stride(0), *shape)
+
+
+def tile_over(out: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+    """The grid that covers `out`, and the arguments of `locate_tile`."""
+    count, width = out.shape
+    rows, columns = fit_tile(width, 1024, 1024)
+    return (ceil_div(count, rows), ceil_div(width, columns)), (count, width, rows, columns)
+
+
+@triton.jit
+def locate_tile(count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return row, column, (row < count) & (column < WIDTH)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_norm(
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    delta: tl.tensor,
+    delta_stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    x = tl.load(residual + row * residual_stride + column, inside, 0.0)
+    gain = tl.load(weight + column, column < WIDTH)
+    if delta is not None:
+        added = tl.load(delta + row * delta_stride + column, inside, 0.0)
+        x = (x.to(tl.float32) + added.to(tl.float32)).to(x.dtype)
+        tl.store(residual + row * residual_stride + column, x, inside)
+    wide = x.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)
+    tl.store(out + row * out_stride + column, wide * scale[:, None] * gain, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _silu_multiply(
+    gate_up: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    gate = tl.load(gate_up + row * stride + column, inside).to(tl.float32)
+    up = tl.load(gate_up + row * stride + WIDTH + column, inside).to(tl.float32)
+    tl.store(out + row * out_stride + column, silu(gate) * up, inside)
+
+
+@triton.jit(do_not_specialize=["gate_logits", "gate_stride", "count"])
+def _add_gated(
+    x: tl.tensor,
+    stride: tl.tensor,
+    gate_logits: tl.tensor,
+    gate_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    gate = tl.sigmoid(tl.load(gate_logits + row * gate_stride, row < count))
+    added = gate * tl.load(x + row * stride + column, inside).to(tl.float32)
+    target = out + row * out_stride + column
+    tl.store(target, tl.load(target, inside).to(tl.float32) + added, inside)
+
+
+@triton.jit(do_not_specialize=["sources", "count"])
+def _take_rows(
+    x: tl.tensor,
+    stride: tl.tensor,
+    sources: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    source = tl.load(sources + row, row < count, 0).to(tl.int64)
+    tl.store(out + row * out_stride + column, tl.load(x + source * stride + column, inside), inside)

@@ -1,0 +1,176 @@
+"""Each op at a model's shapes. The same list is compiled without a card, and checked and timed on one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks.gpu.shapes import Shape
+from benchmarks.gpu.synthetic import BLOCK_FORMATS, dequantised, random_weight, scattered_step
+from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Ops, WeightRows
+from tgi_backends.ops.reference import ReferenceOps, write_cache
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], None]
+    out: Tensor
+    in_torch: Callable[[], object] | None = None  # PyTorch's own fused kernel, where it has one
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Rows of one request, of a small batch, of a full batch and of a prompt, and the entries behind a decoded row."""
+
+    rows: tuple[int, int, int, int] = (1, 16, 256, 4096)
+    context: int = 1024
+    experts: int = 16
+
+
+class Workloads:
+    """After the same `torch.manual_seed`, each builder makes the same inputs whatever the ops."""
+
+    def __init__(self, ops: Ops[Any, Any], shape: Shape, sizes: Sizes) -> None:
+        self._ops, self._shape, self._sizes = ops, shape, sizes
+
+    def of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+        """What a step of the 16-bit model runs."""
+        shape = self._shape
+        one, _, batch, prompt = self._sizes.rows
+        yield f"embed, {batch} rows", partial(self._embed, batch)
+        yield f"take_rows, {batch} rows", partial(self._take_rows, batch)
+        for rows in (one, prompt):
+            yield f"add_norm, {rows} rows", partial(self._add_norm, rows)
+            yield f"rope_store, {rows} rows", partial(self._rope_store, rows)
+        for rows in (one, batch):
+            yield f"qkv, {rows} rows", partial(self._linear, rows, shape.qkv_width, shape.hidden)
+            yield f"gate and up, {rows} rows", partial(self._gated_linear, rows)
+            yield f"down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate)
+            yield f"head, {rows} rows", partial(self._linear, rows, shape.vocabulary, shape.hidden, None, torch.float32)
+            yield f"decode attention, {rows} rows", partial(self._attend, rows, 1, self._sizes.context)
+            yield f"argmax, {rows} rows", partial(self._choose, rows, 0.0)
+            yield f"top-k and top-p, {rows} rows", partial(self._choose, rows, 0.8)
+        yield f"prompt attention, {prompt} rows", partial(self._attend, 1, prompt, prompt)
+
+    def of_other_models(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+        """The other options of each kernel, at this model's sizes."""
+        shape, context = self._shape, self._sizes.context
+        one, few, batch, prompt = self._sizes.rows
+        yield f"rope_store with head norms, {batch} rows", partial(self._rope_store, batch, normed=True)
+        yield f"windowed attention, {prompt} rows", partial(self._attend, 1, prompt, prompt, window=prompt // 4)
+        for kv in KV_DTYPES:
+            yield f"{kv} rope_store, {batch} rows", partial(self._rope_store, batch, kv)
+            yield f"{kv} decode attention, {batch} rows", partial(self._attend, batch, 1, context, kv)
+            yield f"{kv} prompt attention, {prompt} rows", partial(self._attend, 1, prompt, prompt, kv)
+        wide = Workloads(self._ops, replace(shape, query_heads=shape.hidden // 256, kv_heads=1), self._sizes)
+        yield f"decode attention with heads of 256, {few} rows", partial(wide._attend, few, 1, context)
+        yield f"prompt attention with heads of 256, {prompt} rows", partial(wide._attend, 1, prompt, prompt)
+        yield f"Q6_K embed, {batch} rows", partial(self._embed, batch, "Q6_K")
+        for rows in (one, few, batch):
+            yield f"Q4_K gate and up, {rows} rows", partial(self._gated_linear, rows, "Q4_K")
+            for name in BLOCK_FORMATS:
+                yield f"{name} down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate, name)
+        for rows in (few, batch):
+            yield f"experts, {rows} rows", partial(self._mix_experts, rows)
+        yield f"add_gated, {batch} rows", partial(self._add_gated, batch)
+
+    def _embed(self, rows: int, block_format: str | None = None) -> Work:
+        ops, shape = self._ops, self._shape
+        matrix, out = ops.pack([self._weight(rows, shape.hidden, block_format)]), self._random(rows, shape.hidden)
+        ids = torch.randperm(rows, dtype=torch.int32).to(ops.device)
+        return Work(lambda: ops.embed(ids, matrix, 0, out), out)
+
+    def _take_rows(self, rows: int) -> Work:
+        x, out = self._random(2, rows, self._shape.hidden)
+        sources = torch.randperm(rows, dtype=torch.int32).to(x.device)
+        return Work(lambda: self._ops.take_rows(x, sources, out), out)
+
+    def _add_norm(self, rows: int) -> Work:
+        residual, delta, out = self._random(3, rows, self._shape.hidden)
+        weight = self._random(self._shape.hidden)
+        gains = weight.float()
+        return Work(
+            lambda: self._ops.add_norm(residual, delta, gains, 1e-5, out),
+            out,
+            lambda: functional.rms_norm(residual.add_(delta), weight.shape, weight, 1e-5),
+        )
+
+    def _add_gated(self, rows: int) -> Work:
+        (x, out), gate_logits = self._random(2, rows, self._shape.hidden), self._random(rows, 1).float()
+        return Work(lambda: self._ops.add_gated(x, gate_logits, out), out)
+
+    def _linear(
+        self, rows: int, outputs: int, width: int, block_format: str | None = None, dtype: torch.dtype | None = None
+    ) -> Work:
+        matrix, x = self._ops.pack([self._weight(outputs, width, block_format)]), self._random(rows, width)
+        out = x.new_empty(rows, outputs, dtype=dtype)
+        work = Work(lambda: self._ops.linear(x, matrix, out), out)
+        # The reference ends with a copy, which PyTorch's own product does not need.
+        is_reference = isinstance(self._ops, ReferenceOps)
+        return replace(work, in_torch=lambda: functional.linear(x, matrix.weight)) if is_reference else work
+
+    def _gated_linear(self, rows: int, block_format: str | None = None) -> Work:
+        shape = self._shape
+        matrix = self._ops.pack_gated(*(self._weight(shape.intermediate, shape.hidden, block_format) for _ in range(2)))
+        x, out = self._random(rows, shape.hidden), self._random(rows, shape.intermediate)
+        return Work(lambda: self._ops.gated_linear(x, matrix, out), out)
+
+    def _mix_experts(self, rows: int) -> Work:
+        hidden, inner, count = self._shape.hidden, self._shape.intermediate // 8, self._sizes.experts
+        sizes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+        experts = self._ops.pack_experts(*([self._weight(*size) for _ in range(count)] for size in sizes))
+        (x, out), logits = self._random(2, rows, hidden), torch.randn(rows, count, device=self._ops.device)
+        return Work(lambda: self._ops.mix_experts(x, logits, experts, 2, True, out), out)
+
+    def _rope_store(self, rows: int, kv_format: str | None = None, normed: bool = False) -> Work:
+        ops, heads = self._ops, self._shape.heads
+        qkv, cache = self._random(rows, self._shape.qkv_width), ops.allocate_cache(rows, heads, kv_format)
+        angles = self._random(rows, heads.size // 2).float()
+        rotation = None if self._shape.alibi else torch.cat([angles.cos(), angles.sin()], dim=1)
+        gains = self._random(2, heads.size).float()
+        norm = HeadNorm(gains[0], gains[1], 1e-6) if normed else None
+        slots = torch.randperm(rows, dtype=torch.int32).to(ops.device)
+        return Work(lambda: ops.rope_store(qkv, rotation, slots, cache, heads, norm), qkv)
+
+    def _attend(
+        self, sequences: int, rows: int, length: int, kv_format: str | None = None, window: int | None = None
+    ) -> Work:
+        ops, shape, heads = self._ops, self._shape, self._shape.heads
+        step = scattered_step([(rows, length)] * sequences, ops.device)
+        cache = ops.allocate_cache(sequences * length, heads, kv_format)
+        entries = self._random(*cache.data.shape)
+        write_cache(cache, torch.arange(len(entries), device=ops.device), entries.float())
+        qkv, out = self._random(sequences * rows, shape.qkv_width), self._random(sequences * rows, shape.hidden)
+        slopes = 0.5 ** torch.linspace(0.25, 8, heads.query, device=ops.device) if shape.alibi else None
+        # PyTorch gets the easier job: each sequence's 16-bit entries side by side, with no ALiBi and no window.
+        queries = qkv[:, : shape.hidden].view(sequences, rows, -1, heads.size).transpose(1, 2)
+        keys, values = entries.view(sequences, length, -1, heads.size).transpose(1, 2).chunk(2, dim=1)
+        return Work(
+            lambda: ops.attend(qkv, step, cache, heads, slopes, window, out),
+            out,
+            lambda: functional.scaled_dot_product_attention(queries, keys, values, is_causal=rows > 1, enable_gqa=True),
+        )
+
+    def _choose(self, rows: int, temperature: float) -> Work:
+        ops, device = self._ops, self._ops.device
+        logits = 3 * torch.randn(rows, self._shape.vocabulary, device=device)
+        settings = torch.tensor([[temperature, 50, 0.9, 1, 0]] * rows, device=device)
+        choice = Choice(settings, torch.randint(2**31, (rows, 2), dtype=torch.int32).to(device), temperature > 0)
+        scores, ids, logprobs = (
+            logits.clone(),
+            torch.empty_like(settings[:, 0], dtype=torch.int32),
+            logits.new_empty(rows),
+        )
+        # Sampling overwrites its logits, so each run starts from a fresh copy.
+        return Work(lambda: ops.choose(scores.copy_(logits), choice, ids, logprobs), logprobs)
+
+    def _random(self, *size: int) -> Tensor:
+        return torch.randn(size, dtype=self._ops.dtype, device=self._ops.device)
+
+    def _weight(self, rows: int, columns: int, block_format: str | None = None) -> WeightRows:
+        weight = random_weight(rows, columns, block_format, self._ops.device)
+        return dequantised(weight) if isinstance(self._ops, ReferenceOps) else weight
