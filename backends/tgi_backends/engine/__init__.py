@@ -1,0 +1,1 @@
+"""Requests in, tokens out: scheduling, the KV pool, sampling and the loop that drives the model."""

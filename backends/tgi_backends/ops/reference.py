@@ -79,7 +79,9 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
     ) -> list[Expert]:
-        return [(self.pack_gated(gate, up), self.pack([down])) for gate, up, down in zip(gates, ups, downs, strict=True)]
+        return [
+            (self.pack_gated(gate, up), self.pack([down])) for gate, up, down in zip(gates, ups, downs, strict=True)
+        ]
 
     def embed(self, token_ids: Tensor, matrix: DenseMatrix, first_id: int, out: Tensor) -> None:
         rows = token_ids - first_id

@@ -1,0 +1,181 @@
+"""The engine as other threads see it: add requests, cancel them, take their output."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from loguru import logger
+
+from tgi_backends.checkpoints.beacon import longest_sequence
+from tgi_backends.engine.generation import Generation
+from tgi_backends.engine.intake import sequence_for_embedding, sequence_for_request
+from tgi_backends.engine.loop import StepLoop
+from tgi_backends.engine.mailbox import Mailbox
+from tgi_backends.engine.requests import EngineStats, Finish, Output, Request, RequestError
+from tgi_backends.engine.speculation import Drafter
+from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.text.grammar import GrammarCompiler, GrammarError
+from tgi_backends.text.tokenizer import Tokenizer
+
+_GRAMMAR_THREADS = 2
+_PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    dtype: str
+    device_type: str
+    kernels: str
+    task: str
+    vocab_size: int
+    capacity: int  # in tokens seen, which with Activation Beacon are more than the slots
+    max_seq_length: int
+    speculate: int
+
+
+class Engine:
+    """Runs rank 0's model on a thread of its own. Every method is safe to call from any thread."""
+
+    def __init__(self, model: TpPartModel, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.failure: BaseException | None = None
+        self.info = _describe(model)
+        self._model = model
+        self._mailbox = Mailbox()
+        self._loop = StepLoop(model, tokenizer.eos_ids, self._mailbox)
+        self._grammars = GrammarCompiler(tokenizer, model.vocab_size)
+        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self._compiling: dict[int, Generation] = {}
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._stopped: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def add(self, request: Request) -> None:
+        sequence = sequence_for_request(self._model, request)
+        generation = Generation(request, sequence, self.tokenizer)
+        if self.info.speculate and not generation.is_adjusted:
+            sequence.drafter = Drafter(self.info.speculate)
+        if not self._mailbox.open(request.id):
+            raise RequestError(f"The request id {request.id} is in use. Choose another.")
+        if self._stopped.done():
+            self._fail_all()
+        elif request.grammar:
+            self._compiling[request.id] = generation
+            self._compilers.submit(self._compile, generation)
+        else:
+            self._commands.put(partial(self._loop.add, generation))
+
+    def cancel(self, request_id: int) -> None:
+        self._compiling.pop(request_id, None)
+        self._mailbox.close(request_id)
+        self._commands.put(partial(self._loop.remove, request_id))
+
+    def take(self, ids: Iterable[int], timeout: float, max_tokens: int | None = None) -> dict[int, Output]:
+        """Wait for output from any of `ids`, and give all that is ready. Taking its finish closes a request."""
+        return self._mailbox.take(ids, timeout, max_tokens)
+
+    def embed(self, inputs: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        """Each input's last state, after the final norm."""
+        sequences = [sequence_for_embedding(self._model, object(), tokens) for tokens in inputs]
+        results: list[Future[np.ndarray]] = [Future() for _ in sequences]
+        self._commands.put(lambda: list(map(self._loop.add_embedding, sequences, results)))
+        for result in results:
+            wait([result, self._stopped], return_when="FIRST_COMPLETED")  # type: ignore[misc]
+            if not result.done():
+                raise RuntimeError(self._why_stopped())
+        return [result.result() for result in results]
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self._loop.scheduler, self._loop.scheduler.pool
+        return EngineStats(
+            waiting=len(scheduler.waiting) + len(self._compiling),
+            running=len(scheduler.running),
+            slots_in_use=max(pool.size - pool.available, 0),
+            slots_cached=pool.cache.idle_size,
+            slots=pool.size,
+            prompt_tokens=scheduler.admitted_tokens,
+            prefix_hit_tokens=scheduler.reused_tokens,
+        )
+
+    def close(self) -> None:
+        self._compilers.shutdown(wait=False, cancel_futures=True)
+        self._commands.put(None)
+        self._thread.join()
+
+    def _compile(self, generation: Generation) -> None:
+        request = generation.request
+        if self._compiling.get(request.id) is not generation or not request.grammar:
+            return
+        try:
+            generation.matcher = self._grammars.compile(*request.grammar)
+        except Exception as error:  # whatever went wrong, the request must end
+            generation.error = f"`grammar`: {error}"
+            if not isinstance(error, GrammarError):
+                logger.opt(exception=error).error("Compiling a grammar failed")
+        self._commands.put(partial(self._start_compiled, generation))
+
+    def _start_compiled(self, generation: Generation) -> None:
+        request_id = generation.request.id
+        if self._compiling.get(request_id) is not generation:  # cancelled meanwhile
+            return
+        self._compiling.pop(request_id, None)
+        if generation.error:
+            self._mailbox.post({request_id: Output(finish=generation.fail(generation.error, invalid=True))})
+        else:
+            self._loop.add(generation)
+
+    def _run(self) -> None:
+        try:
+            device = self._model.runner.decoder.ops.device
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            with torch.inference_mode():
+                busy = False
+                while self._obey_commands(wait_for_one=not busy):
+                    busy = self._loop.step()
+        except BaseException as error:
+            logger.opt(exception=error).error("A step failed")
+            self.failure = error
+        self._stopped.set_result(None)
+        self._fail_all()
+
+    def _obey_commands(self, wait_for_one: bool) -> bool:
+        """False once the engine is closed."""
+        while wait_for_one or not self._commands.empty():
+            try:
+                command = self._commands.get(timeout=_PAUSED_POLL if self._loop.has_paused else None)
+            except queue.Empty:
+                break
+            if command is None:
+                return False
+            command()
+            wait_for_one = False
+        return True
+
+    def _fail_all(self) -> None:
+        finish = Finish("error", self._why_stopped(), 0)
+        self._mailbox.post({request_id: Output(finish=finish) for request_id in self._mailbox.open_ids()})
+
+    def _why_stopped(self) -> str:
+        return f"The engine has stopped: {self.failure or 'the server is shutting down'}"
+
+
+def _describe(model: TpPartModel) -> EngineInfo:
+    config, limits, ops = model.config, model.limits, model.runner.decoder.ops
+    tokens_per_slot = longest_sequence(config) / config.max_positions
+    return EngineInfo(
+        dtype=str(ops.dtype),
+        device_type=ops.device.type,
+        kernels=ops.name,
+        task=config.task,
+        vocab_size=config.vocab_size,
+        capacity=max(int(limits.slots * tokens_per_slot), limits.max_seq_length),
+        max_seq_length=limits.max_seq_length,
+        speculate=model.kvargs.speculate,
+    )

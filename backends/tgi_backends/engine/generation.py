@@ -1,0 +1,105 @@
+"""One request's output: its text, its grammar, and when it ends."""
+
+import math
+
+import numpy as np
+
+from tgi_backends.engine.requests import Finish, FinishReason, Output, Request, Token
+from tgi_backends.engine.sequence import Sequence
+from tgi_backends.text.grammar import Matcher
+from tgi_backends.text.stream import TextStream
+from tgi_backends.text.tokenizer import Tokenizer
+
+Ranked = list[tuple[int, float]]  # (id, logprob), best first
+
+_LONG_WORD = (1 << 64) - 1
+_COLDEST = 1e-10  # a smaller temperature may round to zero on the device
+
+
+def _mix(bits: int) -> int:
+    """A bijection of 64-bit words in which each input bit flips half of the output's (SplitMix64's)."""
+    bits = (bits + 0x9E3779B97F4A7C15) & _LONG_WORD
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _LONG_WORD
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _LONG_WORD
+    return bits ^ (bits >> 31)
+
+
+class Generation:
+    def __init__(self, request: Request, sequence: Sequence, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self.sequence = sequence
+        self.matcher: Matcher | None = None
+        self.error: str | None = None  # found while its next token was being chosen
+        self.history_row: int | None = None  # where the sampler holds its tokens
+        rules = request.sampling
+        self.samples = rules.samples
+        self.filters = (max(rules.temperature, _COLDEST), rules.top_k, rules.top_p, rules.typical_p, rules.min_p)
+        self.penalties = (
+            rules.repetition_penalty,
+            rules.frequency_penalty,
+            rules.count_penalty,
+            rules.presence_penalty,
+        )
+        self.is_penalised = self.penalties != (1, 0, 0, 0)
+        # Its next logits cannot be adjusted until the host has read its last token.
+        self.needs_host = rules.watermark or request.grammar is not None
+        self.is_adjusted = bool(self.needs_host or self.is_penalised or rules.logit_bias or request.min_new_tokens)
+        self._matched = sequence.prompt_length
+        self._seed_bits = _mix(rules.seed & _LONG_WORD)
+        self._tokenizer = tokenizer
+        self._stream = TextStream(tokenizer, request.prompt_ids, request.stop)
+        for token_id in request.generated_ids:
+            self._stream.push(token_id)
+        self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if request.prompt_logprobs else None
+
+    def noise_key(self, position: int) -> int:
+        """The draws for the token at `position` depend on nothing else but the seed."""
+        return _mix(self._seed_bits + position)
+
+    def fill_mask(self, words: np.ndarray) -> None:
+        """Set the bits of the tokens that the grammar allows after the output so far."""
+        assert self.matcher
+        for token_id in self.sequence.tokens[self._matched :]:
+            self.matcher.advance(token_id)
+        self._matched = len(self.sequence.tokens)
+        self.matcher.fill_mask(words)
+
+    def score(self, index: int, logprob: float, top: Ranked) -> None:
+        """Record the logprob of a token of the prompt. After pre-emption, some come a second time."""
+        if self._prompt_tokens and len(self._prompt_tokens) == index < self.sequence.prompt_length:
+            self._prompt_tokens.append(self._alone(self.sequence.tokens[index], logprob, top))
+
+    def accept(self, token_id: int, logprob: float, top: Ranked, output: Output) -> None:
+        if self.error or math.isnan(logprob):
+            message = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
+            output.finish = self.fail(self.error or message, invalid=bool(self.error))
+            return
+        tokens, request = self.sequence.tokens, self.request
+        tokens.append(token_id)
+        reason: FinishReason | None = None
+        if len(tokens) >= self.sequence.longest:
+            reason = "length"
+        elif token_id in self._tokenizer.eos_ids and not request.ignore_eos:
+            reason = "eos_token"
+        text = self._stream.push(token_id, last=reason is not None)
+        if self._stream.stopped and not reason:
+            reason = "stop_sequence"
+        special = token_id in self._tokenizer.special_ids
+        output.tokens.append(Token(token_id, logprob, text, special, self._top_tokens(top) if top else ()))
+        if self._prompt_tokens:
+            output.prompt_tokens, self._prompt_tokens = self._prompt_tokens, None
+        if reason:
+            seed = request.sampling.seed if self.samples else None
+            output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)
+
+    def fail(self, message: str, invalid: bool = False) -> Finish:
+        return Finish("error", message, len(self.sequence.tokens) - self.sequence.prompt_length, invalid=invalid)
+
+    def _alone(self, token_id: int, logprob: float, top: Ranked | None = None) -> Token:
+        text, special = self._tokenizer.token_text(token_id), token_id in self._tokenizer.special_ids
+        return Token(token_id, logprob, text, special, self._top_tokens(top) if top else ())
+
+    def _top_tokens(self, ranked: Ranked) -> tuple[Token, ...]:
+        """The best `top_n` with those that tie, less any that a filter removed."""
+        lowest = ranked[: self.request.top_n][-1][1]
+        return tuple(self._alone(token_id, logprob) for token_id, logprob in ranked if lowest <= logprob > -math.inf)

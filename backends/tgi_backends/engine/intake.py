@@ -1,0 +1,85 @@
+"""Checks a request against the model, and makes the sequence that will serve it."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Hashable
+from collections.abc import Sequence as Tokens
+
+from tgi_backends.checkpoints.beacon import choose_ratio, peak_entries
+from tgi_backends.engine.requests import Request, RequestError, Sampling
+from tgi_backends.engine.sequence import Sequence
+from tgi_backends.layers.positions import length_threshold
+from tgi_backends.models.tppart import TpPartModel
+
+
+def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
+    if model.config.task != "generate":
+        raise RequestError("This model computes embeddings and cannot generate text. Use /embed or /v1/embeddings.")
+    if request.adapter_id:
+        raise RequestError(f"No adapter named {request.adapter_id!r} is loaded. Leave out `adapter_id`.")
+    if request.max_new_tokens <= len(request.generated_ids):
+        raise RequestError("`max_new_tokens` must be strictly positive, and more than the tokens generated so far.")
+    if request.top_n < 0:
+        raise RequestError("`top_n_tokens` must not be negative.")
+    _check_sampling(request.sampling)
+    _check_ids(model, list(request.sampling.logit_bias), "`logit_bias`")
+    _check_ids(model, request.generated_ids, "The output so far")
+    sequence = _sequence(model, request.id, request.prompt_ids, model.limits.max_seq_length, request.adapter_id)
+    sequence.tokens += request.generated_ids
+    _check_room(sequence)
+    sequence.longest = min(sequence.longest, sequence.prompt_length + request.max_new_tokens)
+    sequence.scores_prompt = request.prompt_logprobs
+    return sequence
+
+
+def sequence_for_embedding(model: TpPartModel, key: Hashable, tokens: Tokens[int]) -> Sequence:
+    if model.config.task != "embed":
+        raise RequestError("This model generates text and cannot compute embeddings. Serve an embedding model.")
+    # Its one output takes the place of a token that needs no position.
+    sequence = _sequence(model, key, tokens, model.limits.max_seq_length + 1, adapter_id=None)
+    _check_room(sequence)
+    sequence.longest = len(tokens) + 1
+    return sequence
+
+
+def _sequence(model: TpPartModel, key: Hashable, prompt: Tokens[int], longest: int, adapter_id: str | None) -> Sequence:
+    if not prompt:
+        raise RequestError("The prompt has no tokens. Send some text.")
+    _check_ids(model, prompt, "The prompt")
+    config = model.config
+    ratio = choose_ratio(config, len(prompt))
+    # The last token is never fed. A mild ratio may fill the pool before the longest sequence is reached.
+    longest = bisect_right(range(longest), model.limits.slots, key=lambda fed: peak_entries(config, fed, ratio))
+    stretched = len(prompt) > (length_threshold(config.rope) or math.inf)
+    scope = (adapter_id, len(prompt) if stretched else 0)
+    return Sequence(key, list(prompt), len(prompt), longest, ratio, scope)
+
+
+def _check_room(sequence: Sequence) -> None:
+    if len(sequence.tokens) >= sequence.longest:
+        raise RequestError(
+            f"The input has {len(sequence.tokens)} tokens, and at most {sequence.longest - 1} fit. "
+            "Shorten it or set `truncate`."
+        )
+
+
+def _check_ids(model: TpPartModel, ids: Tokens[int], where: str) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < model.vocab_size:
+            raise RequestError(f"{where} has the token id {token}. This model's are 0 to {model.vocab_size - 1}.")
+
+
+def _check_sampling(rules: Sampling) -> None:
+    penalties = (rules.frequency_penalty, rules.count_penalty, rules.presence_penalty)
+    for holds, rule in (
+        (0 < rules.temperature < math.inf, "`temperature` must be strictly positive"),
+        (0 < rules.repetition_penalty < math.inf, "`repetition_penalty` must be strictly positive"),
+        (rules.top_k >= 0, "`top_k` must not be negative"),
+        (0 < rules.top_p <= 1, "`top_p` must be above 0 and at most 1"),
+        (0 < rules.typical_p <= 1, "`typical_p` must be above 0 and at most 1"),
+        (0 <= rules.min_p <= 1, "`min_p` must be from 0 to 1"),
+        (all(map(math.isfinite, penalties)), "Penalties must be finite"),
+        (all(map(math.isfinite, rules.logit_bias.values())), "`logit_bias` values must be finite"),
+    ):
+        if not holds:
+            raise RequestError(f"{rule}.")

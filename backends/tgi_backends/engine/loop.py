@@ -1,0 +1,145 @@
+"""Schedule a step, queue it on the device, hand out its tokens. All of it runs on the engine's thread."""
+
+from collections.abc import Hashable
+from concurrent.futures import Future
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tgi_backends.engine.adjustments import Adjustments
+from tgi_backends.engine.generation import Generation
+from tgi_backends.engine.mailbox import Mailbox
+from tgi_backends.engine.pool import SlotPool
+from tgi_backends.engine.requests import Output
+from tgi_backends.engine.sampler import Drawn, Draws, Sampler
+from tgi_backends.engine.scheduler import Budget, Scheduler, Work
+from tgi_backends.engine.sequence import Sequence
+from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.models.transfer import Download
+
+# On a CPU, this many rows already run at full speed; a card takes whole steps without a stream noticing.
+_CPU_PROMPT_ROWS_BESIDE_STREAMS = 128
+
+
+class Queued(NamedTuple):
+    works: list[Work]
+    results: Draws | Download | None
+
+
+class StepLoop:
+    def __init__(self, model: TpPartModel, eos_ids: frozenset[int], mailbox: Mailbox) -> None:
+        self._runner = runner = model.runner
+        self._group = runner.decoder.group
+        self._mailbox = mailbox
+        kvargs, capacity, on_card = model.kvargs, runner.capacity, runner.decoder.ops.device.type == "cuda"
+        budget = Budget(
+            rows=capacity.step_rows,
+            outputs=capacity.output_rows,
+            sequences=min(capacity.sequences, capacity.output_rows),
+            prompt_rows_beside_streams=capacity.step_rows if on_card else _CPU_PROMPT_ROWS_BESIDE_STREAMS,
+        )
+        pool = SlotPool(capacity.slots, shares_prefixes=kvargs.prefix_caching and not model.config.beacon)
+        self.scheduler = Scheduler(model.config, pool, budget)
+        # A draft is made from the last token, so speculation cannot run ahead of the host.
+        self._overlaps = (on_card if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
+        history_shape = (budget.sequences, model.limits.max_seq_length)
+        self._sampler = Sampler(runner, Adjustments(kvargs, eos_ids, history_shape, runner.last_tokens), self._overlaps)
+        self._generations: dict[Hashable, Generation] = {}
+        self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
+        self._paused: list[Sequence] = []
+        self._queued: Queued | None = None
+
+    def add(self, generation: Generation) -> None:
+        self._generations[generation.request.id] = generation
+        self.scheduler.add(generation.sequence)
+
+    def add_embedding(self, sequence: Sequence, result: Future[np.ndarray]) -> None:
+        self._embeddings[sequence.id] = result
+        self.scheduler.add(sequence)
+
+    def remove(self, request_id: Hashable) -> None:
+        if generation := self._generations.pop(request_id, None):
+            self.scheduler.remove(generation.sequence)
+
+    @property
+    def has_paused(self) -> bool:
+        return bool(self._paused)
+
+    def step(self) -> bool:
+        """False if there was nothing to do. With overlap, a step is queued before the one before it is read."""
+        if self._paused:
+            for sequence in self._paused:
+                sequence.paused = sequence.id in self._generations and self._mailbox.is_full(sequence.id)
+            self._paused = [sequence for sequence in self._paused if sequence.paused]
+        running = len(self.scheduler.running)
+        earlier, self._queued = self._queued, self._queue_step()
+        busy = bool(earlier or self._queued) or running != len(self.scheduler.running)
+        if earlier:
+            self._deliver(earlier)
+        if self._queued and not self._may_run_ahead(self._queued.works):
+            self._deliver(self._queued)
+            self._queued = None
+        return busy
+
+    def _may_run_ahead(self, works: list[Work]) -> bool:
+        generations = (self._generations.get(work.sequence.id) for work in works)
+        return self._overlaps and not any(generation and generation.needs_host for generation in generations)
+
+    def _queue_step(self) -> Queued | None:
+        plan, works = self.scheduler.schedule()
+        if not works and not plan.condensations:
+            return None
+        if self._group.size > 1:
+            self._group.send(plan.encode())
+        outputs = self._runner.run(plan)
+        if not outputs.shape[0]:
+            return Queued(works, None)
+        if self._embeddings:
+            return Queued(works, Download([outputs.to(torch.float32, copy=True)]))
+        return Queued(works, self._sampler.sample(outputs, works, self._generations))
+
+    def _deliver(self, queued: Queued) -> None:
+        works, results = queued
+        if isinstance(results, Download):
+            for work, state in zip((work for work in works if work.sampled), results.wait()[0], strict=True):
+                self.scheduler.remove(work.sequence)
+                self._embeddings.pop(work.sequence.id).set_result(np.array(state, np.float32))
+        elif results:
+            self._deliver_tokens(works, results)
+
+    def _deliver_tokens(self, works: list[Work], draws: Draws) -> None:
+        rows, outputs = iter(draws), {}
+        for work in works:
+            sequence = work.sequence
+            scored, sampled = list(islice(rows, work.scored)), list(islice(rows, work.sampled))
+            generation = self._generations.get(sequence.id)
+            if generation is None or generation.sequence is not sequence:  # it ended while this step ran
+                continue
+            for index, (_, logprob, top) in enumerate(scored, work.start + 1):
+                generation.score(index, logprob, top)
+            if sampled:
+                outputs[sequence.id] = output = self._accept(generation, work, sampled)
+                if output.finish:
+                    self.remove(sequence.id)
+                elif self._mailbox.is_full(sequence.id) and not sequence.paused:
+                    sequence.paused = True
+                    self._paused.append(sequence)
+        if outputs:
+            self._mailbox.post(outputs)
+
+    def _accept(self, generation: Generation, work: Work, sampled: list[Drawn]) -> Output:
+        """Each row was drawn as it would have been alone, so a draft counts for as long as it matches the draws."""
+        sequence, output = work.sequence, Output()
+        sequence.unread -= 1
+        draft = work.tokens[len(work.tokens) - len(sampled) + 1 :]
+        accepted = 0
+        generation.accept(*sampled[0], output)
+        while accepted < len(draft) and not output.finish and sampled[accepted].token_id == draft[accepted]:
+            accepted += 1
+            generation.accept(*sampled[accepted], output)
+        if draft and sequence.drafter:
+            sequence.drafter.learn(len(draft), accepted)
+            self.scheduler.retract(sequence, len(draft) - accepted)
+        return output

@@ -1,0 +1,83 @@
+"""The KV cache's slots. Each is free, or the prefix cache's, or one sequence's own."""
+
+from collections.abc import Hashable
+
+from tgi_backends.engine.prefix_cache import PrefixCache
+from tgi_backends.engine.sequence import Sequence
+
+# Slots are handed out in runs while there are plenty, so that attention reads neighbouring memory.
+_RUN = 16
+_PLENTY = 64 * _RUN
+
+
+class SlotPool:
+    def __init__(self, size: int, shares_prefixes: bool) -> None:
+        self.size = size
+        self.cache = PrefixCache()
+        self._shares_prefixes = shares_prefixes
+        self._returned: list[int] = []
+        self._never_used = 0  # the first such slot; returned ones go first, so that untouched memory stays unmapped
+
+    @property
+    def free(self) -> int:
+        return len(self._returned) + self.size - self._never_used
+
+    @property
+    def available(self) -> int:
+        return self.free + self.cache.idle_size
+
+    def attach(self, sequence: Sequence, reusable: int) -> None:
+        """Start a sequence with whatever the cache holds of its first `reusable` tokens."""
+        if self._shares_prefixes:
+            sequence.node, sequence.slots = self.cache.follow(self.cache.root, _keys(sequence, 0, reusable))
+            sequence.fed = sequence.entries = sequence.shared = len(sequence.slots)
+
+    def grow(self, sequence: Sequence, entries: int) -> bool:
+        """Make sure that the sequence has slots for `entries` entries, if the pool allows."""
+        missing = entries - len(sequence.slots)
+        if missing > self.available:
+            return False
+        if missing > 0:
+            sequence.slots += self._take(max(missing, _RUN) if self.available > _PLENTY else missing)
+        return True
+
+    def drop(self, sequence: Sequence, start: int, stop: int) -> None:
+        """Free a span of a sequence's own entries; those behind it move up."""
+        self._returned += sequence.slots[start:stop]
+        del sequence.slots[start:stop]
+
+    def publish(self, sequence: Sequence) -> None:
+        """Let others use the entries that the sequence has been given steps for.
+
+        That step may still be to come: every layer stores all of a step's keys before any row attends.
+        """
+        start, stop = sequence.shared, min(sequence.fed, len(sequence.tokens))
+        if sequence.node and stop > start:
+            keys, slots = _keys(sequence, start, stop), sequence.slots[start:stop]
+            sequence.node, duplicates = self.cache.extend(sequence.node, keys, slots)
+            sequence.duplicates += duplicates
+            sequence.shared = stop
+
+    def release(self, sequence: Sequence) -> None:
+        self.publish(sequence)
+        if sequence.node:
+            self.cache.let_go(sequence.node)
+        self._returned += sequence.duplicates + sequence.slots[sequence.shared :]
+        sequence.node, sequence.slots, sequence.duplicates = None, [], []
+        sequence.fed = sequence.entries = sequence.condensed = sequence.shared = 0
+
+    def _take(self, count: int) -> list[int]:
+        reused = min(count, len(self._returned))
+        slots = self._returned[len(self._returned) - reused :]
+        del self._returned[len(self._returned) - reused :]
+        fresh = min(count - reused, self.size - self._never_used)
+        slots += range(self._never_used, self._never_used + fresh)
+        self._never_used += fresh
+        return slots + self.cache.evict(count - len(slots))
+
+
+def _keys(sequence: Sequence, start: int, stop: int) -> list[Hashable]:
+    keys: list[Hashable] = [*sequence.tokens[start:stop]]
+    if start == 0 and keys:
+        keys[0] = (sequence.cache_scope, keys[0])
+    return keys

@@ -1,0 +1,50 @@
+"""One process's part in serving a model: rank 0 runs the engine, and the others run the steps that it sends."""
+
+import gc
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from loguru import logger
+
+from tgi_backends.engine.engine import Engine
+from tgi_backends.engine.sampler import warm_up_sampling
+from tgi_backends.models.plan import StepPlan
+from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.text.tokenizer import load_tokenizer
+
+
+class Rank:
+    def __init__(self, model: TpPartModel, engine: Engine | None) -> None:
+        self.model = model
+        self.engine = engine
+        self._group = model.runner.decoder.group
+
+    @torch.inference_mode()
+    def follow(self) -> None:
+        """Return when rank 0 closes or is lost."""
+        try:
+            while len(words := self._group.receive()):
+                self.model.runner.run(StepPlan.decode(words))
+        except RuntimeError as error:  # which is all that a collective says of a lost peer
+            logger.error("Stopping, after a failed step or the loss of another shard: {}", error)
+
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()
+            if self._group.size > 1 and not self.engine.failure:
+                with suppress(RuntimeError):  # the others may have gone first
+                    self._group.send(np.zeros(0, np.int32))
+
+
+def load_rank(kvargs: Mapping[str, Any]) -> Rank:
+    model = TpPartModel(kvargs)
+    engine = None
+    if model.kvargs.tp_rank == 0:
+        warm_up_sampling(model.runner)
+        engine = Engine(model, load_tokenizer(model.kvargs.weight_dir))
+    # A full collection over torch's objects would stall every stream for a tenth of a second.
+    gc.freeze()
+    return Rank(model, engine)

@@ -1,0 +1,32 @@
+"""A request as the scheduler sees it: tokens, and where their cache entries are."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tgi_backends.engine.prefix_cache import Node
+from tgi_backends.engine.speculation import Drafter
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: Hashable
+    tokens: list[int]  # the prompt and the output that the host has read
+    prompt_length: int
+    longest: int  # no token is sampled past this length
+    ratio: int = 0  # Activation Beacon's; 0 never condenses
+    # Sequences share cache entries only if this is equal: it holds all else that the entries depend on.
+    cache_scope: Hashable = None
+    scores_prompt: bool = False  # wants the logits of its prompt's rows
+    drafter: Drafter | None = None
+    paused: bool = False  # its reader is far behind
+
+    unread: int = 0  # tokens sampled on the device that the host has not read
+    table_row: int | None = None  # None unless it is running
+    fed: int = 0  # tokens that have been given to a step
+    entries: int = 0  # the cache entries of those; fewer once a window is condensed
+    condensed: int = 0
+    slots: list[int] = field(default_factory=list)  # by entry, with a few to spare
+    # The first `shared` slots are the prefix cache's, but for `duplicates` of entries that it had already.
+    node: Node | None = None
+    shared: int = 0
+    duplicates: list[int] = field(default_factory=list)

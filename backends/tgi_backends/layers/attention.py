@@ -1,0 +1,58 @@
+"""One layer's attention, over this rank's heads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tgi_backends.layers.builder import Builder
+from tgi_backends.layers.positions import alibi_slopes
+from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, Step
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The RoPE angles of a step's rows."""
+
+    angles: Tensor | None  # None under ALiBi
+    stored_angles: Tensor | None = None  # a beacon's key is kept at another position than it attends from
+
+
+def local_heads(builder: Builder) -> Heads:
+    config, share = builder.config, builder.share
+    group = config.heads // config.kv_heads
+    return Heads(len(share.heads), len(share.kv_heads), config.head_dim, group, share.heads.start % group)
+
+
+class Attention:
+    def __init__(self, builder: Builder, layer: int, role: Callable[[str], str]) -> None:
+        config, share = builder.config, builder.share
+        self._ops = builder.ops
+        self._heads = heads = local_heads(builder)
+        self._window = config.windows[layer] if config.windows else None
+        self._slopes = self._norm = None
+        if config.rope is None:
+            self._slopes = alibi_slopes(config.heads)[share.heads.start : share.heads.stop].to(self._ops.device)
+        if builder.has(role("q_norm")):
+            self._norm = HeadNorm(builder.vector(role("q_norm")), builder.vector(role("k_norm")), config.norm_eps)
+        self._qkv_matrix = builder.matrix(role("q"), role("k"), role("v"))
+        self._output_matrix = builder.summed_matrix(role("o"))
+        self._qkv = builder.buffer("qkv", (heads.query + 2 * heads.kv) * heads.size)
+        self._mixed, self._own_mixed = builder.input_of(role("o"), "mixed")
+        self._wanted = builder.buffer("wanted", self._mixed.shape[1])
+
+    def forward(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache, out: Tensor) -> None:
+        """If `out` is shorter than `x`, it gets only the step's output rows."""
+        ops, rows = self._ops, x.shape[0]
+        qkv, mixed = self._qkv[:rows], self._mixed[:rows]
+        ops.linear(x, self._qkv_matrix, qkv)
+        ops.rope_store(qkv, rotation.angles, step.slots, cache, self._heads, self._norm)
+        if out.shape[0]:
+            ops.attend(qkv, step, cache, self._heads, self._slopes, self._window, self._own_mixed[:rows])
+            if out.shape[0] < rows:
+                wanted = self._wanted[: out.shape[0]]
+                ops.take_rows(mixed, step.output_rows, wanted)
+                mixed = wanted
+            ops.linear(mixed, self._output_matrix, out)
+        if rotation.stored_angles is not None:
+            ops.rope_store(qkv, rotation.stored_angles, step.slots, cache, self._heads, self._norm)

@@ -1,0 +1,92 @@
+"""What the blocks of one rank are made from: its slices of the weights, and the buffers that they share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_backends.checkpoints.checkpoint import Checkpoint
+from tgi_backends.layers.parallel import Group
+from tgi_backends.ops.interface import Ops, WeightRows
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Builder:
+    """Weights are asked for by role, such as "layers.0.q"; the checkpoint knows their names and their split."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops[Any, Any], group: Group, step_rows: int) -> None:
+        self.config = checkpoint.config
+        self.shares = [checkpoint.share(rank, group.size) for rank in range(group.size)]
+        self.share = self.shares[group.rank]
+        self.ops = ops
+        self._checkpoint = checkpoint
+        self._is_first = group.rank == 0
+        self._step_rows = step_rows
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
+
+    def has(self, role: str) -> bool:
+        return role in self._checkpoint.weights
+
+    def rows(self, role: str) -> WeightRows:
+        part = self._checkpoint.slice(role, self.share)
+        dtype = _FLOATS.get(part.dtype)
+        return WeightRows(
+            part.rows,
+            part.columns,
+            lambda start, stop: torch.from_numpy(part.read(start, stop)).view(dtype or torch.uint8),
+            None if dtype else part.dtype,
+        )
+
+    def unit_rows(self, role: str) -> WeightRows:
+        stored = self.rows(role)
+        return replace(stored, read=lambda start, stop: functional.normalize(stored.read(start, stop).float()))
+
+    def vector(self, role: str) -> Tensor:
+        stored = self.rows(role)
+        return stored.read(0, stored.rows).flatten().to(self.ops.device, torch.float32)
+
+    def matrix(self, *roles: str) -> Any:
+        return self.ops.pack([self.rows(role) for role in roles], self._bias(roles))
+
+    def gated_matrix(self, gate: str, up: str) -> Any:
+        return self.ops.pack_gated(self.rows(gate), self.rows(up), self._bias([gate, up]))
+
+    def summed_matrix(self, role: str) -> Any:
+        """A matrix that is split by columns. Its products are summed over ranks, so only one adds the bias."""
+        return self.ops.pack([self.rows(role)], self._bias([role]) if self._is_first else None)
+
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None, rows: int | None = None) -> Tensor:
+        """Layers run one after another, so all that ask for the same buffer get the same memory."""
+        key = (name, width, dtype, rows)
+        if key not in self._buffers:
+            shape = (rows or self._step_rows, width)
+            self._buffers[key] = torch.empty(shape, dtype=dtype or self.ops.activation_dtype, device=self.ops.device)
+        return self._buffers[key]
+
+    def input_of(self, role: str, name: str) -> tuple[Tensor, Tensor]:
+        """The buffer that a matrix split by columns reads, and the part of it that this rank fills.
+
+        They differ where a share ends inside a quantised block: the whole block is kept, and meets zeros.
+        """
+        part = self._checkpoint.slice(role, self.share)
+        used = part.used_columns
+        whole = self.buffer(f"{name} {used}", part.columns)
+        whole[:, : used.start] = 0
+        whole[:, used.stop :] = 0
+        return whole, whole[:, used.start : used.stop]
+
+    def _bias(self, roles: Sequence[str]) -> Tensor | None:
+        if not any(self.has(f"{role}.bias") for role in roles):
+            return None
+        return torch.cat(
+            [
+                self.vector(f"{role}.bias")
+                if self.has(f"{role}.bias")
+                else torch.zeros(self.rows(role).rows, device=self.ops.device)
+                for role in roles
+            ]
+        )

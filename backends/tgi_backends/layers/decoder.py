@@ -1,0 +1,96 @@
+"""The decoder that every family shares. A family's config and roles say which of its options apply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from tgi_backends.layers.attention import Attention, Rotation, local_heads
+from tgi_backends.layers.builder import Builder
+from tgi_backends.layers.mlp import Mlp, SparseMlp
+from tgi_backends.layers.parallel import Group
+from tgi_backends.layers.vocabulary import Embedding, Head
+from tgi_backends.ops.interface import KvCache, Step
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    attention: Attention
+    mlp_norm: Tensor
+    mlp: Mlp | SparseMlp
+
+
+class Decoder:
+    def __init__(self, builder: Builder, group: Group, output_rows: int) -> None:
+        self.config = config = builder.config
+        self.ops = builder.ops
+        self.group = group
+        self.heads = local_heads(builder)
+        self._embedding = Embedding(builder, group)
+        self._layers = [_load_layer(builder, index) for index in range(config.layers)]
+        self._norm = builder.vector("norm")
+        self._head = Head(builder, group, self._embedding, output_rows) if config.task == "generate" else None
+        self._residual, self._wanted, self._normed, self._delta = (
+            builder.buffer(name, config.hidden_size) for name in ("residual", "wanted residual", "normed", "delta")
+        )
+        # What `forward` leaves for each output row: logits, or for an embedding model the final state.
+        self.outputs = self._head.logits if self._head else self._normed
+        if config.beacon:
+            self._beacon_embedding = builder.matrix("beacon_embed")
+            self._beacon_layers = [_load_twin(builder, index, layer) for index, layer in enumerate(self._layers)]
+
+    def forward(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        self._embedding.forward(step.token_ids, self._residual[: step.token_ids.shape[0]])
+        self._run_layers(self._layers, step, rotation, caches)
+        if self._head and (outputs := step.output_rows.shape[0]):
+            self._head.forward(self._normed[:outputs])
+
+    def forward_beacons(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        """Compute the cache entries of beacons, whose token ids are 0."""
+        self.ops.embed(step.token_ids, self._beacon_embedding, 0, self._residual[: step.token_ids.shape[0]])
+        self._run_layers(self._beacon_layers, step, rotation, caches)
+
+    def _run_layers(self, layers: Sequence[Layer], step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        ops, eps = self.ops, self.config.norm_eps
+        rows, outputs = step.token_ids.shape[0], step.output_rows.shape[0]
+        residual, normed, delta = self._residual[:rows], self._normed[:rows], self._delta[:rows]
+        for layer, cache in zip(layers, caches, strict=True):
+            ops.add_norm(residual, None if layer is layers[0] else delta, layer.attention_norm, eps, normed)
+            # Once the last layer's keys and values are stored, only the output rows matter.
+            narrows = layer is layers[-1] and outputs < rows
+            layer.attention.forward(normed, step, rotation, cache, delta[:outputs] if narrows else delta)
+            if narrows:
+                if not outputs:
+                    return
+                ops.take_rows(residual, step.output_rows, self._wanted[:outputs])
+                residual, normed, delta = self._wanted[:outputs], normed[:outputs], delta[:outputs]
+            self.group.sum_into(ops, delta)
+            ops.add_norm(residual, delta, layer.mlp_norm, eps, normed)
+            layer.mlp.forward(normed, delta)
+            self.group.sum_into(ops, delta)
+        ops.add_norm(residual, delta, self._norm, eps, normed)
+
+
+def _load_layer(builder: Builder, index: int) -> Layer:
+    def role(name: str) -> str:
+        return f"layers.{index}.{name}"
+
+    moe = builder.config.moe
+    return Layer(
+        builder.vector(role("attention_norm")),
+        Attention(builder, index, role),
+        builder.vector(role("mlp_norm")),
+        SparseMlp(builder, role, moe) if moe and index in moe.sparse_layers else Mlp(builder, role),
+    )
+
+
+def _load_twin(builder: Builder, index: int, layer: Layer) -> Layer:
+    """The layer as beacons see it: with their own projection wherever the checkpoint has one."""
+
+    def role(name: str) -> str:
+        twin = f"layers.{index}.beacon.{name}"
+        return twin if builder.has(twin) else f"layers.{index}.{name}"
+
+    has_mlp = builder.has(f"layers.{index}.beacon.up")
+    return replace(layer, attention=Attention(builder, index, role), mlp=Mlp(builder, role) if has_mlp else layer.mlp)

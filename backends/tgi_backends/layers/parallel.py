@@ -1,0 +1,95 @@
+"""The ranks of one model and their collectives."""
+
+import os
+import socket
+import sys
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.ops.interface import Ops
+
+_JOIN_TIMEOUT = timedelta(minutes=10)
+# Ranks wait on the host's group for the next step, however long the server is idle.
+_IDLE_TIMEOUT = timedelta(days=3650)
+
+
+class Group:
+    """Uses the default process group, and starts it unless the caller has. One rank needs none."""
+
+    def __init__(self, kvargs: Kvargs, device: torch.device) -> None:
+        self.rank, self.size = kvargs.tp_rank, kvargs.world_size
+        if self.size == 1:
+            return
+        if not dist.is_initialized():
+            _join(kvargs, device)
+        if (dist.get_rank(), dist.get_world_size()) != (self.rank, self.size):
+            raise LoadError(
+                f"tp_rank {self.rank} of world_size {self.size} disagrees with the process group, where this is "
+                f"rank {dist.get_rank()} of {dist.get_world_size()}. Pass the group's values."
+            )
+        self._host = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+
+    def sum_into(self, ops: Ops[Any, Any], x: Tensor) -> None:
+        """Add up every rank's `x`, at this point of a forward pass."""
+        if self.size > 1:
+            ops.collective(lambda: dist.all_reduce(x))
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        """Stack every rank's `x` along the first axis of `out`."""
+        dist.all_gather_into_tensor(out, x)
+
+    def broadcast(self, x: Tensor) -> None:
+        dist.broadcast(x, 0)
+
+    def least(self, value: int) -> int:
+        """The smallest of all ranks' values. Returns only when every rank has called it."""
+        if self.size == 1:
+            return value
+        values = torch.tensor([value])
+        dist.all_reduce(values, dist.ReduceOp.MIN, group=self._host)
+        return int(values)
+
+    def send(self, words: np.ndarray) -> None:
+        """From rank 0, give int32 `words` to every other rank's `receive`."""
+        dist.broadcast(torch.tensor([len(words)]), 0, group=self._host)
+        if len(words):
+            dist.broadcast(torch.from_numpy(words), 0, group=self._host)
+
+    def receive(self) -> np.ndarray:
+        length = torch.zeros(1, dtype=torch.int64)
+        dist.broadcast(length, 0, group=self._host)
+        words = torch.empty(int(length), dtype=torch.int32)
+        if len(words):
+            dist.broadcast(words, 0, group=self._host)
+        return words.numpy()
+
+
+def _join(kvargs: Kvargs, device: torch.device) -> None:
+    rank, size, port = kvargs.tp_rank, kvargs.world_size, kvargs.master_port
+    if device.type == "cuda" and size > (cards := torch.cuda.device_count()):
+        raise LoadError(f"--num-shard {size} needs one card for each shard, and {cards} are visible. Lower it.")
+    try:
+        address = socket.gethostbyname(kvargs.master_addr)
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((address, port)).detach() if rank == 0 else None
+    except OSError as error:
+        raise LoadError(
+            f"The shards cannot meet at {kvargs.master_addr}:{port}: {error.strerror}. "
+            "Choose another --master-addr or --master-port."
+        ) from None
+    if ip_address(address).is_loopback and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    store = dist.TCPStore(address, port, size, rank == 0, _JOIN_TIMEOUT, master_listen_fd=listener)
+    if device.type == "cuda":
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)

@@ -1,0 +1,77 @@
+"""How a token's position enters attention: RoPE's angles or ALiBi's slopes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tgi_backends.checkpoints.config import RopeConfig
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """The slopes of all heads; a rank takes its slice of them."""
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [8 * (head + 1) / power for head in range(power)]
+    exponents += [4 * (2 * head + 1) / power for head in range(heads - power)]
+    return torch.tensor([2.0**-exponent for exponent in exponents])
+
+
+def length_threshold(rope: RopeConfig | None) -> int | None:
+    """The sequence length past which the angles depend on that length, if they ever do."""
+    return rope.original_positions if rope and rope.scaling in ("dynamic", "longrope") else None
+
+
+class Rotary:
+    """Computes each step's cosines and sines, in float32 as the models' own code does."""
+
+    def __init__(self, rope: RopeConfig, head_size: int, device: torch.device) -> None:
+        self._rope = rope
+        self._size = head_size
+        exponents = torch.arange(0, head_size, 2).float() / head_size
+        plain = 1 / rope.theta**exponents
+        self._exponents = exponents.to(device)
+        self._frequencies = _scaled(rope, plain).to(device)
+        self._long_frequencies = (plain / torch.tensor(rope.long_divisors or 1.0)).to(device)
+
+    def fill(self, positions: Tensor, prompt_lengths: Tensor, out: Tensor) -> None:
+        """Rows are turned as if their prompt had run in one piece, so chunking changes nothing."""
+        angles = positions[:, None] * self._frequencies_at(positions, prompt_lengths)
+        torch.cat([angles.cos(), angles.sin()], dim=1, out=out)
+        if self._rope.attention_factor != 1:
+            out *= self._rope.attention_factor
+
+    def _frequencies_at(self, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
+        rope, threshold = self._rope, length_threshold(self._rope)
+        if threshold is None:
+            return self._frequencies
+        lengths = torch.maximum(positions + 1, prompt_lengths)[:, None]
+        if rope.scaling == "longrope":
+            return torch.where(lengths > threshold, self._long_frequencies, self._frequencies)
+        stretch = rope.factor * lengths.clamp_min(threshold) / threshold - (rope.factor - 1)
+        return 1 / (rope.theta * stretch ** (self._size / (self._size - 2))) ** self._exponents
+
+
+def _scaled(rope: RopeConfig, plain: Tensor) -> Tensor:
+    if rope.divisors:
+        plain = plain / torch.tensor(rope.divisors)
+    if rope.scaling == "linear":
+        return plain / rope.factor
+    if rope.scaling == "llama3":
+        turns = rope.original_positions * plain / (2 * math.pi)
+        kept = ((turns - rope.low_freq_factor) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)).clamp(0, 1)
+    elif rope.scaling == "yarn":
+        kept = 1 - _yarn_ramp(rope, 2 * len(plain))
+    else:
+        return plain
+    return kept * plain + (1 - kept) * plain / rope.factor
+
+
+def _yarn_ramp(rope: RopeConfig, size: int) -> Tensor:
+    low, high = (
+        size * math.log(rope.original_positions / (2 * math.pi * turns)) / (2 * math.log(rope.theta))
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    return ((torch.arange(size // 2) - low) / (high - low or 1e-3)).clamp(0, 1)

@@ -1,0 +1,52 @@
+"""The two ends of the decoder, each split over the vocabulary."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tgi_backends.layers.builder import Builder
+from tgi_backends.layers.parallel import Group
+
+
+class Embedding:
+    def __init__(self, builder: Builder, group: Group) -> None:
+        self.matrix = builder.matrix("embed")
+        self._ops = builder.ops
+        self._group = group
+        self._first_id = builder.share.vocab.start
+
+    def forward(self, token_ids: Tensor, out: Tensor) -> None:
+        self._ops.embed(token_ids, self.matrix, self._first_id, out)
+        self._group.sum_into(self._ops, out)
+
+
+class Head:
+    def __init__(self, builder: Builder, group: Group, embedding: Embedding, rows: int) -> None:
+        config = builder.config
+        self._ops = builder.ops
+        self._group = group
+        self._shares = [share.vocab for share in builder.shares]
+        if config.tied_head:
+            self._matrix = embedding.matrix
+        else:
+            self._matrix = self._ops.pack([builder.unit_rows("head")]) if config.norm_head else builder.matrix("head")
+        self.logits = builder.buffer("logits", config.vocab_size, torch.float32, rows)
+        if group.size > 1:
+            widest = max(map(len, self._shares))
+            self._own = builder.buffer("own logits", widest, torch.float32, rows)
+            self._gathered = builder.buffer("gathered logits", widest, torch.float32, group.size * rows)
+
+    def forward(self, x: Tensor) -> None:
+        rows = x.shape[0]
+        if self._group.size == 1:
+            self._ops.linear(x, self._matrix, self.logits[:rows])
+            return
+        self._ops.linear(x, self._matrix, self._own[:rows, : len(self._shares[self._group.rank])])
+        self._ops.collective(partial(self._gather, rows))
+
+    def _gather(self, rows: int) -> None:
+        gathered = self._gathered[: self._group.size * rows]
+        self._group.all_gather(self._own[:rows], gathered)
+        for share, part in zip(self._shares, gathered.split(rows), strict=True):
+            self.logits[:rows, share.start : share.stop] = part[:, : len(share)]

@@ -1,0 +1,91 @@
+"""One step as the host describes it. Rank 0 sends it to the others, and all ranks run it alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+# In place of a token id: the token last sampled for the row's sequence, which the host has not read yet.
+LAST_SAMPLED = -1
+
+
+class Condensation(NamedTuple):
+    """Replace the full window that follows `condensed` entries of a sequence with beacons in `slots`."""
+
+    table_row: int
+    condensed: int
+    ratio: int
+    slots: list[int]
+
+
+class CachedPrefix(NamedTuple):
+    """A sequence starts with entries that are in the cache already."""
+
+    table_row: int
+    slots: list[int]
+
+
+@dataclass
+class StepPlan:
+    # One entry per row.
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)  # in the cache
+    slots: list[int] = field(default_factory=list)
+    owners: list[int] = field(default_factory=list)  # the table row of the row's sequence
+    prompt_lengths: list[int] = field(default_factory=list)
+    # One entry per sequence.
+    row_starts: list[int] = field(default_factory=lambda: [0])
+    cache_lengths: list[int] = field(default_factory=list)
+    table_rows: list[int] = field(default_factory=list)
+
+    output_rows: list[int] = field(default_factory=list)
+    # Both take effect before the rows run.
+    prefixes: list[CachedPrefix] = field(default_factory=list)
+    condensations: list[Condensation] = field(default_factory=list)
+
+    def add(
+        self, table_row: int, tokens: Sequence[int], position: int, slots: Sequence[int], prompt: int, outputs: int
+    ) -> None:
+        """Append one sequence's tokens, from `position` on. The last `outputs` of them give logits."""
+        count = len(tokens)
+        self.token_ids += tokens
+        self.positions += range(position, position + count)
+        self.slots += slots
+        self.owners += [table_row] * count
+        self.prompt_lengths += [prompt] * count
+        end = len(self.token_ids)
+        self.row_starts.append(end)
+        self.cache_lengths.append(position + count)
+        self.table_rows.append(table_row)
+        self.output_rows += range(end - outputs, end)
+
+    def columns(self) -> tuple[list[int], ...]:
+        """The fields that go to the device, in the order of their declaration."""
+        per_row = (self.token_ids, self.positions, self.slots, self.owners, self.prompt_lengths)
+        return *per_row, self.row_starts, self.cache_lengths, self.table_rows, self.output_rows
+
+    def encode(self) -> np.ndarray:
+        lists = [
+            [len(self.prefixes), len(self.condensations)],
+            *self.columns(),
+            *([row, *slots] for row, slots in self.prefixes),
+            *([row, condensed, ratio, *slots] for row, condensed, ratio, slots in self.condensations),
+        ]
+        return np.fromiter(chain([len(lists)], map(len, lists), *lists), np.int32)
+
+    @classmethod
+    def decode(cls, encoded: np.ndarray) -> "StepPlan":
+        words = iter(encoded.tolist())
+        lengths = list(islice(words, next(words)))
+        lists = (list(islice(words, length)) for length in lengths)
+        prefixes, condensations = next(lists)
+        plan = cls()
+        for column in plan.columns():
+            column[:] = next(lists)
+        plan.prefixes = [CachedPrefix(words[0], words[1:]) for words in islice(lists, prefixes)]
+        plan.condensations = [
+            Condensation(words[0], words[1], words[2], words[3:]) for words in islice(lists, condensations)
+        ]
+        return plan
