@@ -64,10 +64,7 @@ def _explain(error: Exception, wanted: Wanted, cache: Path, token: str | None) -
 class _Download:
     def __init__(self, wanted: Wanted, cache: Path, token: str | None, report: Callable[[str], None]) -> None:
         self._wanted, self._cache, self._token, self._report = wanted, cache, token, report
-        self._endpoint = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or None
-        info = HfApi(self._endpoint, token=token).model_info(
-            wanted.repository, revision=wanted.revision, timeout=_LISTING_TIMEOUT
-        )
+        info = HfApi(token=token).model_info(wanted.repository, revision=wanted.revision, timeout=_LISTING_TIMEOUT)
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise LoadError(f"The Hub names no commit for {wanted.repository}. Check HF_ENDPOINT.")
         self._commit = str(info.sha)
@@ -109,14 +106,7 @@ class _Download:
 
     def _link(self, name: str) -> None:
         """Put a file in the snapshot, downloading it unless its blob is there."""
-        hf_hub_download(
-            self._wanted.repository,
-            name,
-            revision=self._commit,
-            cache_dir=self._cache,
-            token=self._token,
-            endpoint=self._endpoint,
-        )
+        hf_hub_download(self._wanted.repository, name, revision=self._commit, cache_dir=self._cache, token=self._token)
 
     def _fetch_all(self, names: list[str]) -> None:
         if not names:
@@ -165,7 +155,7 @@ class _Download:
         return self._root / "blobs" / tag if re.fullmatch(r"[0-9a-f]{64}", tag) else None
 
     def _url(self, name: str) -> str:
-        return hf_hub_url(self._wanted.repository, name, revision=self._commit, endpoint=self._endpoint)
+        return hf_hub_url(self._wanted.repository, name, revision=self._commit)
 
     def _bytes_on_disk(self, names: list[str]) -> int:
         def size(name: str) -> int:

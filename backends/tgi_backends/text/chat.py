@@ -1,8 +1,8 @@
 """From messages to a prompt."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,16 @@ class TemplateError(ValueError):
     """These messages cannot be made into a prompt for this model."""
 
 
-@dataclass(frozen=True)
 class Prompt:
-    text: str
-    ids: list[int]
+    """`ids` are computed when first read, so that a text that is far too long can be refused before that."""
+
+    def __init__(self, text: str, encode: Callable[[], list[int]]) -> None:
+        self.text = text
+        self._encode = encode
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return self._encode()
 
 
 class Chat:
@@ -72,7 +78,7 @@ class Chat:
             if not found:
                 raise TemplateError("the chat template leaves out the last message, so it cannot be continued")
             text = text if rest.startswith(" ") else text.rstrip()
-        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=False))
+        return Prompt(text, lambda: self._encode(text))
 
     def _render_role_ids(self, chat: list[dict[str, Any]]) -> Prompt:
         if not self.role_ids:
@@ -81,19 +87,19 @@ class Chat:
             )
         if chat[-1].get("role") != "assistant":
             chat = [*chat, {"role": "assistant"}]
-        text, ids = "", []
-        for place, message in enumerate(chat):
-            role, content = message.get("role"), message.get("content", "")
+        turns: list[tuple[list[int], str]] = []
+        for message in chat:
+            role, content = str(message.get("role")), message.get("content", "")
             if not isinstance(content, str):
                 raise TemplateError("this model takes only text as a message's content")
-            if role in self.role_ids:
-                ids.append(self.role_ids[role])
-                text += self._tokenizer.token_text(ids[-1])
-            elif role != "system" or place:
+            if role not in self.role_ids and (role != "system" or turns):
                 raise TemplateError("this model takes one system message first, then user and assistant messages")
-            text += content
-            ids += self._tokenizer.encode(content, add_special_tokens=False)
-        return Prompt(text, ids)
+            turns.append(([self.role_ids[role]] if role in self.role_ids else [], content))
+        text = "".join(self._tokenizer.decode(opening) + content for opening, content in turns)
+        return Prompt(text, lambda: [token for opening, content in turns for token in opening + self._encode(content)])
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
 
 def load_chat(path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path | None = None) -> Chat:

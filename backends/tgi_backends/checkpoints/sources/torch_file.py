@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import struct
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from tgi_backends.checkpoints.files import FETCH_AGAIN, open_binary
 from tgi_backends.checkpoints.sources.memory import MemoryTensor, type_name
 from tgi_backends.checkpoints.sources.stored import FileTensor, StoredTensor, require_length
 
+_RECORD_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
+
 
 class TorchFiles:
     """Reads tensors in place where it can. For the rest, it keeps the last whole file that it had to load."""
@@ -23,22 +26,21 @@ class TorchFiles:
 
     def read(self, path: Path) -> dict[str, StoredTensor]:
         with open_binary(path) as file:
-            start = file.read(2)
-        if start == b"PK":
-            in_place = _is_uncompressed(path)
-        elif start.startswith(pickle.PROTO):
-            in_place = False  # the format of torch before 1.6
-        else:
-            raise LoadError(f"{path} is empty or is not a PyTorch weights file. {FETCH_AGAIN}")
+            if not file.read(2).startswith((b"PK", pickle.PROTO)):
+                raise LoadError(f"{path} is empty or is not a PyTorch weights file. {FETCH_AGAIN}")
+        record_starts = set() if _is_legacy(path) else _record_starts(path)
+        state = _load(path, "meta") if record_starts else self._whole(path)
+        # On the meta device torch reads no data, and works out where each storage begins.
+        # That holds only for an archive that torch itself laid out.
+        starts = {name: getattr(tensor.untyped_storage(), "_checkpoint_offset", -1) for name, tensor in state.items()}
+        in_place = record_starts.issuperset(starts.values())
 
         length = path.stat().st_size
         tensors: dict[str, StoredTensor] = {}
-        for name, tensor in (_load(path, "meta") if in_place else self._whole(path)).items():
+        for name, tensor in state.items():
             shape, dtype = tuple(tensor.shape), type_name(tensor)
-            # On the meta device torch reads no data, and notes where in the file each storage begins.
-            storage_start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if in_place else None
-            if storage_start is not None and tensor.is_contiguous():
-                offset = storage_start + tensor.storage_offset() * tensor.element_size()
+            if in_place and tensor.is_contiguous():
+                offset = starts[name] + tensor.storage_offset() * tensor.element_size()
                 require_length(path, length, offset + tensor.numel() * tensor.element_size())
                 tensors[name] = FileTensor(shape, dtype, path, offset)
             else:
@@ -55,12 +57,25 @@ class TorchFiles:
         return self._loaded[path]
 
 
-def _is_uncompressed(path: Path) -> bool:
+def _is_legacy(path: Path) -> bool:
+    """Whether it is in the format of torch before 1.6, which is not a zip archive."""
+    with open_binary(path) as file:
+        return file.read(1) == pickle.PROTO
+
+
+def _record_starts(path: Path) -> set[int]:
+    """Where the data of each uncompressed record of the archive begins."""
+    starts = set()
     try:
-        with zipfile.ZipFile(path) as archive:
-            return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        with open_binary(path) as file, zipfile.ZipFile(file) as archive:
+            for record in archive.infolist():
+                if record.compress_type == zipfile.ZIP_STORED:
+                    file.seek(record.header_offset)
+                    skipped = sum(_RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size)))
+                    starts.add(file.tell() + skipped)
+    except (zipfile.BadZipFile, struct.error, ValueError, NotImplementedError):
         raise LoadError(f"{path} is cut short or corrupt: its table of contents is unreadable. {FETCH_AGAIN}") from None
+    return starts
 
 
 def _load(path: Path, device: str) -> Mapping[str, Any]:
@@ -69,6 +84,11 @@ def _load(path: Path, device: str) -> Mapping[str, Any]:
         with warnings.catch_warnings(action="ignore"):
             state = torch.load(path, map_location=device, weights_only=True)
     except pickle.UnpicklingError:
+        if _is_legacy(path):
+            raise LoadError(
+                f"{path} is in the format of PyTorch before 1.6, and this PyTorch will not load it safely. "
+                "If you trust the file, save its tensors again as safetensors."
+            ) from None
         raise LoadError(
             f"{path} is corrupt or holds Python objects besides tensors, which could run code when loaded. "
             "Use the model's safetensors files, or download it again."

@@ -1,0 +1,75 @@
+"""A model hub on loopback with one repository, `org/model`."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+REPOSITORY = "org/model"
+
+
+def commit_of(revision):
+    return hashlib.sha1(revision.encode()).hexdigest()
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions = {}  # branch -> file name -> bytes
+        self.token = None  # if set, the repository is gated
+        self.break_at = None  # weights stop at this byte, and the hub fails to give the rest
+        self.damaged = False
+        self.requests = []
+        self.downloads = []  # (file name, first byte)
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        hub.requests.append(path)
+        if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
+            revision, name = path.partition("/revision/")[2], None
+        elif path.startswith(f"/{REPOSITORY}/resolve/"):
+            revision, _, name = path.partition("/resolve/")[2].partition("/")
+        else:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        branch = next((branch for branch in hub.revisions if revision in (branch, commit_of(branch))), None)
+        if branch is None:
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if name is None:
+            siblings = [{"rfilename": name} for name in hub.revisions[branch]]
+            listing = {"id": REPOSITORY, "sha": commit_of(branch), "siblings": siblings}
+            return self._answer(200, {}, json.dumps(listing).encode())
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self._answer(401, {"X-Error-Code": "GatedRepo"})
+        return self._send_file(name, hub.revisions[branch][name], commit_of(branch))
+
+    do_HEAD = do_GET
+
+    def _send_file(self, name, data, commit):
+        hub, large = self.server, name.endswith((".safetensors", ".bin", ".gguf"))
+        headers = {"X-Repo-Commit": commit, "ETag": (hashlib.sha256 if large else hashlib.sha1)(data).hexdigest()}
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        stop = hub.break_at if large else None
+        if self.command == "GET":
+            if stop and start:
+                return self._answer(400, {})
+            hub.downloads.append((name, start))
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        body = bytes(len(data)) if large and hub.damaged else data
+        return self._answer(206 if start else 200, headers, body[start:stop], len(data) - start)
+
+    def _answer(self, status, headers, body=b"", length=None):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": length or len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
