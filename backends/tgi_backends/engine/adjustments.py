@@ -10,7 +10,6 @@ from torch import Tensor
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.engine.generation import Generation
 from tgi_backends.models.transfer import upload
-from tgi_backends.text.grammar import GrammarError
 
 _WATERMARK_KEY = 15485863  # TGI's, so that its detectors work
 
@@ -98,7 +97,7 @@ class Adjustments:
         for words, (_, generation, _, _) in zip(allowed, targets, strict=True):
             try:
                 generation.fill_mask(words)
-            except GrammarError as error:
+            except ValueError as error:  # the matcher has met one of its limits
                 generation.error = f"The grammar cannot be followed: {error}"
                 words[:] = -1
         banned = np.unpackbits((~allowed).view(np.uint8), axis=1, count=vocab_size, bitorder="little").view(np.bool_)

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.requests import EngineStats, Finish, Output, Request, RequestError
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.models.tppart import TpPartModel
-from tgi_backends.text.grammar import GrammarCompiler, GrammarError
 from tgi_backends.text.tokenizer import Tokenizer
 
-_GRAMMAR_THREADS = 2
+if TYPE_CHECKING:
+    from tgi_backends.text.grammar import GrammarCompiler
+
+_GRAMMAR_THREADS = 4
 _PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up
 
 
@@ -48,7 +51,6 @@ class Engine:
         self._model = model
         self._mailbox = Mailbox()
         self._loop = StepLoop(model, tokenizer.eos_ids, self._mailbox)
-        self._grammars = GrammarCompiler(tokenizer, model.vocab_size)
         self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._compiling: dict[int, Generation] = {}
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -108,6 +110,13 @@ class Engine:
         self._commands.put(None)
         self._thread.join()
 
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        """Imported late, so that the engine also runs where llguidance is not installed."""
+        from tgi_backends.text.grammar import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.info.vocab_size)
+
     def _compile(self, generation: Generation) -> None:
         request = generation.request
         if self._compiling.get(request.id) is not generation or not request.grammar:
@@ -116,7 +125,7 @@ class Engine:
             generation.matcher = self._grammars.compile(*request.grammar)
         except Exception as error:  # whatever went wrong, the request must end
             generation.error = f"`grammar`: {error}"
-            if not isinstance(error, GrammarError):
+            if not isinstance(error, ValueError):
                 logger.opt(exception=error).error("Compiling a grammar failed")
         self._commands.put(partial(self._start_compiled, generation))
 

@@ -1,14 +1,17 @@
 """One request's output: its text, its grammar, and when it ends."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tgi_backends.engine.requests import Finish, FinishReason, Output, Request, Token
 from tgi_backends.engine.sequence import Sequence
-from tgi_backends.text.grammar import Matcher
 from tgi_backends.text.stream import TextStream
 from tgi_backends.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tgi_backends.text.grammar import Matcher
 
 Ranked = list[tuple[int, float]]  # (id, logprob), best first
 

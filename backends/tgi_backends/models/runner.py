@@ -98,9 +98,10 @@ class Runner:
         """Compile and capture now what would otherwise delay the first requests."""
         for size in reversed(self._buckets):  # the largest first, so that the others fit in its memory
             self.run(self._filler([1] * size))
-        longest = min(self.capacity.entries, self.capacity.step_rows - 1, 2)
-        if longest > 0:
-            self.run(self._filler([1, longest]))
+        # Kernels have variants for one row, for a few and for many. Only a card has to compile them.
+        for lengths in ([1], [1, 2], [1] * 64) if self._device.type == "cuda" else ([1],):
+            if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.entries:
+                self.run(self._filler(lengths))
 
     def run_largest_step(self) -> None:
         lengths = [1] * (self.capacity.output_rows - 1)

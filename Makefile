@@ -1,0 +1,73 @@
+MODEL ?=
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNEL_SOURCES := $(shell find backends/csrc -type f)
+# The GPU targets also run from a bare source tree, on whatever Python has torch.
+GPU_PYTHON := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
+
+.PHONY: install dev serve test lint format proto bench bench-features bench-accuracy compile-gpu check-gpu bench-gpu
+
+install: .venv/.installed
+dev: .venv/.dev
+
+.venv/.installed: pyproject.toml constraints.txt $(KERNEL_SOURCES)
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || { \
+	  echo "Lightshard's kernels need a C++ compiler. Install one: 'apt install g++' or 'dnf install gcc-c++'." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) pip
+	@echo "Installing torch and the other dependencies, and compiling the kernels. The first time takes a few minutes."
+	$(PIP) --editable '.[otlp]'
+	touch $@
+
+# The client caps huggingface_hub at a release older than users get, and works without the cap.
+.venv/.dev: .venv/.installed
+	$(PIP) --group dev
+	$(PIP) --no-deps text-generation
+	touch $@
+
+serve: install
+	exec $(BIN)/text-generation-launcher --model-id "$(or $(MODEL),HuggingFaceTB/SmolLM2-360M-Instruct)" --hostname 127.0.0.1 $(ARGS)
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	git ls-files -z '*.cpp' '*.h' | xargs -0 $(BIN)/clang-format --dry-run --Werror
+
+format: dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+	git ls-files -z '*.cpp' '*.h' | xargs -0 $(BIN)/clang-format -i
+
+# Stubs load only on a runtime as new as their generator, so this is the oldest that pyproject.toml allows.
+proto:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.74.0
+	build/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
+	  proto/tgi_proto/v*/generate.proto
+
+bench: dev
+	$(BIN)/python -m benchmarks.serving $(if $(MODEL),--model "$(MODEL)") $(ARGS)
+
+bench-features: dev
+	$(BIN)/python -m benchmarks.features $(if $(MODEL),--model "$(MODEL)") $(ARGS)
+
+bench-accuracy: dev
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+compile-gpu: install
+	$(BIN)/python -m benchmarks.gpu.compile $(ARGS)
+
+check-gpu:
+	$(GPU_PYTHON) -m tests.gpu.check $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu.bench $(ARGS)

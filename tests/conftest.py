@@ -1,0 +1,11 @@
+import os
+from pathlib import Path
+
+from hypothesis import settings
+
+# Triton reads this when it is first imported, which transformers does too.
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
