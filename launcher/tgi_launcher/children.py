@@ -47,7 +47,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.serving = False
-        self._stopping = False
+        self._quiet = False
         self._signals = 0
         self._error_shown = False
         self._children: list[Child] = []
@@ -120,9 +120,9 @@ class Supervisor:
         output = "" if child.error else "".join(f"\n{line}" for line in list(child.plain)[-30:])
         return LaunchError(f"The {child.name} process exited with status {status}.{output}")
 
-    def stop(self, children: Iterable[Child], timeout: float) -> None:
-        """SIGTERM, then SIGKILL after `timeout` seconds or at a second signal to the launcher."""
-        self._stopping = True
+    def stop(self, children: Iterable[Child], timeout: float, quiet: bool = True) -> None:
+        """SIGTERM, then SIGKILL after `timeout` seconds or at a second signal. `quiet` hides the errors it causes."""
+        self._quiet = quiet
         children = list(children)
         deadline = time.monotonic() + timeout
         for child in children:
@@ -168,7 +168,7 @@ class Supervisor:
         if level == "ERROR":
             child.error = record.text
             # Every rank meets the same bad input, and each sees the others leave: one message is enough.
-            if self._stopping or (self._error_shown and not self.serving):
+            if self._quiet or (self._error_shown and not self.serving):
                 level = "DEBUG"
             self._error_shown = True
         log.log(level, "{}", record.text)

@@ -128,7 +128,7 @@ class _Server:
             self._supervisor.wait(lambda: False, self._shards + self._routers)
         except Interrupted:
             logger.info("Stopping; requests have {} s to finish", flags.graceful_termination_timeout)
-            self._supervisor.stop(self._routers, flags.graceful_termination_timeout)
+            self._supervisor.stop(self._routers, flags.graceful_termination_timeout, quiet=False)
             raise
         except LaunchError:
             self._supervisor.stop(self._routers, _FAILURE_GRACE)

@@ -6,7 +6,8 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from tests.launcher.running import BIN, FIXTURES, LLAMA, Running, cases
+from tests.launcher.running import BIN, LLAMA, Running
+from tests.support.fixtures import FIXTURES, cases
 
 
 def run(*arguments, **environ):

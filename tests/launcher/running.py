@@ -1,9 +1,7 @@
 """A program under test as a real process: its log, its descendants, and its end."""
 
 import contextlib
-import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,21 +11,12 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.fixtures import FIXTURES
+from tests.support.server import free_port
 from tgi_launcher.commands import inherited
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 LLAMA = FIXTURES / "llama3-tied"
 BIN = Path(sys.executable).parent
-
-
-def cases(model):
-    return json.loads((model / "expected.json").read_text())["cases"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_for(condition, what, timeout=240):
@@ -78,7 +67,11 @@ class Running:
             assert self.process.poll() is None, self.log
             return condition()
 
-        wait_for(met, what)
+        try:
+            wait_for(met, what)
+        except BaseException:
+            self.__exit__()  # callers often wait before they enter the context
+            raise
         self.note_descendants()
         return self
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.running import FIXTURES, LLAMA
+from tests.launcher.running import LLAMA
+from tests.support.fixtures import FIXTURES
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags
 from tgi_launcher.tgi_router import TgiRouter, needs_export, tgi_router_environment, tokenizer_name
