@@ -1,0 +1,77 @@
+// How weights lie in memory.
+//
+// A matrix is cut into panels of two vectors' worth of outputs. Each output owns one 32-bit lane, so a product needs no
+// sum across lanes, and a panel is read once from start to end. Along the inputs, a panel is a run of blocks of 32.
+#pragma once
+
+#include <cstdint>
+
+namespace lightshard {
+
+using Index = std::int64_t;
+using Byte = std::uint8_t;
+
+constexpr int kBlock = 32;
+constexpr int kBlocksPerGroup = 8;
+constexpr int kCacheLine = 64;
+
+// Both orders are repeated in `tgi_backends.ops.cpu`.
+enum class Format : Index { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Count };
+enum class CacheFormat : Index { F32, F16, Int8, E4M3, E5M2 };
+
+// A quantised weight is `scale * (q - zero) + minimum`, with q unsigned.
+//
+// A block holds its scales, then its minima, then `bits` words for each lane of the first vector, then of the second.
+// Eight bits: word j has weights 4j to 4j + 3. Fewer: word j has those in its low nibbles and the weights 16 further on
+// in its high ones, and the words after the fourth gather the upper bits.
+struct Layout {
+  int bits;
+  int zero = 0;
+  bool has_minimum = false;
+  // Scales and minima are bytes, multiplied by float16 factors at the head of every eight blocks. Otherwise float16.
+  bool grouped = false;
+  int scales_per_block = 1;
+
+  constexpr bool quantised() const { return bits <= 8; }
+  constexpr int factors() const { return has_minimum ? 2 : 1; }
+
+  // Sizes in bytes for one output.
+  constexpr int head_bytes() const { return grouped ? 2 * factors() : 0; }
+  constexpr int scale_bytes() const { return !quantised() ? 0 : grouped ? 2 : 2 * factors(); }
+  constexpr int block_bytes() const { return scale_bytes() + kBlock * bits / 8; }
+  constexpr Index block_start(Index block) const {
+    return block * block_bytes() + (block / kBlocksPerGroup + 1) * head_bytes();
+  }
+  constexpr Index head_start(Index block) const { return block_start(block - block % kBlocksPerGroup) - head_bytes(); }
+  constexpr Index bytes(Index blocks) const { return block_start(blocks) - head_bytes(); }
+};
+
+constexpr Layout layout_of(Format format) {
+  switch (format) {
+    case Format::F32:
+      return {32};
+    case Format::Q8_0:
+      return {8, 128};
+    case Format::Q4_0:
+      return {4, 8};
+    case Format::Q4_1:
+      return {4, 0, true};
+    case Format::Q5_0:
+      return {5, 16};
+    case Format::Q5_1:
+      return {5, 0, true};
+    case Format::Q4_K:
+      return {4, 0, true, true};
+    case Format::Q5_K:
+      return {5, 0, true, true};
+    case Format::Q6_K:
+      return {6, 32, false, true, 2};
+    default:
+      return {16};
+  }
+}
+
+constexpr Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index multiple) { return divide_up(value, multiple) * multiple; }
+
+}  // namespace lightshard

@@ -1,0 +1,58 @@
+// What each instruction set provides: single-threaded kernels, which the runtime spreads over its threads.
+#pragma once
+
+#include "ops.h"
+
+namespace lightshard {
+
+constexpr int kMostTileRows = 32;
+constexpr int kWidestPanel = 32;
+
+// A few rows of activations against one panel.
+struct Tile {
+  const Byte* panel;
+  const Byte* x;  // as `prepare` left it
+  Index blocks, rows;
+  // While it runs, the tile prefetches `1 / sharers` of a panel's length from here on.
+  const Byte* ahead;
+  int sharers;
+};
+
+// A row's sums never depend on the other rows of its tile, or on their number.
+struct ProductKernel {
+  int tile_rows;
+  int prepared_block_bytes;
+  void (*prepare)(const Rows& x, Byte* prepared);   // to [blocks, rows, prepared_block_bytes]
+  void (*multiply)(const Tile& tile, float* sums);  // to [rows, panel width]
+};
+
+// Consecutive rows of one sequence, for the query heads that share one KV head.
+struct AttentionTask {
+  const std::int32_t* slots;
+  Index first_row, rows, first_entry;
+  Index kv_head, first_head, heads;
+};
+
+struct Kernels {
+  int lanes;
+  ProductKernel products[static_cast<int>(Format::Count)];
+  // Give blocks of a panel as an F32 panel holds them.
+  void (*widen[static_cast<int>(Format::Count)])(const Byte* panel, Index first_block, Index blocks, float* out);
+  void (*finish)(const float* sums, Ending ending, const float* bias, const Rows& out);
+
+  void (*add_norm)(const AddNorm& op, Index row);
+  void (*add_scaled)(const float* x, float factor, Index count, float* out);
+  void (*rope_store)(const RopeStore& op, Index row, float* scratch);
+  Index (*attention_scratch_floats)(Index head_size, Index queries);
+  void (*attend)(const Attend& op, const AttentionTask& task, float* scratch);
+  Index (*choice_scratch_floats)(Index vocabulary);
+  void (*choose)(const Choose& op, Index row, float* scratch);
+
+  // For measuring the machine. The last three give the number of operations that they did; the last two may be null.
+  float (*read_through)(const Byte* data, Index bytes);
+  double (*spin_float32)(Index rounds);
+  double (*spin_bfloat16)(Index rounds);
+  double (*spin_int8)(Index rounds);
+};
+
+}  // namespace lightshard

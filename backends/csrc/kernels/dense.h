@@ -1,0 +1,141 @@
+// Products with float weights. A tile's sums stay in registers while its panel streams past.
+//
+// An F32 or F16 panel is [inputs, outputs]. In a BF16 panel each lane holds two consecutive inputs.
+#pragma once
+
+#include <utility>
+
+#include "kernels/prefetch.h"
+
+namespace lightshard::LEVEL {
+
+constexpr int kDenseRows = kRegisters == 32 ? 12 : 6;
+
+template <Format F>
+constexpr int kInputPairBytes = 2 * kPanel * layout_of(F).bits / 8;
+
+// One vector of weights for the first or the second input of a pair.
+template <Format F>
+INLINE F32 load_weights(const Byte* pair, int input, int vector) {
+  if constexpr (F == Format::F32) {
+    return load(pair + (2 * input + vector) * kVectorBytes);
+  } else if constexpr (F == Format::F16) {
+    return load_halves(pair + (2 * input + vector) * kVectorBytes / 2);
+  } else {
+    const U32 both = load<U32>(pair + vector * kVectorBytes);
+    return F32(input == 0 ? both << 16 : both & 0xFFFF0000);
+  }
+}
+
+template <Format F>
+void widen_dense(const Byte* panel, Index first_block, Index blocks, float* out) {
+  const Byte* pair = panel + kPanel * layout_of(F).block_start(first_block);
+  for (Index i = 0; i < blocks * kBlock / 2; ++i, pair += kInputPairBytes<F>) {
+    UNROLL for (int part = 0; part < 4; ++part, out += kLanes) store(out, load_weights<F>(pair, part / 2, part % 2));
+  }
+}
+
+template <Format F>
+struct WidenedProduct {
+  static constexpr int kValueBytes = 4;
+  static constexpr int kPairBytes = kInputPairBytes<F>;
+
+  static INLINE void write_block(const float* values, Index count, Byte* to) {
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) store(to + 4 * i, load_some(values + i, count - i));
+  }
+
+  template <int R>
+  static INLINE void add_pair(const Byte* pair, const Byte* x, F32 (&sums)[R][2]) {
+    UNROLL for (int input = 0; input < 2; ++input) {
+      const F32 left = load_weights<F>(pair, input, 0), right = load_weights<F>(pair, input, 1);
+      UNROLL for (int row = 0; row < R; ++row) {
+        const F32 value = splat(load<float>(x + (row * kBlock + input) * kValueBytes));
+        sums[row][0] = fma(left, value, sums[row][0]);
+        sums[row][1] = fma(right, value, sums[row][1]);
+      }
+    }
+  }
+};
+
+#ifdef LEVEL_BF16
+// Rounds the activations to bfloat16, for twice the arithmetic in each instruction.
+struct Bfloat16Product {
+  static constexpr int kValueBytes = 2;
+  static constexpr int kPairBytes = kInputPairBytes<Format::BF16>;
+
+  static INLINE void write_block(const float* values, Index count, Byte* to) {
+    store(to, to_bfloat16(load_some(values, count), load_some(values + kLanes, count - kLanes)));
+  }
+
+  template <int R>
+  static INLINE void add_pair(const Byte* pair, const Byte* x, F32 (&sums)[R][2]) {
+    const U32 left = load<U32>(pair), right = load<U32>(pair + kVectorBytes);
+    UNROLL for (int row = 0; row < R; ++row) {
+      const U32 values = splat_word(x + row * kBlock * kValueBytes);
+      sums[row][0] = dot_bfloat16(sums[row][0], left, values);
+      sums[row][1] = dot_bfloat16(sums[row][1], right, values);
+    }
+  }
+};
+#else
+using Bfloat16Product = WidenedProduct<Format::BF16>;
+#endif
+
+template <class Product>
+void prepare_dense(const Rows& x, Byte* prepared) {
+  constexpr int kBytes = kBlock * Product::kValueBytes;
+  for (Index row = 0; row < x.count; ++row) {
+    Byte* to = prepared + row * kBytes;
+    for (Index i = 0; i < x.width; i += kBlock, to += x.count * kBytes)
+      Product::write_block(x[row] + i, x.width - i, to);
+  }
+}
+
+template <class Product, int R>
+void multiply_rows(const Tile& tile, float* out) {
+  F32 sums[R][2];
+  UNROLL for (int row = 0; row < R; ++row) sums[row][0] = sums[row][1] = F32{};
+  Prefetcher<Product::kPairBytes> prefetcher(tile);
+  const Byte *pair = tile.panel, *x = tile.x;
+  for (Index block = tile.blocks; block > 0; --block, x += (R - 1) * kBlock * Product::kValueBytes) {
+    _Pragma("GCC unroll 1") for (int i = 0; i < kBlock / 2; ++i) {
+      prefetcher.advance();
+      Product::add_pair(pair, x, sums);
+      pair += Product::kPairBytes;
+      x += 2 * Product::kValueBytes;
+    }
+  }
+  UNROLL for (int i = 0; i < 2 * R; ++i) store(out + i * kLanes, sums[i / 2][i % 2]);
+}
+
+template <class Product, int... R>
+constexpr ProductKernel dense_kernel(std::integer_sequence<int, R...>) {
+  return {kDenseRows, kBlock * Product::kValueBytes, prepare_dense<Product>, [](const Tile& tile, float* sums) {
+            static constexpr decltype(ProductKernel::multiply) kByRows[] = {multiply_rows<Product, R + 1>...};
+            kByRows[tile.rows - 1](tile, sums);
+          }};
+}
+
+template <class Product>
+constexpr ProductKernel dense_kernel() {
+  return dense_kernel<Product>(std::make_integer_sequence<int, kDenseRows>());
+}
+
+inline void finish(const float* sums, Ending ending, const float* bias, const Rows& out) {
+  const F32 left_bias = bias ? load(bias) : F32{}, right_bias = bias ? load(bias + kLanes) : F32{};
+  const Index width = out.width;
+  for (Index row = 0; row < out.count; ++row, sums += kPanel) {
+    F32 left = load(sums) + left_bias, right = load(sums + kLanes) + right_bias;
+    float* to = out[row];
+    if (ending == Ending::GatedPair) {
+      left = silu(left) * right;
+    } else if (ending == Ending::GatedByOut) {
+      left *= silu(load_some(to, width));
+      right *= silu(load_some(to + kLanes, width - kLanes));
+    }
+    store_some(to, width, left);
+    store_some(to + kLanes, width - kLanes, right);
+  }
+}
+
+}  // namespace lightshard::LEVEL

@@ -1,0 +1,56 @@
+// Compiled once for each instruction set, with LEVEL as its namespace.
+#include "kernels/attention.h"
+#include "kernels/dense.h"
+#include "kernels/limits.h"
+#include "kernels/quantised.h"
+#include "kernels/rows.h"
+#include "kernels/sampling.h"
+
+namespace lightshard::LEVEL {
+namespace {
+
+template <Format F>
+constexpr ProductKernel product_kernel() {
+  if constexpr (layout_of(F).quantised()) {
+    return quantised_kernel<F>();
+  } else if constexpr (F == Format::BF16) {
+    return dense_kernel<Bfloat16Product>();
+  } else {
+    return dense_kernel<WidenedProduct<F>>();
+  }
+}
+
+template <Format F>
+constexpr auto widening() {
+  if constexpr (layout_of(F).quantised()) {
+    return widen_quantised<F>;
+  } else {
+    return widen_dense<F>;
+  }
+}
+
+template <int... F>
+constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
+  return {kLanes,
+          {product_kernel<Format(F)>()...},
+          {widening<Format(F)>()...},
+          finish,
+          add_norm,
+          add_scaled,
+          rope_store,
+          Attention::scratch_floats,
+          Attention::run,
+          Sampler::scratch_floats,
+          Sampler::run,
+          read_through,
+          spin_float32,
+          spin_bfloat16,
+          spin_int8};
+}
+
+}  // namespace
+
+// A constant, so that nothing of this level runs on a processor that lacks it.
+extern constexpr Kernels kKernels = list_kernels(std::make_integer_sequence<int, static_cast<int>(Format::Count)>());
+
+}  // namespace lightshard::LEVEL

@@ -1,0 +1,134 @@
+// The ops of a recorded program. Each is its code, its number of words, and one of these structs, whose fields are all
+// 64 bits wide and in the order in which `tgi_backends.ops.cpu` writes them. `ops/interface.py` says what they compute.
+#pragma once
+
+#include "formats.h"
+
+namespace lightshard {
+
+enum class OpCode : Index {
+  Pack,
+  Embed,
+  TakeRows,
+  AddNorm,
+  Linear,
+  MixExperts,
+  AddGated,
+  RopeStore,
+  Attend,
+  Choose,
+  AllReduce
+};
+
+struct Rows {
+  float* data;
+  Index count, width, stride;
+
+  float* operator[](Index row) const { return data + row * stride; }
+};
+
+// What becomes of a product's sums.
+enum class Ending : Index {
+  Store,
+  GatedPair,   // a panel's first vector is the gate of its second
+  GatedByOut,  // the output already holds the gate
+};
+
+struct Panels {
+  Byte* data;
+  Format format;
+  Index outputs, inputs;
+  Ending ending;
+  const float* bias;  // in the panels' order and padded like them, or null
+  Index first_output;
+};
+
+struct Heads {
+  Index query, kv, size, group, offset;
+};
+
+struct Cache {
+  Byte* data;     // [2 x KV heads, slots, head size]
+  float* scales;  // [2 x KV heads, slots], or null
+  CacheFormat format;
+  Index slots;
+};
+
+struct Pack {
+  Panels panels;
+  const Byte* source;  // whole rows, as floats of the panels' format or as GGUF blocks
+  Index first_row, rows, row_bytes;
+  Index vector;  // of a gated pair: 0 for the gate, 1 for the other
+};
+
+struct Embed {
+  const std::int32_t* ids;
+  Index first_id;
+  Panels panels;
+  Rows out;
+};
+
+struct TakeRows {
+  Rows x;
+  const std::int32_t* rows;
+  Rows out;
+};
+
+struct AddNorm {
+  Rows residual, delta;
+  const float* weight;
+  double eps;
+  Rows out;
+};
+
+// Followed by `parts` Panels.
+struct Linear {
+  Rows x, out;
+  Index exact;  // widen quantised weights, rather than round the activations
+  Index parts;
+};
+
+// Followed, for each expert, by its gate, its up (with no outputs if paired with the gate) and its down Panels.
+struct MixExperts {
+  Rows x, router_logits, out;
+  Index top_k, normalise, exact;
+};
+
+struct AddGated {
+  Rows x, gate_logits, out;
+};
+
+struct RopeStore {
+  Rows qkv, rotation;
+  const std::int32_t* slots;
+  Cache cache;
+  Heads heads;
+  const float *query_norm, *key_norm;
+  double eps;
+};
+
+struct Attend {
+  Rows qkv, out;
+  Cache cache;
+  Heads heads;
+  Index sequences;
+  const std::int32_t *row_starts, *cache_lengths, *table_rows, *slot_table;
+  Index table_height, table_width;
+  const float* slopes;
+  Index window;  // 0 for none
+};
+
+struct Choose {
+  Rows logits, settings;  // without settings, every row is greedy
+  const std::uint32_t* noise_keys;
+  std::int32_t* token_ids;
+  float* logprobs;
+};
+
+struct AllReduce {
+  Rows x;
+  Byte* shared;
+  Index shared_bytes, rank, ranks;
+};
+
+}  // namespace lightshard

@@ -1,0 +1,119 @@
+// Cuts matrix products into work for the threads.
+#include <algorithm>
+
+#include "runtime/context.h"
+
+namespace lightshard {
+namespace {
+
+// A band of prepared rows stays in the second-level cache while every panel passes it.
+constexpr Index kBandBytes = 384 << 10;
+constexpr Index kLeastBandRows = 48;
+constexpr Index kPrefetchDistance = 4096;
+
+struct Plan {
+  const Product* product;
+  const ProductKernel* kernel;
+  bool widens;
+  Index blocks, row_bytes, panels, panel_bytes, tiles, bands;
+  Index prepared_start, first_tile, first_item;
+
+  // Tiles are of even height, since a thin one would run at a fraction of the speed.
+  Index first_row(Index tile) const { return tile * product->x.count / tiles; }
+};
+
+Plan plan_product(const Context& context, const Product& product, bool exact) {
+  const Panels& panels = product.panels;
+  Plan plan{};
+  plan.product = &product;
+  plan.widens = exact && layout_of(panels.format).quantised();
+  plan.kernel = &context.kernels.products[static_cast<int>(plan.widens ? Format::F32 : panels.format)];
+  plan.blocks = divide_up(panels.inputs, kBlock);
+  plan.row_bytes = plan.blocks * plan.kernel->prepared_block_bytes;
+  plan.panels = divide_up(panels.outputs, context.outputs_per_panel(panels));
+  plan.panel_bytes = context.panel_bytes(panels.format, panels.inputs);
+  plan.tiles = divide_up(product.x.count, plan.kernel->tile_rows);
+  plan.bands = divide_up(product.x.count, std::max(kLeastBandRows, kBandBytes / std::max<Index>(plan.row_bytes, 1)));
+  return plan;
+}
+
+const Plan& find_plan(const std::vector<Plan>& plans, Index Plan::* first, Index item) {
+  return *(std::partition_point(plans.begin(), plans.end(), [&](const Plan& plan) { return plan.*first <= item; }) - 1);
+}
+
+void prepare_tile(const Plan& plan, Index tile, Byte* prepared) {
+  const Rows& x = plan.product->x;
+  const Index row = plan.first_row(tile);
+  plan.kernel->prepare({x[row], plan.first_row(tile + 1) - row, x.width, x.stride},
+                       prepared + plan.prepared_start + row * plan.row_bytes);
+}
+
+void multiply_band(const Context& context, const Plan& plan, Index item, const Byte* prepared, float* widened) {
+  const Panels& panels = plan.product->panels;
+  const Rows& out = plan.product->out;
+  const Index band = item / plan.panels, panel = item % plan.panels;
+  const Index first_tile = band * plan.tiles / plan.bands, tiles = (band + 1) * plan.tiles / plan.bands - first_tile;
+  const Index column = panel * context.outputs_per_panel(panels);
+  const Index width = std::min(context.outputs_per_panel(panels), panels.outputs - column);
+  const float* bias = panels.bias ? panels.bias + panel * context.panel_width() : nullptr;
+  const Byte* weights = panels.data + panel * plan.panel_bytes;
+  if (plan.widens) {
+    context.kernels.widen[static_cast<int>(panels.format)](weights, 0, plan.blocks, widened);
+    weights = reinterpret_cast<const Byte*>(widened);
+  }
+  alignas(kCacheLine) float sums[kMostTileRows * kWidestPanel];
+  for (Index i = 0; i < tiles; ++i) {
+    const Index row = plan.first_row(first_tile + i), rows = plan.first_row(first_tile + i + 1) - row;
+    // Several tiles fetch the next panel between them, so that memory is busy while they all compute.
+    const Byte* ahead = weights + (tiles == 1 ? kPrefetchDistance : plan.panel_bytes + i * plan.panel_bytes / tiles);
+    const Byte* x = prepared + plan.prepared_start + row * plan.row_bytes;
+    plan.kernel->multiply({weights, x, plan.blocks, rows, ahead, static_cast<int>(tiles)}, sums);
+    context.kernels.finish(sums, panels.ending, bias,
+                           {out[row] + panels.first_output + column, rows, width, out.stride});
+  }
+}
+
+void multiply_stage(Context& context, const std::vector<Product>& products, bool exact, bool gated_by_out) {
+  std::vector<Plan> plans;
+  Index prepared_bytes = 0, tiles = 0, items = 0, inputs = 0, work = 0, widened_floats = 0;
+  for (const Product& product : products) {
+    const Panels& panels = product.panels;
+    if ((panels.ending == Ending::GatedByOut) != gated_by_out || product.x.count == 0 || panels.outputs == 0) continue;
+    require(product.x.width == panels.inputs && product.x.count == product.out.count &&
+                panels.first_output + panels.outputs <= product.out.width,
+            "the shapes of a matrix product do not match");
+    Plan& plan = plans.emplace_back(plan_product(context, product, exact));
+    plan.prepared_start = prepared_bytes, plan.first_tile = tiles, plan.first_item = items;
+    prepared_bytes += round_up(product.x.count * plan.row_bytes, kCacheLine);
+    tiles += plan.tiles;
+    items += plan.bands * plan.panels;
+    inputs += product.x.count * panels.inputs;
+    work += divide_up(product.x.count, 4) * panels.inputs * panels.outputs;
+    if (plan.widens) widened_floats = std::max(widened_floats, plan.blocks * kBlock * context.panel_width());
+  }
+  Byte* prepared = context.prepared_inputs.reserve<Byte>(prepared_bytes);
+  const PerThread widened = context.per_thread(widened_floats);
+  context.pool.for_each(tiles, 4 * inputs, [&](Index tile, int) {
+    const Plan& plan = find_plan(plans, &Plan::first_tile, tile);
+    prepare_tile(plan, tile - plan.first_tile, prepared);
+  });
+  context.pool.for_each(items, work, [&](Index item, int thread) {
+    const Plan& plan = find_plan(plans, &Plan::first_item, item);
+    multiply_band(context, plan, item - plan.first_item, prepared, widened[thread]);
+  });
+}
+
+}  // namespace
+
+void multiply(Context& context, const std::vector<Product>& products, bool exact) {
+  multiply_stage(context, products, exact, false);
+  multiply_stage(context, products, exact, true);
+}
+
+void run(Context& context, const Linear& op, const Panels* parts) {
+  std::vector<Product> products;
+  for (Index part = 0; part < op.parts; ++part) products.push_back({op.x, parts[part], op.out});
+  multiply(context, products, op.exact);
+}
+
+}  // namespace lightshard

@@ -1,0 +1,37 @@
+// `ByteDot` for x86 processors without VNNI, which add byte products in 16 bits.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace lightshard::LEVEL {
+
+constexpr bool kCentresBytes = false;
+
+// Adds in 16 bits for as many steps as cannot overflow.
+template <int Bits>
+struct ByteDot {
+  I32 sum;
+  I16 run{};
+
+  INLINE void add(int step, U32 weights, U32 x) {
+    constexpr int kRun = 128 >> Bits;
+    run += multiply_byte_pairs(weights, x);
+    if (step % kRun == kRun - 1) sum += add_short_pairs(run, 1), run = I16{};
+  }
+  INLINE I32 total() const { return sum; }
+};
+
+// Even two products of whole bytes can overflow, so each nibble is multiplied apart.
+template <>
+struct ByteDot<8> {
+  I32 sum;
+  I16 low{}, high{};
+
+  INLINE void add(int, U32 weights, U32 x) {
+    low += multiply_byte_pairs(weights & 0x0F0F0F0F, x);
+    high += multiply_byte_pairs(weights >> 4 & 0x0F0F0F0F, x);
+  }
+  INLINE I32 total() const { return sum + add_short_pairs(low, 1) + add_short_pairs(high, 16); }
+};
+
+}  // namespace lightshard::LEVEL

@@ -1,0 +1,49 @@
+// The vector types of the level being compiled. Arithmetic and comparisons are the compiler's own operators.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "formats.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace lightshard::LEVEL {
+
+#if defined(LEVEL_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(LEVEL_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(LEVEL_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kPanel = 2 * kLanes;
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = std::int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = std::uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = std::int16_t __attribute__((vector_size(kVectorBytes)));
+
+template <class T = F32>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero changes no float, not even -0, so it compiles to nothing.
+INLINE F32 splat(float value) { return value - F32{}; }
+INLINE U32 splat_word(const void* from) { return load<std::uint32_t>(from) - U32{}; }
+INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+
+}  // namespace lightshard::LEVEL

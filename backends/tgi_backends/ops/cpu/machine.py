@@ -1,0 +1,86 @@
+"""What this machine offers the kernels: instruction sets, cores, and peak rates."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.ops.cpu import _kernels
+from tgi_backends.ops.cpu.memory import map_zeros
+
+_LEVEL_VARIABLE = "LIGHTSHARD_CPU_LEVEL"
+_THREADS_VARIABLE = "LIGHTSHARD_THREADS"
+_MOST_THREADS = 1024
+_BYTES_BEYOND_CACHES = 1 << 30
+
+
+class MachineLimits(NamedTuple):
+    """Per second. A multiply-add counts as two operations; a dot product that the processor lacks is None."""
+
+    read_bytes: float
+    float32_flops: float
+    bfloat16_flops: float | None
+    int8_ops: float | None
+
+
+def available_levels() -> list[str]:
+    """The instruction sets that this processor runs, best first, from the one in LIGHTSHARD_CPU_LEVEL down."""
+    levels = _kernels.levels()
+    forced = os.environ.get(_LEVEL_VARIABLE, "").strip().lower().replace("-", "_")
+    if forced and forced not in levels:
+        raise LoadError(f"{_LEVEL_VARIABLE} is {forced!r}. On this processor, set it to one of: {', '.join(levels)}.")
+    return levels[levels.index(forced) :] if forced else levels
+
+
+def default_threads(local_ranks: int = 1) -> int:
+    """Threads for one rank: LIGHTSHARD_THREADS, or its share of the cores that affinity and CPU quota allow."""
+    if setting := os.environ.get(_THREADS_VARIABLE, "").strip():
+        if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
+            raise LoadError(f"{_THREADS_VARIABLE} is {setting!r}. Set it to a whole number from 1 to {_MOST_THREADS}.")
+        return int(setting)
+    return max(usable_cores() // local_ranks, 1)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Hardware threads of one core count once, since they share its vector units."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    return max(min([len(cores), *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))]), 1)
+
+
+def machine_limits(threads: int | None = None) -> MachineLimits:
+    """Measure the best rates that `threads` threads reach. Takes about a second."""
+    executor = _kernels.Executor(available_levels()[0], threads or default_threads())
+    data = map_zeros(_BYTES_BEYOND_CACHES, huge_pages=True).fill_(1)
+    return MachineLimits(
+        executor.measure_reading(data.data_ptr(), len(data)),
+        executor.measure_arithmetic("float32"),
+        executor.measure_arithmetic("bfloat16") or None,
+        executor.measure_arithmetic("int8") or None,
+    )
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """The quota, in cores, of this process's cgroup and of each one above it."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        for relative in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / relative
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            with suppress(ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join(_read(folder / file) for file in files).split())
+                if quota > 0:
+                    yield quota / period
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

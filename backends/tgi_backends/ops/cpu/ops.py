@@ -1,0 +1,211 @@
+"""The ops interface on the C++ kernels. Calls are recorded, so that a whole pass is one call into C++."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tgi_backends.ops.cpu import _kernels
+from tgi_backends.ops.cpu.machine import available_levels, default_threads
+from tgi_backends.ops.cpu.memory import map_zeros
+from tgi_backends.ops.cpu.packing import PackedMatrix, Packer
+from tgi_backends.ops.cpu.program import NO_ROWS, OpCode, Program, float_word
+from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Heads, KvCache, Ops, Step, WeightRows
+
+# In the order of the C++ `CacheFormat`.
+_CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
+
+
+class CpuOps(Ops[PackedMatrix, PackedMatrix]):
+    """Activations are float32, and a row's result is the same to the last bit whatever shares its step.
+
+    With a 16-bit `dtype`, products round their input to 8 bits for quantised weights, and to bfloat16 for such weights
+    at the `avx512_bf16` level. With float32 nothing is rounded. One thread at a time may call the ops.
+    """
+
+    captures_any_shape = True
+
+    def __init__(self, dtype: torch.dtype, threads: int | None = None, level: str | None = None) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.activation_dtype = torch.float32
+        self.level = level or available_levels()[0]
+        self.threads = threads or default_threads()
+        self.name = f"cpu ({self.level}, {self.threads} thread{'s' if self.threads > 1 else ''})"
+        executor = _kernels.Executor(self.level, self.threads)
+        self._execute = partial(_execute, executor)
+        self._packer = Packer(dtype, executor.lanes, self._execute)
+        self._exact = dtype == torch.float32
+        self._program = Program()
+        self._stretches: list[Callable[[], None]] | None = None  # while capturing
+
+    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> PackedMatrix:
+        return self._packer.stack(parts, bias)
+
+    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> PackedMatrix:
+        return self._packer.gated(gate, up, bias)
+
+    def pack_experts(
+        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+    ) -> PackedMatrix:
+        return self._packer.experts(gates, ups, downs)
+
+    def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
+        """Each head's slots lie together. Beside bfloat16 weights the cache is float16, which is three bits finer."""
+        dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self._exact else torch.float16
+        data = _map_by_head(dtype, 2 * heads.kv, slots, heads.size)
+        return KvCache(data, _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None)
+
+    def embed(self, token_ids: Tensor, matrix: PackedMatrix, first_id: int, out: Tensor) -> None:
+        program = self._program
+        rows = program.rows(out, width=matrix.inputs)
+        ids = program.address(token_ids, torch.int32, rows[1])
+        self._add(OpCode.EMBED, (ids, first_id, *self._panels(matrix), *rows))
+
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        program = self._program
+        target = _, count, width, _ = program.rows(out)
+        indices = program.address(rows, torch.int32, count)
+        self._add(OpCode.TAKE_ROWS, (*program.rows(x, width=width), indices, *target))
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+        program = self._program
+        target = _, count, width, _ = program.rows(out)
+        added = NO_ROWS if delta is None else program.rows(delta, count, width)
+        scale = program.address(weight, torch.float32, width)
+        self._add(OpCode.ADD_NORM, (*program.rows(residual, count, width), *added, scale, float_word(eps), *target))
+
+    def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+        source = self._program.rows(x, width=matrix.inputs)
+        target = self._program.rows(out, source[1], matrix.outputs)
+        self._add(OpCode.LINEAR, (*source, *target, self._exact, matrix.parts, *self._panels(matrix)))
+
+    def gated_linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+        self.linear(x, matrix, out)  # the packed matrix knows that it is gated
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, top_k: int, normalise: bool, out: Tensor
+    ) -> None:
+        program = self._program
+        source = _, count, width, _ = program.rows(x, width=experts.inputs)
+        rows = (*source, *program.rows(router_logits, count, experts.parts // 3), *program.rows(out, count, width))
+        self._add(OpCode.MIX_EXPERTS, (*rows, top_k, normalise, self._exact, *self._panels(experts)))
+
+    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+        program = self._program
+        source = _, count, width, _ = program.rows(x)
+        self._add(OpCode.ADD_GATED, (*source, *program.rows(gate_logits, count, 1), *program.rows(out, count, width)))
+
+    def rope_store(
+        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+    ) -> None:
+        program = self._program
+        source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
+        fields = (
+            *source,
+            *(NO_ROWS if rotation is None else program.rows(rotation, source[1], heads.size)),
+            program.address(slots, torch.int32, source[1]),
+            *self._cache_and_heads(cache, heads),
+            program.address(norm.query_weight if norm else None, torch.float32, heads.size),
+            program.address(norm.key_weight if norm else None, torch.float32, heads.size),
+            float_word(norm.eps) if norm else 0,
+        )
+        self._add(OpCode.ROPE_STORE, fields)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        step: Step,
+        cache: KvCache,
+        heads: Heads,
+        slopes: Tensor | None,
+        window: int | None,
+        out: Tensor,
+    ) -> None:
+        program = self._program
+        source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
+        sequences = step.cache_lengths.numel()
+        fields = (
+            *source,
+            *program.rows(out, source[1], heads.query * heads.size),
+            *self._cache_and_heads(cache, heads),
+            sequences,
+            program.address(step.row_starts, torch.int32, sequences + 1),
+            program.address(step.cache_lengths, torch.int32, sequences),
+            program.address(step.table_rows, torch.int32, sequences),
+            program.address(step.slot_table, torch.int32, 0),
+            *step.slot_table.shape,
+            program.address(slopes, torch.float32, heads.query),
+            window or 0,
+        )
+        self._add(OpCode.ATTEND, fields)
+
+    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+        program = self._program
+        source = _, count, _, _ = program.rows(logits)
+        fields = (
+            *source,
+            *(program.rows(choice.settings, count, 5) if choice.any_sampled else NO_ROWS),
+            program.address(choice.noise_keys if choice.any_sampled else None, torch.int32, 2 * count),
+            program.address(token_ids, torch.int32, count),
+            program.address(logprobs, torch.float32, count),
+        )
+        self._add(OpCode.CHOOSE, fields)
+
+    def collective(self, call: Callable[[], None]) -> None:
+        if self._stretches is None:
+            call()
+        else:
+            self._stretches += [self._end_stretch(), call]
+
+    def run(self, forward: Callable[[], None]) -> None:
+        self.capture(forward)()
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        if self._stretches is not None:
+            return forward  # its calls join the capture that is under way
+        stretches = self._stretches = []
+        try:
+            forward()
+        finally:
+            self._stretches = None
+            stretches.append(self._end_stretch())
+        return stretches[0] if len(stretches) == 1 else partial(_call_each, stretches)
+
+    def _add(self, code: OpCode, fields: Sequence[int]) -> None:
+        self._program.add(code, fields)
+        if self._stretches is None:
+            self._end_stretch()()
+
+    def _end_stretch(self) -> Callable[[], None]:
+        program, self._program = self._program, Program()
+        return partial(self._execute, program)
+
+    def _panels(self, matrix: PackedMatrix) -> tuple[int, ...]:
+        self._program.tensors += matrix.tensors
+        return matrix.fields
+
+    def _cache_and_heads(self, cache: KvCache, heads: Heads) -> tuple[int, ...]:
+        data, scales = cache.data, cache.scales
+        slots, kept_heads, size = data.shape
+        if (kept_heads, size) != (2 * heads.kv, heads.size) or (slots > 1 and data.stride() != (size, slots * size, 1)):
+            raise ValueError("The cache was not allocated by these kernels for these heads")
+        self._program.tensors += (data,) if scales is None else (data, scales)
+        addresses = (data.data_ptr(), 0 if scales is None else scales.data_ptr())
+        cache_format = _CACHE_DTYPES.index(data.dtype)
+        return (*addresses, cache_format, slots, heads.query, heads.kv, heads.size, heads.group, heads.offset)
+
+
+def _execute(executor: _kernels.Executor, program: Program) -> None:
+    executor.run(*program.words.buffer_info())
+
+
+def _call_each(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
+def _map_by_head(dtype: torch.dtype, *shape: int) -> Tensor:
+    """With huge pages, the first token would map two megabytes for every head of every layer."""
+    data = map_zeros(torch.Size(shape).numel() * dtype.itemsize, huge_pages=False)
+    return data.view(dtype).view(shape).transpose(0, 1)

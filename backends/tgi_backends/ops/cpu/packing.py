@@ -1,0 +1,128 @@
+"""Weights repacked into the panels of `csrc/formats.h`, a few rows at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_backends.ops.cpu import _kernels
+from tgi_backends.ops.cpu.memory import Arena
+from tgi_backends.ops.cpu.program import OpCode, Program
+from tgi_backends.ops.interface import WeightRows
+
+# Each format's weights and bytes per block in a checkpoint, in the order of the C++ `Format`.
+_BLOCKS = {
+    "F32": (1, 4),
+    "F16": (1, 2),
+    "BF16": (1, 2),
+    "Q8_0": (32, 34),
+    "Q4_0": (32, 18),
+    "Q4_1": (32, 20),
+    "Q5_0": (32, 22),
+    "Q5_1": (32, 24),
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+}
+_FLOAT_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_NO_PANELS = (0,) * 7
+
+
+class _Ending(IntEnum):
+    STORE = 0
+    GATED_PAIR = 1
+    GATED_BY_OUT = 2
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    outputs: int
+    inputs: int
+    parts: int
+    fields: tuple[int, ...]  # one C++ `Panels` for each part
+    tensors: tuple[Tensor, ...]  # what the fields point to
+
+
+def _join(matrices: Sequence[PackedMatrix], outputs: int) -> PackedMatrix:
+    fields = tuple(field for matrix in matrices for field in matrix.fields)
+    tensors = tuple(tensor for matrix in matrices for tensor in matrix.tensors)
+    return PackedMatrix(outputs, matrices[0].inputs, sum(matrix.parts for matrix in matrices), fields, tensors)
+
+
+class Packer:
+    def __init__(self, dtype: torch.dtype, lanes: int, execute: Callable[[Program], None]) -> None:
+        self._dtype = dtype
+        self._float_format = _FLOAT_FORMATS[dtype]
+        self._lanes = lanes
+        self._execute = execute
+        self._arena = Arena()
+
+    def stack(self, parts: Sequence[WeightRows], bias: Tensor | None) -> PackedMatrix:
+        """Neighbours of one format share their panels."""
+        matrices, first = [], 0
+        for _, same_format in groupby(parts, key=lambda part: part.block_format):
+            group = list(same_format)
+            stop = first + sum(part.rows for part in group)
+            matrices.append(self._pack(group, None if bias is None else bias[first:stop], _Ending.STORE, first))
+            first = stop
+        return _join(matrices, first)
+
+    def gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None) -> PackedMatrix:
+        if gate.block_format == up.block_format:
+            return self._pack([gate, up], bias, _Ending.GATED_PAIR)
+        gate_bias, up_bias = (None, None) if bias is None else bias.view(2, -1)
+        halves = [self._pack([gate], gate_bias, _Ending.STORE), self._pack([up], up_bias, _Ending.GATED_BY_OUT)]
+        return _join(halves, gate.rows)
+
+    def experts(
+        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+    ) -> PackedMatrix:
+        """Three parts for each expert; the second is empty when it is paired with the first."""
+        matrices = []
+        for gate, up, down in zip(gates, ups, downs, strict=True):
+            matrices.append(self.gated(gate, up, None))
+            if matrices[-1].parts == 1:
+                matrices.append(PackedMatrix(0, 0, 1, _NO_PANELS, ()))
+            matrices.append(self.stack([down], None))
+        return _join(matrices, downs[0].rows)
+
+    def _pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None, ending: _Ending, first_output: int = 0
+    ) -> PackedMatrix:
+        name, inputs = parts[0].block_format or self._float_format, parts[0].columns
+        if name not in _BLOCKS or inputs % _BLOCKS[name][0]:
+            raise ValueError(f"The C++ kernels cannot hold rows of {inputs} weights as {name}")
+        paired = ending == _Ending.GATED_PAIR
+        outputs = parts[0].rows if paired else sum(part.rows for part in parts)
+        per_panel = self._lanes if paired else 2 * self._lanes
+        panels, format_number = -(-outputs // per_panel), list(_BLOCKS).index(name)
+        data = self._arena.take(panels * 2 * self._lanes * _kernels.packed_row_bytes(format_number, inputs))
+        if bias is not None:
+            halves = 2 if paired else 1
+            padded = functional.pad(bias.float().view(halves, outputs), (0, panels * per_panel - outputs))
+            bias = padded.view(halves, panels, per_panel).transpose(0, 1).contiguous()
+        bias_address = 0 if bias is None else bias.data_ptr()
+        fields = (data.data_ptr(), format_number, outputs, inputs, ending, bias_address, first_output)
+        matrix = PackedMatrix(outputs, inputs, 1, fields, (data,) if bias is None else (data, bias))
+        first_row = 0
+        for index, part in enumerate(parts if inputs else ()):
+            self._fill(matrix, name, part, 0 if paired else first_row, index if paired else 0)
+            first_row += part.rows
+        return matrix
+
+    def _fill(self, matrix: PackedMatrix, name: str, part: WeightRows, first_row: int, vector: int) -> None:
+        weights, size = _BLOCKS[name]
+        row_bytes = matrix.inputs // weights * size
+        for start, piece in part.pieces(2 * self._lanes):
+            raw = (piece if part.block_format else piece.to(self._dtype)).contiguous().flatten().view(torch.uint8)
+            if len(raw) != len(piece) * row_bytes:
+                raise ValueError(f"Rows of {len(raw) // len(piece)} bytes are not {matrix.inputs} weights of {name}")
+            program = Program()
+            program.tensors += matrix.tensors
+            source = program.address(raw, torch.uint8, len(raw))
+            program.add(OpCode.PACK, (*matrix.fields, source, first_row + start, len(piece), row_bytes, vector))
+            self._execute(program)

@@ -1,0 +1,120 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, gaps_are_intact, integers, spaced
+from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Step
+from tgi_backends.ops.reference import read_cache, write_cache
+
+HEADS = [
+    Heads(query=3, kv=1, size=64, group=3),
+    Heads(query=2, kv=2, size=4, group=1),
+    Heads(query=4, kv=3, size=22, group=2, offset=1),
+    Heads(query=7, kv=1, size=80, group=8),
+    Heads(query=1, kv=1, size=256, group=1),
+]
+each_heads = pytest.mark.parametrize("heads", HEADS, ids=lambda heads: f"{heads.query}x{heads.kv}x{heads.size}")
+each_cache = pytest.mark.parametrize("kv_format", [None, *KV_DTYPES])
+
+
+def random_qkv(rows, heads):
+    return spaced(rows, (heads.query + 2 * heads.kv) * heads.size)
+
+
+def make_step(table, counts, lengths):
+    """Sequence i uses the table's row i from the end."""
+    unused = integers([])
+    table_rows = integers(range(len(table) - 1, len(table) - 1 - len(counts), -1))
+    starts = integers([0, *accumulate(counts)])
+    return Step(unused, unused, starts, integers(lengths), table_rows, table, unused, 0, max(counts))
+
+
+def fill_cache(ops, heads, lengths, kv_format=None):
+    """Scatter the sequences over a cache whose other slots hold NaNs."""
+    slots = len(lengths) * max(lengths)
+    cache, table = ops.allocate_cache(slots, heads, kv_format), integers(torch.randperm(slots)).view(len(lengths), -1)
+    cache.data.view(torch.uint8).fill_(0xFF)
+    for row, length in zip(table.flip(0), lengths, strict=True):
+        write_cache(cache, row[:length], torch.randn(length, 2 * heads.kv, heads.size))
+    return cache, table
+
+
+def attend(ops, qkv, step, cache, heads, slopes=None, window=None):
+    out = spaced(len(qkv), heads.query * heads.size)
+    ops.attend(qkv, step, cache, heads, slopes, window, out)
+    assert gaps_are_intact(out)
+    return out
+
+
+@each_heads
+@pytest.mark.parametrize(("rotated", "normed"), [(True, False), (True, True), (False, True), (False, False)])
+def test_rope_store(make_ops, heads, rotated, normed):
+    ops, qkv, slots = make_ops(torch.float32), random_qkv(5, heads), integers([7, 0, 3, 8, 4])
+    rotation = spaced(5, heads.size) if rotated else None
+    norm = HeadNorm(torch.randn(heads.size), torch.randn(heads.size), 0.1) if normed else None
+    expected_qkv, cache = qkv.clone(), ops.allocate_cache(9, heads)
+    expected_cache = KvCache(torch.zeros(cache.data.shape))
+    REFERENCE.rope_store(expected_qkv, rotation, slots, expected_cache, heads, norm)
+    ops.rope_store(qkv, rotation, slots, cache, heads, norm)
+    assert_close(qkv, expected_qkv)
+    assert_close(cache.data, expected_cache.data)
+    assert gaps_are_intact(qkv)
+
+
+@each_cache
+def test_entries_are_rounded_as_torch_rounds_them(make_ops, kv_format):
+    ops, heads, slots = make_ops(torch.bfloat16), Heads(query=1, kv=2, size=22, group=1), integers(range(200))
+    qkv = torch.randn(200, 5 * 22) * torch.logspace(-9, 4, 200)[:, None]
+    qkv[::2] = qkv[::2].bfloat16()  # many ties
+    cache = ops.allocate_cache(200, heads, kv_format)
+    expected = KvCache(cache.data.clone(), None if cache.scales is None else cache.scales.clone())
+    REFERENCE.rope_store(qkv, None, slots, expected, heads, None)
+    ops.rope_store(qkv, None, slots, cache, heads, None)
+    assert torch.equal(read_cache(cache, slots), read_cache(expected, slots))
+
+
+def test_a_float16_cache_saturates(make_ops):
+    ops, heads = make_ops(torch.bfloat16), Heads(query=1, kv=1, size=2, group=1)
+    cache = ops.allocate_cache(1, heads)
+    ops.rope_store(torch.tensor([[0, 0, 1e9, -1e9, 1, 7e4]]), None, integers([0]), cache, heads, None)
+    assert cache.data.flatten().tolist() == [65504, -65504, 1, 65504]
+
+
+@each_heads
+@pytest.mark.parametrize(("alibi", "window"), [(False, None), (True, None), (False, 1), (True, 70)])
+def test_attend(make_ops, heads, alibi, window):
+    ops, counts, lengths = make_ops(torch.float32), [1, 1, 1, 67, 9], [1, 64, 131, 67, 140]
+    cache, table = fill_cache(ops, heads, lengths)
+    slopes = torch.rand(heads.query) if alibi else None
+    arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads, slopes, window
+    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
+
+
+@each_cache
+@pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
+def test_attend_on_narrow_caches(make_ops, heads, kv_format):
+    ops, counts, lengths = make_ops(torch.float16), [1, 10], [90, 70]
+    cache, table = fill_cache(ops, heads, lengths, kv_format)
+    arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
+    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
+
+
+def test_attend_with_scores_far_apart(make_ops):
+    ops, heads = make_ops(torch.float32), HEADS[0]
+    cache, table = fill_cache(ops, heads, [300])
+    arguments = 60 * random_qkv(8, heads), make_step(table, [8], [300]), cache, heads
+    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments), 2e-4)
+
+
+@pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
+@pytest.mark.parametrize("window", [None, 70])
+def test_chunks_give_the_same_bits_as_the_whole(make_ops, heads, window):
+    ops, counts = make_ops(torch.float16), [1, 62, 1, 1, 2, 33, 1, 49]
+    cache, table = fill_cache(ops, heads, [150])
+    qkv = 8 * random_qkv(150, heads)
+    chunks = [
+        attend(ops, chunk, make_step(table, [len(chunk)], [length]), cache, heads, None, window)
+        for chunk, length in zip(qkv.split(counts), accumulate(counts), strict=True)
+    ]
+    assert torch.equal(torch.cat(chunks), attend(ops, qkv, make_step(table, [150], [150]), cache, heads, None, window))
