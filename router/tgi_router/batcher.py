@@ -1,0 +1,186 @@
+"""Hands sequences to the shard and their tokens back. The engine schedules; a batch is only what a call names."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+import grpc
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.errors import ApiError, GenerationFailed, Incomplete, IncompleteStream, InvalidInput
+from tgi_router.jobs import Job, Sequence
+from tgi_router.metrics import Metrics
+from tgi_router.shard import Stub
+
+# While nobody streams, tokens are fetched in bunches. A pause adds at most this share to a request's time.
+_PAUSE_SHARE = 0.02
+_LONGEST_PAUSE = 0.05
+_SHORTEST_PAUSE = 0.001
+
+
+class Batcher:
+    def __init__(self, stub: Stub, metrics: Metrics, max_batch_size: int | None) -> None:
+        self._stub = stub
+        self._metrics = metrics
+        self._max_batch_size = max_batch_size
+        self._ids = itertools.count()
+        self._waiting: dict[int, Sequence] = {}
+        self._running: dict[int, Sequence] = {}
+        self._batches: list[pb.CachedBatch] = []  # for the next shared Decode
+        self._admitting = self._decoding = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.reserved_tokens = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, job: Job) -> None:
+        for sequence in job.sequences:
+            sequence.request.id = next(self._ids)
+            self._waiting[sequence.request.id] = sequence
+        self._admit_soon()
+
+    def cancel(self, job: Job) -> None:
+        """The shard hears of it when the open call returns."""
+        for sequence in job.sequences:
+            self._waiting.pop(sequence.request.id, None)
+            self._running.pop(sequence.request.id, None)
+        self._admit_soon()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _admit_soon(self) -> None:
+        if self._waiting and not self._admitting:
+            self._admitting = True
+            self._spawn(self._admit())
+
+    async def _admit(self) -> None:
+        """One Prefill at a time keeps the order of arrival, and gathers a burst into few calls."""
+        try:
+            while requests := self._next_requests():
+                self._metrics.batch_next_size.observe(len(requests))
+                batch = pb.Batch(id=requests[0].id, requests=requests, size=len(requests))
+                named = pb.CachedBatch(id=batch.id, size=batch.size, request_ids=[request.id for request in requests])
+                if left := await self._call("prefill", self._stub.Prefill(pb.PrefillRequest(batch=batch)), [named]):
+                    self._spawn(self._decode(left))
+        finally:
+            self._admitting = False
+
+    def _next_requests(self) -> list[pb.Request]:
+        room = None if self._max_batch_size is None else self._max_batch_size - len(self._running)
+        admitted = {key: self._waiting.pop(key) for key in list(itertools.islice(self._waiting, room))}
+        self._running.update(admitted)
+        now = time.monotonic()
+        for sequence in admitted.values():
+            sequence.sent_at = now
+        return [sequence.request for sequence in admitted.values()]
+
+    async def _decode(self, new: pb.CachedBatch) -> None:
+        """A new batch makes its first call alone, since the shared one may be waiting on silent requests."""
+        if left := await self._step([new]):
+            self._batches.append(left)
+        if self._decoding:
+            return
+        self._decoding = True
+        try:
+            while self._batches:
+                if pause := self._pause():
+                    await asyncio.sleep(pause)
+                batches, self._batches = self._batches, []
+                left = await self._step(batches)
+                self.reserved_tokens = left.max_tokens if left else 0
+                if left:
+                    self._batches.append(left)
+        finally:
+            self._decoding = False
+
+    def _pause(self) -> float:
+        if not self._running or any(sequence.job.streams for sequence in self._running.values()):
+            return 0.0
+        youngest = next(reversed(self._running.values()))
+        pause = min((time.monotonic() - youngest.sent_at) * _PAUSE_SHARE, _LONGEST_PAUSE)
+        return pause if pause >= _SHORTEST_PAUSE else 0.0
+
+    async def _step(self, batches: list[pb.CachedBatch]) -> pb.CachedBatch | None:
+        if len(batches) > 1:
+            self._metrics.batch_concat.inc()
+        return await self._call("decode", self._stub.Decode(pb.DecodeRequest(batches=batches)), batches)
+
+    async def _call(self, method: str, call: Any, batches: list[pb.CachedBatch]) -> pb.CachedBatch | None:
+        """Deliver the answer to a call that names `batches`, and return what is left of them."""
+        started = time.monotonic()
+        try:
+            response = await call
+        except grpc.aio.AioRpcError as error:
+            self._metrics.count_call_failure(method)
+            await self._abandon(batches, error)
+            return None
+        now = time.monotonic()
+        ended = self._deliver(response.generations, now)
+        left = response.batch
+        if left.size + ended < sum([batch.size for batch in batches]):
+            for key in {key for batch in batches for key in batch.request_ids}.difference(left.request_ids):
+                if lost := self._running.get(key):
+                    self._fail([key], IncompleteStream() if lost.job.streams else Incomplete())
+        if response.generations or method == "prefill":
+            self._metrics.count_call(method, now - started, response)
+        return await self._drop_cancelled(method, left) if left.size else None
+
+    def _deliver(self, generations: Iterable[pb.Generation], now: float) -> int:
+        """Returns how many sequences ended."""
+        ended = 0
+        for generation in generations:
+            last, failed = generation.HasField("generated_text"), generation.HasField("error")
+            ended += last or failed
+            sequence = self._running.get(generation.request_id)
+            if sequence is None:
+                continue
+            if failed:
+                kind = InvalidInput if generation.error.invalid else GenerationFailed
+                self._fail([generation.request_id], kind(generation.error.message))
+                continue
+            sequence.generations.append(generation)
+            sequence.first_token_at = sequence.first_token_at or now
+            job = sequence.job
+            if last:
+                del self._running[generation.request_id]
+                sequence.end, sequence.ended_at = generation.generated_text, now
+                job.unfinished -= 1
+            if job.streams or not job.unfinished:
+                job.wake()
+        if ended:
+            self._admit_soon()
+        return ended
+
+    async def _drop_cancelled(self, method: str, batch: pb.CachedBatch) -> pb.CachedBatch | None:
+        wanted = [key for key in batch.request_ids if key in self._running]
+        if len(wanted) == batch.size:
+            return batch
+        try:
+            with self._metrics.batch_filter_duration.labels(method).time():
+                if wanted:
+                    request = pb.FilterBatchRequest(batch_id=batch.id, request_ids=wanted)
+                    return (await self._stub.FilterBatch(request)).batch
+                await self._stub.ClearCache(pb.ClearCacheRequest(id=batch.id))
+        except grpc.aio.AioRpcError as error:
+            await self._abandon([batch], error)
+        return None
+
+    async def _abandon(self, batches: list[pb.CachedBatch], error: grpc.aio.AioRpcError) -> None:
+        for batch in batches:
+            self._fail(batch.request_ids, GenerationFailed(error.details() or error.code().name))
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await self._stub.ClearCache(pb.ClearCacheRequest(id=batch.id))
+
+    def _fail(self, keys: Iterable[int], error: ApiError) -> None:
+        for key in keys:
+            if sequence := self._running.get(key):
+                sequence.job.fail(error)
+                self.cancel(sequence.job)

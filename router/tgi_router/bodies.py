@@ -1,0 +1,76 @@
+"""A request's bytes become a typed body, with the statuses of TGI's framework when they cannot."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.types import Receive
+
+from tgi_router.errors import BodyError
+
+Count = Annotated[int, Field(ge=0, lt=2**32)]
+# Without `fail_fast`, a million wrong items would each get an error of their own.
+TokenIds = Annotated[list[Count], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+
+_BOM = b"\xef\xbb\xbf"
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and no value is converted to another type."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes | None:
+    """None if the client left."""
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not (media_type == "application/json" or (media_type.startswith("application/") and media_type[-5:] == "+json")):
+        raise BodyError(415, "Expected request with `Content-Type: application/json`")
+    too_large = BodyError(413, f"Failed to buffer the request body: length limit exceeded ({limit} bytes)")
+    if int(headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return None
+        body += message["body"]
+        if len(body) > limit:
+            raise too_large
+        if not message.get("more_body"):
+            return bytes(body)
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        return from_json(body.removeprefix(_BOM), allow_inf_nan=False)
+    except ValueError as error:
+        raise BodyError(400, f"Failed to parse the request body as JSON: {error}") from None
+
+
+def read_as(kind: type[B], value: Any) -> B:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as failure:
+        # Of a union's alternatives, the one that got furthest is the one that the sender meant.
+        errors = failure.errors(include_url=False, include_input=False)
+        error = max(errors, key=lambda error: len(error["loc"]))
+        place = _locate(value, error["loc"], error["type"] == "missing") or "body"
+        reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
+        raise BodyError(422, f"Failed to deserialize the JSON body into the target type: {place}: {reason}") from None
+
+
+def _locate(value: Any, steps: tuple[int | str, ...], missing: bool) -> str:
+    """The path as the sender wrote it, without pydantic's names for the members of unions."""
+    path = ""
+    for position, step in enumerate(steps, start=1):
+        if isinstance(step, int) and isinstance(value, list):
+            path, value = f"{path}[{step}]", value[step]
+        elif isinstance(value, dict) and (step in value or (missing and position == len(steps))):
+            path, value = f"{path}.{step}", value.get(step)
+    return path.lstrip(".")[:200]

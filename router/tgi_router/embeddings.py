@@ -1,0 +1,122 @@
+"""`/embed`, as in Text Embeddings Inference, and `/v1/embeddings`."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import grpc
+import numpy as np
+import orjson
+from pydantic import Field
+from starlette.responses import Response
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.bodies import Body, Count, TokenIds, read_as
+from tgi_router.errors import GenerationFailed, InvalidInput
+from tgi_router.exchange import Exchange
+from tgi_router.prompts import encode_beginning, encode_prompt, too_long
+from tgi_router.service import Service
+from tgi_router.settings import MAX_EMBEDDING_INPUTS
+from tgi_router.validation import require
+
+Inputs = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+
+# A call cannot be withdrawn, so this bounds the work that a departed client leaves, and lets others take turns.
+_INPUTS_PER_CALL = 64
+
+
+class EmbedRequest(Body):
+    inputs: Inputs
+    normalize: bool | None = True
+    truncate: bool | None = False
+    truncation_direction: Literal["Left", "Right", "left", "right"] | None = "Right"
+    dimensions: Count | None = None
+    prompt_name: str | None = Field(default=None, description="Refused: put the prompt in `inputs`")
+
+
+class EmbeddingsRequest(Body):
+    input: Inputs
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = "float"
+    dimensions: Count | None = None
+
+
+async def embed(exchange: Exchange, value: Any) -> Response:
+    """One vector for each input."""
+    body = read_as(EmbedRequest, value)
+    vectors, tokens = await _embed(exchange, body)
+    return _response(exchange, list(vectors), tokens)
+
+
+async def openai_embeddings(exchange: Exchange, value: Any) -> Response:
+    """One unit vector for each input."""
+    body = read_as(EmbeddingsRequest, value)
+    vectors, tokens = await _embed(
+        exchange, EmbedRequest.model_construct(inputs=body.input, dimensions=body.dimensions)
+    )
+    packed = body.encoding_format == "base64"
+    data = [
+        {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(row.tobytes()).decode() if packed else row,
+        }
+        for index, row in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    model = exchange.service.settings.model_id
+    return _response(exchange, {"object": "list", "data": data, "model": model, "usage": usage}, tokens)
+
+
+def _response(exchange: Exchange, content: Any, tokens: int) -> Response:
+    headers = {"x-compute-type": exchange.service.compute_type, "x-prompt-tokens": str(tokens)}
+    return Response(orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY), 200, headers, "application/json")
+
+
+async def _embed(exchange: Exchange, body: EmbedRequest) -> tuple[np.ndarray, int]:
+    """Returns the vectors and the number of tokens read."""
+    service = exchange.service
+    exchange.reserve(1)
+    require(service.model.embeds, f"{service.settings.model_id} generates text, and is not an embedding model")
+    require(body.prompt_name is None, "`prompt_name` is not supported: put the prompt in `inputs`")
+    require(body.dimensions != 0, "`dimensions` must be strictly positive")
+    inputs = await exchange.prepare(lambda: _encode_inputs(service, body))
+    rows = []
+    for start in range(0, len(inputs), _INPUTS_PER_CALL):
+        try:
+            response = await service.stub.Embed(pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL]))
+        except grpc.aio.AioRpcError as error:
+            kind = InvalidInput if error.code() == grpc.StatusCode.INVALID_ARGUMENT else GenerationFailed
+            raise kind(error.details() or error.code().name) from None
+        rows += [np.array(embedding.values, "<f4") for embedding in response.embeddings]
+        width = len(rows[0])
+        require((body.dimensions or 0) <= width, f"`dimensions` must be <= {width}. Given: {body.dimensions}")
+    vectors = np.stack([row[: body.dimensions] for row in rows])
+    if body.normalize is not False:
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors, sum(len(tokens.ids) for tokens in inputs)
+
+
+def _encode_inputs(service: Service, body: EmbedRequest) -> list[pb.TokenIds]:
+    require(body.inputs, "`inputs` cannot be empty")
+    inputs: list[Any] = (
+        [body.inputs] if isinstance(body.inputs, str) or isinstance(body.inputs[0], int) else body.inputs
+    )
+    require(
+        len(inputs) <= MAX_EMBEDDING_INPUTS, f"a request has up to {MAX_EMBEDDING_INPUTS} inputs. Given: {len(inputs)}"
+    )
+    return [pb.TokenIds(ids=_encode(service, body, one)) for one in inputs]
+
+
+def _encode(service: Service, body: EmbedRequest, one: str | list[int]) -> list[int]:
+    limit = service.model.max_input_tokens
+    if not body.truncate or not one:
+        ids = encode_prompt(service, one)
+    elif body.truncation_direction in ("Left", "left"):
+        ids = encode_prompt(service, one, limit)
+    elif isinstance(one, str):
+        ids = encode_beginning(service.tokenizer, one, limit)
+    else:
+        ids = encode_prompt(service, one[:limit])
+    if len(ids) > limit:
+        raise too_long(limit, len(ids))
+    return ids

@@ -1,0 +1,86 @@
+"""Every way in which a request can fail, with its status and its body in both dialects."""
+
+from typing import Any
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 424: "server_error", 500: "server_error"}
+
+
+class ApiError(Exception):
+    status = 422
+    error_type = "validation"
+    prefix = ""
+    metric = "validation"  # the `err` label of tgi_request_failure
+
+    def __init__(self, detail: str = "", *, code: str | None = None) -> None:
+        super().__init__(self.prefix + detail)
+        self.code = code
+
+    def native_body(self) -> dict[str, Any]:
+        return {"error": str(self), "error_type": self.error_type}
+
+    def openai_body(self) -> dict[str, Any]:
+        """OpenAI's shape, with the two fields that TGI's clients read beside it."""
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
+        error = {"message": str(self), "type": kind, "param": None, "code": self.code, "http_status_code": self.status}
+        return {"error": error, "error_type": self.error_type}
+
+
+class BodyError(ApiError):
+    """The request was not read. TGI answers these in plain text."""
+
+    def __init__(self, status: int, detail: str, *, code: str | None = None) -> None:
+        super().__init__(detail, code=code)
+        self.status = status
+
+
+class InvalidInput(ApiError):
+    prefix = "Input validation error: "
+
+
+class Overloaded(ApiError):
+    status = 429
+    error_type = metric = "overloaded"
+    prefix = "Model is overloaded"
+
+
+class GenerationFailed(ApiError):
+    status = 424
+    error_type = metric = "generation"
+    prefix = "Request failed during generation: "
+
+
+class Incomplete(ApiError):
+    status = 500
+    error_type = "incomplete_generation"
+    metric = "incomplete"
+    prefix = "Incomplete generation"
+
+
+class IncompleteStream(Incomplete):
+    error_type = "incomplete_generation_stream"
+    prefix = "Incomplete generation stream"
+
+
+class TemplateFailed(ApiError):
+    error_type = "template_error"
+    metric = "template"
+    prefix = "Template error: "
+
+
+class ToolError(ApiError):
+    error_type = "tool_error"
+    prefix = "Tool error: "
+
+
+class SuffixGiven(ApiError):
+    error_type = "suffix not supported"
+    prefix = "Suffix is not supported and can be achieved by preprocessing the prompt."
+
+
+class TooManyPrompts(ApiError):
+    error_type = "batch size exceeded"
+    prefix = "Number of prompts exceeds the maximum allowed batch size of "
+
+
+class NoInstances(ApiError):
+    error_type = prefix = "Input validation error"

@@ -1,0 +1,62 @@
+"""The sequences that one HTTP request generates, between the batcher that fills them and the route that reads them."""
+
+import asyncio
+import time
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.errors import ApiError
+
+
+class Sequence:
+    __slots__ = ("end", "ended_at", "first_token_at", "generations", "job", "request", "sent_at")
+
+    def __init__(self, job: "Job", request: pb.Request) -> None:
+        self.job = job
+        self.request = request
+        self.generations: list[pb.Generation] = []  # a stream takes them out as it goes
+        self.end: pb.GeneratedText | None = None
+        self.sent_at = self.first_token_at = self.ended_at = 0.0
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.request.input_ids)
+
+    @property
+    def result(self) -> pb.GeneratedText:
+        assert self.end is not None
+        return self.end
+
+    def take(self) -> list[pb.Generation]:
+        taken, self.generations = self.generations, []
+        return taken
+
+    def mean_logprob(self) -> float:
+        return sum(sum(generation.tokens.logprobs) for generation in self.generations) / self.result.generated_tokens
+
+
+class Job:
+    def __init__(self, requests: list[pb.Request], streams: bool) -> None:
+        self.streams = streams  # if not, its reader sleeps until the end
+        self.sequences = [Sequence(self, request) for request in requests]
+        self.unfinished = len(requests)
+        self.error: ApiError | None = None
+        self.queued_at = time.monotonic()
+        self._changed = asyncio.Event()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        self.wake()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    async def finished(self) -> list[Sequence]:
+        while self.unfinished and not self.error:
+            await self.changed()
+        if self.error:
+            raise self.error
+        return self.sequences

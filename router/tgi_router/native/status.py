@@ -1,0 +1,104 @@
+"""The routes that describe the server. None needs the key."""
+
+from typing import Literal
+
+import grpc
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import PlainTextResponse, Response
+from typing_extensions import TypedDict
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.exchange import json_response
+from tgi_router.native.schemas import ErrorResponse
+from tgi_router.service import Service
+
+_SHARD_SECONDS = 5
+
+
+class Info(TypedDict):
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str | None
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_input_tokens: int
+    max_total_tokens: int
+    validation_workers: int
+    max_client_batch_size: int
+    router: str
+    version: str
+    sha: str | None
+    docker_label: str | None
+
+
+class ModelInfo(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelInfo]
+
+
+def status_routes(service: Service) -> APIRouter:
+    routes, settings = APIRouter(), service.settings
+    model = ModelInfo(id=settings.model_id, object="model", created=0, owned_by=settings.model_id)
+
+    async def health() -> Response:
+        """200 while the model can serve."""
+        try:
+            await service.stub.Health(pb.HealthRequest(), timeout=_SHARD_SECONDS)
+        except grpc.aio.AioRpcError:
+            return json_response(ErrorResponse(error="unhealthy", error_type="healthcheck"), 503)
+        return Response()
+
+    for path in ("/health", "/ping", "/"):
+        routes.get(path, response_class=Response, responses={503: {"model": ErrorResponse}})(health)
+        routes.head(path, include_in_schema=False)(health)
+
+    @routes.get("/info")
+    async def info() -> Info:
+        """The model and the limits in force."""
+        return Info(
+            model_id=settings.model_id,
+            model_sha=settings.model_sha,
+            model_pipeline_tag="feature-extraction" if service.model.embeds else "text-generation",
+            max_concurrent_requests=settings.max_concurrent_requests,
+            max_best_of=settings.max_best_of,
+            max_stop_sequences=settings.max_stop_sequences,
+            max_input_tokens=service.model.max_input_tokens,
+            max_total_tokens=service.model.max_total_tokens,
+            validation_workers=settings.validation_workers,
+            max_client_batch_size=settings.max_client_batch_size,
+            router="text-generation-router",
+            version=service.version,
+            sha=None,
+            docker_label=settings.docker_label,
+        )
+
+    @routes.get("/v1/models")
+    async def models() -> ModelList:
+        """The one model that is served."""
+        return ModelList(object="list", data=[model])
+
+    @routes.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> ModelInfo:
+        """The model that is served, which answers to any name."""
+        return model
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        try:
+            stats = await service.stub.Stats(pb.StatsRequest(), timeout=_SHARD_SECONDS)
+        except grpc.aio.AioRpcError:
+            stats = None
+        text = service.metrics.render(stats, service.batcher.waiting, service.batcher.reserved_tokens)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    return routes

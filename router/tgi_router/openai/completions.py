@@ -1,0 +1,182 @@
+"""`/v1/completions`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.responses import Response
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.bodies import read_as
+from tgi_router.errors import SuffixGiven, TooManyPrompts
+from tgi_router.events import EventStream
+from tgi_router.exchange import Exchange
+from tgi_router.jobs import Sequence
+from tgi_router.openai.answers import Completion, CompletionChoice, CompletionLogprobs, Usage
+from tgi_router.openai.choices import (
+    ChoiceReader,
+    ChunkWriter,
+    Piece,
+    Scored,
+    new_envelope,
+    new_usage,
+)
+from tgi_router.openai.requests import CompletionRequest
+from tgi_router.prompts import encode_prompt
+from tgi_router.service import Service
+from tgi_router.settings import MAX_CHOICES
+from tgi_router.validation import build_requests, build_template, require
+
+
+async def completions(exchange: Exchange, value: Any) -> Response:
+    """Continue one or more prompts."""
+    body, service = read_as(CompletionRequest, value), exchange.service
+    exchange.reserve(1)
+    prompts = _read_prompts(service, body)
+    choices = body.count_choices()
+    copies = max(choices, body.best_of or 1)
+    require(copies <= MAX_CHOICES, f"`best_of` must be > 0 and <= {MAX_CHOICES}. Given: {copies}")
+    require(copies == choices or not body.stream, "`best_of` > `n` is not supported when streaming tokens")
+    exchange.reserve(len(prompts) * copies)
+    requests, texts = await exchange.prepare(lambda: _read_requests(service, body, prompts, copies))
+    job = exchange.start(requests, bool(body.stream))
+    groups = [job.sequences[start : start + copies] for start in range(0, len(requests), copies)]
+    envelope = new_envelope(service, "cmpl", "text_completion", service.settings.model_id)
+    characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
+
+    def usage() -> Usage:
+        return new_usage(
+            sum(group[0].prompt_length for group in groups), sum(_generated(body, one) for one in job.sequences)
+        )
+
+    if not body.stream:
+        await job.finished()
+    if copies > choices:
+        groups = [sorted(group, key=Sequence.mean_logprob, reverse=True) for group in groups]
+    chosen = [(sequence, text) for group, text in zip(groups, texts, strict=True) for sequence in group[:choices]]
+    writers = [_Choice(service, index, sequence, text, body) for index, (sequence, text) in enumerate(chosen)]
+    if body.stream:
+        chunks = ChunkWriter(envelope, job, usage if body.includes_usage else None)
+
+        def write() -> bytes:
+            return chunks.join([chunk for writer in writers for chunk in writer.stream(chunks)])
+
+        return EventStream(exchange, job, characters, write)
+    used = usage()
+    answer: Completion = {**envelope, "choices": [writer.whole() for writer in writers], "usage": used}
+    return exchange.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
+
+
+def _read_prompts(service: Service, body: CompletionRequest) -> list[str | list[int]]:
+    if body.suffix:
+        raise SuffixGiven
+    require(body.prompt, "`inputs` cannot be empty")
+    prompts: list[Any] = (
+        [body.prompt] if isinstance(body.prompt, str) or isinstance(body.prompt[0], int) else body.prompt
+    )
+    if len(prompts) > service.settings.max_client_batch_size:
+        raise TooManyPrompts(str(service.settings.max_client_batch_size))
+    return prompts
+
+
+def _read_requests(
+    service: Service, body: CompletionRequest, prompts: list[str | list[int]], copies: int
+) -> tuple[list[pb.Request], list[str]]:
+    """Also returns each prompt's text, where the answer needs it."""
+    max_tokens = 1 if _only_echoes(body) else body.max_tokens  # the shard always generates
+    options = body.read_options(max_tokens, int(body.logprobs or 0), prompt_logprobs=bool(body.echo) and _scores(body))
+    template = build_template(service, options)
+    requests = []
+    for prompt in prompts:
+        requests += build_requests(service, template, options, encode_prompt(service, prompt), copies)
+    if not (body.echo or _scores(body)):
+        return requests, [""] * len(prompts)
+    return requests, [prompt if isinstance(prompt, str) else service.tokenizer.decode(prompt) for prompt in prompts]
+
+
+def _only_echoes(body: CompletionRequest) -> bool:
+    return bool(body.echo) and body.max_tokens == 0
+
+
+def _scores(body: CompletionRequest) -> bool:
+    return body.logprobs is not None and body.logprobs is not False
+
+
+def _generated(body: CompletionRequest, sequence: Sequence) -> int:
+    return 0 if _only_echoes(body) else sequence.result.generated_tokens
+
+
+class _Choice:
+    def __init__(self, service: Service, index: int, sequence: Sequence, prompt: str, body: CompletionRequest) -> None:
+        self._index = index
+        self._sequence = sequence
+        self._prompt = prompt
+        self._body = body
+        self._scores = _scores(body)
+        self._reader = ChoiceReader(service.tokenizer, sequence, body.stops, self._scores)
+        self._echo_due = bool(body.echo)
+        self._offset = len(prompt)
+
+    def whole(self) -> CompletionChoice:
+        return self._write(self._reader.whole(), self._sequence.generations[0])
+
+    def stream(self, chunks: ChunkWriter) -> Iterator[bytes]:
+        sequence = self._sequence
+        if not sequence.generations:
+            return
+        first = sequence.generations[0]
+        for piece in self._reader.pieces():
+            usage = None
+            if piece.finish_reason and not self._body.includes_usage:  # where TGI's clients look for it
+                usage = new_usage(sequence.prompt_length, _generated(self._body, sequence))
+            yield chunks.chunk(self._write(piece, first), usage)
+
+    def _write(self, piece: Piece, first: pb.Generation) -> CompletionChoice:
+        text, scored, reason = piece
+        echoed: list[Scored] = []
+        if self._echo_due:
+            self._echo_due = False
+            if _only_echoes(self._body):
+                text, scored, reason = "", [], "length"
+            text = self._prompt + text
+            echoed = self._reader.score(first.prefill_tokens, first.prefill_top_tokens)
+        logprobs = self._write_logprobs(echoed, scored) if self._scores else None
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _write_logprobs(self, echoed: list[Scored], generated: list[Scored]) -> CompletionLogprobs:
+        offsets = _find_offsets(self._prompt, [one.chosen.data.decode(errors="replace") for one in echoed])
+        for one in generated:
+            offsets.append(self._offset)
+            self._offset += one.characters
+        scored = echoed + generated
+        logprobs: CompletionLogprobs = {
+            "tokens": [one.chosen.name for one in scored],
+            "token_logprobs": [one.chosen.logprob for one in scored],
+            "top_logprobs": [_write_top(one) for one in scored],
+            "text_offset": offsets,
+        }
+        if echoed:  # nothing predicts the first token
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
+
+
+def _write_top(scored: Scored) -> dict[str, float]:
+    """The best tokens and the chosen one. Of tokens that share a text, the likeliest stands."""
+    top: dict[str, float] = {}
+    for candidate in (*scored.top, scored.chosen):
+        top.setdefault(candidate.name, candidate.logprob)
+    return top
+
+
+def _find_offsets(prompt: str, texts: list[str]) -> list[int]:
+    """A token may be absent from the prompt, have a space that the tokenizer added, or be part of a character."""
+    offsets, position, skipped = [], 0, 0
+    for whole in texts:
+        text = whole.strip("\ufffd")
+        offsets.append(position)
+        for spelling in (text, text.lstrip(" ")):
+            start = prompt.find(spelling, position, position + len(spelling) + skipped)
+            if start >= 0 and spelling:
+                position, skipped = start + len(spelling), 0
+                break
+        skipped += "\ufffd" in whole
+    return offsets

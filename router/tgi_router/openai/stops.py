@@ -1,0 +1,41 @@
+"""Finding markers in text that arrives in pieces."""
+
+from collections.abc import Collection
+
+
+def find_first(text: str, markers: Collection[str]) -> tuple[int, str] | None:
+    """Where the marker that is completed first begins, as if the text had come a character at a time."""
+    found = [(start + len(marker), start, marker) for marker in markers if (start := text.find(marker)) >= 0]
+    return min(found)[1:] if found else None
+
+
+def safe_length(text: str, markers: Collection[str]) -> int:
+    """How much of the text no continuation could make part of a marker."""
+    safe = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(len(text) - len(marker) + 1, 0), safe)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, safe)
+        if start >= 0:
+            safe = start
+    return safe
+
+
+class StopFilter:
+    """Passes on the text before the first stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: Collection[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str, last: bool) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + text
+        if found := find_first(text, self._stops):
+            self.stopped = True
+            return text[: found[0]]
+        safe = len(text) if last else safe_length(text, self._stops)
+        self._held = text[safe:]
+        return text[:safe]

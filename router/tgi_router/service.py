@@ -1,0 +1,53 @@
+"""What the routes share."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import PackageNotFoundError, version
+from typing import TypeVar
+
+from tgi_backends.text.chat import Chat
+from tgi_backends.text.tokenizer import Tokenizer
+from tgi_router.batcher import Batcher
+from tgi_router.metrics import Metrics
+from tgi_router.settings import Settings
+from tgi_router.shard import Model, Stub
+from tgi_router.tracing import Tracing
+
+T = TypeVar("T")
+
+# Up to here, tokenising costs about as much as a trip to another thread, and must not queue behind a huge prompt.
+_INLINE_BYTES = 2048
+
+
+class Service:
+    def __init__(
+        self, settings: Settings, model: Model, stub: Stub, tokenizer: Tokenizer, chat: Chat, tracing: Tracing | None
+    ) -> None:
+        self.settings = settings
+        self.model = model
+        self.stub = stub
+        self.tokenizer = tokenizer
+        self.chat = chat
+        self.tracing = tracing
+        self.metrics = Metrics(model)
+        self.batcher = Batcher(stub, self.metrics, settings.max_batch_size)
+        self.free_places = settings.max_concurrent_requests
+        self.version = _version()
+        self.fingerprint = f"{self.version}-{settings.docker_label or 'native'}"
+        compute_type = settings.compute_type or ("cpu" if model.device_type == "cpu" else "gpu+optimized")
+        self.compute_type = compute_type.encode("unicode_escape").decode()  # it goes into a header
+        self._workers = ThreadPoolExecutor(settings.validation_workers, "validation")
+
+    async def prepare(self, size: int, work: Callable[[], T]) -> T:
+        """Run work that grows with a body of `size` bytes without holding up anyone's tokens."""
+        if size <= _INLINE_BYTES:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+
+def _version() -> str:
+    try:
+        return version("lightshard")
+    except PackageNotFoundError:  # run from a source tree
+        return "0+unknown"

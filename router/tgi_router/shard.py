@@ -1,0 +1,47 @@
+"""The connection to rank 0, and what it says of the model."""
+
+import asyncio
+from dataclasses import dataclass
+
+import grpc
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_proto.v3.generate_pb2_grpc import TextGenerationServiceStub as Stub
+from tgi_router.settings import Settings, StartError
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    # The socket appears when the model has loaded, and the default back-off would add seconds to the start.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    embeds: bool  # and so does not generate
+    vocab_size: int
+    device_type: str
+    max_input_tokens: int
+    max_total_tokens: int
+
+
+def open_channel(settings: Settings) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(f"unix:{settings.master_shard_uds_path}", options=_OPTIONS)
+
+
+async def warm_up(stub: Stub, settings: Settings) -> Model:
+    """Waits for the shard as long as it takes to load."""
+    limits = pb.WarmupRequest(max_input_tokens=settings.max_input_tokens, max_total_tokens=settings.max_total_tokens)
+    try:
+        await stub.ClearCache(pb.ClearCacheRequest(), wait_for_ready=True)
+        info, fitted = await asyncio.gather(stub.Info(pb.InfoRequest()), stub.Warmup(limits))
+    except grpc.aio.AioRpcError as error:
+        raise StartError(f"Warm-up failed: {error.details()}") from None
+    if not info.vocab_size:
+        raise StartError(f"{settings.master_shard_uds_path} is not a Lightshard shard: use TGI's router with TGI's.")
+    return Model(
+        info.task == "embed", info.vocab_size, info.device_type, fitted.max_input_tokens, fitted.max_total_tokens
+    )
