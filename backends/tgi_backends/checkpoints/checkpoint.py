@@ -11,7 +11,7 @@ import numpy as np
 from tgi_backends.checkpoints.config import DtypeName, ModelConfig
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.families.registry import FAMILIES, configure
-from tgi_backends.checkpoints.files import is_present, read_json, read_optional_json
+from tgi_backends.checkpoints.files import as_path, is_present, read_json, read_optional_json
 from tgi_backends.checkpoints.gguf_model import gguf_config, gguf_weights
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.layout import find_gguf
@@ -67,7 +67,7 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False) -> Checkpoint:
     A tied model may store a head all the same, which is used if it differs from the embedding.
     With `quick` only their first and last rows are compared, which is enough for an estimate of memory.
     """
-    path = Path(kvargs.weight_dir).expanduser()
+    path = as_path(kvargs.weight_dir)
     if gguf_path := find_gguf(path):
         if kvargs.weight_dict:
             raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {gguf_path} is a GGUF file.")

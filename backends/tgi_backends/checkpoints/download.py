@@ -123,7 +123,8 @@ class _Download:
         resuming = f", resuming after {readable_size(before)}" if before else ""
         self._report(f"Downloading {readable_size(total)} of {self._wanted.repository} to {self._cache}{resuming}")
 
-        waiting, failures = iter(names), []
+        waiting = iter(names)
+        failures: list[Exception] = []
 
         def work() -> None:
             try:

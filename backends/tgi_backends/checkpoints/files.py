@@ -1,6 +1,7 @@
 """Reading a model folder's small files, however they were saved."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -10,6 +11,11 @@ from tgi_backends.checkpoints.errors import LoadError
 
 FETCH_AGAIN = "Download or copy it again."
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def as_path(text: str | Path) -> Path:
+    """An absolute path, with `~` expanded where it can be. Links stay, since a cache's names are links."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import is_present, stays_inside
-from tgi_backends.checkpoints.layout import choose_gguf, find_gguf, is_gguf, list_folder, weight_entries
+from tgi_backends.checkpoints.files import as_path, is_present, stays_inside
+from tgi_backends.checkpoints.layout import choose_gguf, find_gguf, list_folder, weight_entries
 from tgi_backends.checkpoints.repository import Wanted, complete_model
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -35,7 +35,7 @@ def locate_model(
     model_id = str(model_id).strip()
     if not model_id:
         raise LoadError("--model-id is empty. Set it to a model's folder, a GGUF file or a Hub repository.")
-    override = Path(weights_override).expanduser().absolute() if weights_override and weights else None
+    override = as_path(weights_override) if weights_override and weights else None
     if override and not weight_entries(list_folder(override) if override.is_dir() else []):
         raise LoadError(f"--weights-cache-override {override} has no .safetensors or .bin files. Check the folder.")
     name, _, quantisation = model_id.rpartition(":") if ":" in model_id else (model_id, "", "")
@@ -65,13 +65,15 @@ def locate_model(
 
 
 def _local_model(model_id: str, name: str, quantisation: str) -> Path | None:
-    whole, folder = (Path(os.path.expanduser(text)).absolute() for text in (model_id, name))  # noqa: PTH111
-    if name and not is_present(whole) and is_present(folder) and folder.is_dir():
+    whole, folder = as_path(model_id), as_path(name)
+    # Where the working directory cannot be read, a repository's name is simply not a local path.
+    exists = os.path.lexists(whole)
+    if name and not exists and os.path.isdir(folder):  # noqa: PTH112
         files = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
         if not (parts := choose_gguf(files, quantisation, name)):
             raise LoadError(f"{name} has no GGUF files. Take :{quantisation} off --model-id.")
         return folder / parts[0]
-    if is_present(whole) or not _REPOSITORY.fullmatch(name) or (is_gguf(name) and not name.endswith("GGUF")):
+    if exists or not _REPOSITORY.fullmatch(name) or (name.endswith(".gguf") and not quantisation):
         return find_gguf(whole) or whole
     return None
 
@@ -84,7 +86,7 @@ def _cache_folders(cache_dir: str | Path | None) -> list[Path]:
     """Where models may be; downloads go to the first. TGI's images have kept them in /data and in /data/hub."""
     usual_home = Path(_variable("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
     named = [folder for folder in (cache_dir, _variable("HF_HUB_CACHE"), _variable("HUGGINGFACE_HUB_CACHE")) if folder]
-    roots = [Path(os.path.expanduser(folder)).absolute() for folder in (*named, _variable("HF_HOME") or usual_home)]  # noqa: PTH111
+    roots = [as_path(folder) for folder in (*named, _variable("HF_HOME") or usual_home)]
     folders = [roots[0] if named else roots[0] / "hub"]
     for root in roots:
         folders += [root, root.parent if root.name == "hub" else root / "hub"]

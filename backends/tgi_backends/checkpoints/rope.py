@@ -43,8 +43,8 @@ def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[RopeCo
     if kind == "llama3":
         low = given.number("low_freq_factor", rope.low_freq_factor)
         high = given.number("high_freq_factor", rope.high_freq_factor)
-        if high < low:
-            given.refuse("high_freq_factor", "it must not be below low_freq_factor")
+        if high <= low:
+            given.refuse("high_freq_factor", "it must be above low_freq_factor")
         factor = given.number("factor")
         return replace(rope, scaling="llama3", factor=factor, low_freq_factor=low, high_freq_factor=high), positions
 

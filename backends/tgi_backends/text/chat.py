@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import is_present, read_json, read_text
+from tgi_backends.checkpoints.files import as_path, is_present, read_json, read_text
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
@@ -103,7 +103,7 @@ class Chat:
 
 
 def load_chat(path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path | None = None) -> Chat:
-    path = Path(path).expanduser()
+    path = as_path(path)
     gguf_path = find_gguf(path)
     origin, templates = (
         str(config_path),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import as_path
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.text.chat import Chat, load_chat
 from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
@@ -12,7 +13,7 @@ from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
 
 def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     """Write tokenizer.json and tokenizer_config.json, with the chat template, for a folder or a GGUF file."""
-    path, out_dir = Path(path).expanduser(), Path(out_dir).expanduser()
+    path, out_dir = as_path(path), as_path(out_dir)
     tokenizer = load_tokenizer(path)
     if out_dir.resolve() == (find_gguf(path) or path / "config.json").parent.resolve():
         raise LoadError(f"{out_dir} is the model's own folder. Export the tokenizer to another.")

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, normalizers
 
 from tgi_backends.checkpoints.errors import LoadError
@@ -20,7 +19,7 @@ from tgi_backends.checkpoints.files import (
 )
 from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
-from tgi_backends.text.piece_encoder import Piece, PieceEncoder
+from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder
 from tgi_backends.text.vocabulary import Encoder, Vocabulary
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -62,7 +61,7 @@ def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary
             backend = tokenizers.Tokenizer.from_str(read_text(path))
         return _from_backend(backend, path, settings, like_llama)
     if is_present(folder / "tokenizer.model"):
-        return _from_pieces(folder, settings.with_defaults(**_PIECE_DEFAULTS))
+        return _from_pieces(folder, settings.with_defaults(**_PIECE_DEFAULTS), like_llama and "baichuan" not in kind)
     if is_present(folder / "vocab.json"):
         settings = settings.with_defaults(**_BYTE_LEVEL_DEFAULTS)
         return _from_backend(_read_merges(folder, settings, kind), folder / "vocab.json", settings, heeds_bos=True)
@@ -118,15 +117,19 @@ def _from_backend(backend: tokenizers.Tokenizer, path: Path, settings: Settings,
     return _vocabulary(path.parent, settings, encoder, prefix, suffix, flagged)
 
 
-def _from_pieces(folder: Path, settings: Settings) -> Vocabulary:
+def _from_pieces(folder: Path, settings: Settings, converted: bool) -> Vocabulary:
+    """Transformers converts the model of a Llama tokenizer, and then overrides some of what the file says."""
     with _parsing(folder / "tokenizer.model") as path, open_binary(path) as file:
         model = ModelProto.FromString(file.read())
-        model.normalizer_spec.add_dummy_prefix &= settings.flag("add_prefix_space", True)
+        if converted:
+            model.normalizer_spec.add_dummy_prefix = settings.flag("add_prefix_space", True)
+            model.normalizer_spec.remove_extra_whitespaces = False
         special = _special_tokens(settings)
         literals = {
-            token_id: AddedToken(piece.piece, special=True, normalized=False)
+            token_id: AddedToken(piece.piece, special=is_special, normalized=False)
             for token_id, piece in enumerate(model.pieces)
-            if piece.piece in special or piece.type == Piece.CONTROL
+            if (is_special := piece.piece in special or piece.type == Piece.CONTROL)
+            or (converted and piece.type == Piece.USER_DEFINED)
         } | _added_tokens(folder, settings)
         encoder = PieceEncoder(model, literals, space_once=not settings.flag("legacy", True))
     prefix = _asked_for(encoder, settings, "bos", default=token_content(settings.values["bos_token"]) is not None)

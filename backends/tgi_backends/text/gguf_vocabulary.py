@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, normalizers
 
 from tgi_backends.checkpoints.errors import LoadError
@@ -11,7 +10,7 @@ from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
 from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
 from tgi_backends.text.folder_vocabulary import token_content
-from tgi_backends.text.piece_encoder import Piece, PieceEncoder
+from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder, TrainerSpec
 from tgi_backends.text.vocabulary import Encoder, Vocabulary
 
 _PREFIX = "tokenizer.ggml."

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tokenizers
-from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.text.vocabulary import SPACE_MARK, Encoder, Span, piece_bytes
 
+_MESSAGES: Any = sentencepiece_model_pb2  # built at import, where a type checker cannot see them
+ModelProto, TrainerSpec = _MESSAGES.ModelProto, _MESSAGES.TrainerSpec
 Piece = ModelProto.SentencePiece
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from tgi_backends.checkpoints.files import as_path
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.text.folder_vocabulary import read_folder_vocabulary
 from tgi_backends.text.gguf_vocabulary import read_gguf_vocabulary
@@ -65,7 +66,7 @@ class Tokenizer:
 
 def load_tokenizer(path: str | Path, *, config_path: str | Path | None = None) -> Tokenizer:
     """Load the tokenizer of a folder or a GGUF file. `config_path` is another tokenizer_config.json."""
-    path, config = Path(path).expanduser(), Path(config_path) if config_path else None
+    path, config = as_path(path), Path(config_path) if config_path else None
     gguf_path = find_gguf(path)
     return Tokenizer(read_gguf_vocabulary(gguf_path, config) if gguf_path else read_folder_vocabulary(path, config))
 

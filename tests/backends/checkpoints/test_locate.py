@@ -170,6 +170,6 @@ def test_local_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
     (folder / "model-F16.gguf").touch()
     assert "several GGUF" in refusal(locate_model, folder.name)
     assert locate_model(f"{folder.name}:f16") == folder / "model-F16.gguf"
-    for absent in (str(tmp_path / "absent"), "./absent", "a/b/c", "models/absent.gguf"):
+    for absent in (str(tmp_path / "absent"), "./absent", "a/b/c", "models/absent.gguf", "~nobody-at-all/x"):
         assert "does not exist" in refusal(locate_model, absent)
     assert hub.requests == []

@@ -53,8 +53,9 @@ def test_baichuan_encodes_each_stretch_between_special_tokens_alone(name):
         assert "".join(f"<s>{text}"[start:stop] for _, start, stop in spans) == f"<s>{text}"
 
 
-def test_a_llama_with_only_a_sentencepiece_model_gives_the_ids_of_transformers(tmp_path):
-    folder = copy_fixture("baichuan-7b", tmp_path, model_type="llama", auto_map=ABSENT)
+@pytest.mark.parametrize("source", ["baichuan-7b", "baichuan2-13b"])
+def test_a_llama_with_only_a_sentencepiece_model_gives_the_ids_of_transformers(source, tmp_path):
+    folder = copy_fixture(source, tmp_path, model_type="llama", auto_map=ABSENT, tokenizer_class=ABSENT)
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert_same_ids(load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder), ["</s>"])
