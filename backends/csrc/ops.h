@@ -17,7 +17,7 @@ enum class OpCode : Index {
   RopeStore,
   Attend,
   Choose,
-  AllReduce
+  Exchange
 };
 
 struct Rows {
@@ -125,10 +125,11 @@ struct Choose {
   float* logprobs;
 };
 
-struct AllReduce {
-  Rows x;
+struct Exchange {
+  Rows x, out;
+  Index sums, first_column;  // add the ranks' rows, or else put each one's from its first column on
   Byte* shared;
-  Index shared_bytes, rank, ranks;
+  Index shared_bytes, file, rank, ranks;
 };
 
 }  // namespace lightshard

@@ -84,6 +84,6 @@ void run(Context& context, const AddGated& op);
 void run(Context& context, const RopeStore& op);
 void run(Context& context, const Attend& op);
 void run(Context& context, const Choose& op);
-void run(Context& context, const AllReduce& op);
+void run(Context& context, const Exchange& op);
 
 }  // namespace lightshard

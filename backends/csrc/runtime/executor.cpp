@@ -59,8 +59,8 @@ void run_op(Context& context, OpCode code, const Index* words, Index count) {
       return run_plain<Attend>(context, words, count);
     case OpCode::Choose:
       return run_plain<Choose>(context, words, count);
-    case OpCode::AllReduce:
-      return run_plain<AllReduce>(context, words, count);
+    case OpCode::Exchange:
+      return run_plain<Exchange>(context, words, count);
   }
   throw std::invalid_argument("an op has an unknown code");
 }

@@ -83,9 +83,9 @@ void ThreadPool::serve(int thread) {
   for (;;) {
     if (!spin_until(kPatience, posted)) {
       std::unique_lock lock(mutex_);
-      for (++sleepers_; !posted(); ++sleepers_) {
-        job_posted_.wait(lock);
-        if (posted()) break;
+      while (!posted()) {
+        ++sleepers_;
+        if (!posted()) job_posted_.wait(lock);
       }
     }
     seen = jobs_;

@@ -46,9 +46,15 @@ def default_threads(local_ranks: int = 1) -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Hardware threads of one core count once, since they share its vector units."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
-    return max(min([len(cores), *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))]), 1)
+    return max(min([len(_allowed_cores(root)), *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))]), 1)
+
+
+def cpus_of_rank(rank: int, ranks: int, root: Path = Path("/")) -> list[int]:
+    """A run of neighbouring cores, or all of them if there are too few to share out."""
+    cores = _allowed_cores(root)
+    if len(cores) >= ranks:
+        cores = cores[rank * len(cores) // ranks : (rank + 1) * len(cores) // ranks]
+    return [cpu for core in cores for cpu in core]
 
 
 def machine_limits(threads: int | None = None) -> MachineLimits:
@@ -61,6 +67,16 @@ def machine_limits(threads: int | None = None) -> MachineLimits:
         executor.measure_arithmetic("bfloat16") or None,
         executor.measure_arithmetic("int8") or None,
     )
+
+
+def _allowed_cores(root: Path) -> list[list[int]]:
+    """The hardware threads of each core that this process may use, NUMA node by NUMA node."""
+    cores: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = "".join(path.name for path in folder.glob("node[0-9]*"))
+        cores.setdefault((node, _read(folder / "topology/thread_siblings_list") or str(cpu)), []).append(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -36,7 +36,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self._execute = partial(_execute, executor)
         self._packer = Packer(dtype, executor.lanes, self._execute)
         self._exact = dtype == torch.float32
-        self._program = Program()
+        self.program = Program()
         self._stretches: list[Callable[[], None]] | None = None  # while capturing
 
     def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> PackedMatrix:
@@ -57,28 +57,28 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         return KvCache(data, _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None)
 
     def embed(self, token_ids: Tensor, matrix: PackedMatrix, first_id: int, out: Tensor) -> None:
-        program = self._program
+        program = self.program
         rows = program.rows(out, width=matrix.inputs)
         ids = program.address(token_ids, torch.int32, rows[1])
-        self._add(OpCode.EMBED, (ids, first_id, *self._panels(matrix), *rows))
+        self.record(OpCode.EMBED, (ids, first_id, *self._panels(matrix), *rows))
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        program = self._program
+        program = self.program
         target = _, count, width, _ = program.rows(out)
         indices = program.address(rows, torch.int32, count)
-        self._add(OpCode.TAKE_ROWS, (*program.rows(x, width=width), indices, *target))
+        self.record(OpCode.TAKE_ROWS, (*program.rows(x, width=width), indices, *target))
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
-        program = self._program
+        program = self.program
         target = _, count, width, _ = program.rows(out)
         added = NO_ROWS if delta is None else program.rows(delta, count, width)
         scale = program.address(weight, torch.float32, width)
-        self._add(OpCode.ADD_NORM, (*program.rows(residual, count, width), *added, scale, float_word(eps), *target))
+        self.record(OpCode.ADD_NORM, (*program.rows(residual, count, width), *added, scale, float_word(eps), *target))
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
-        source = self._program.rows(x, width=matrix.inputs)
-        target = self._program.rows(out, source[1], matrix.outputs)
-        self._add(OpCode.LINEAR, (*source, *target, self._exact, matrix.parts, *self._panels(matrix)))
+        source = self.program.rows(x, width=matrix.inputs)
+        target = self.program.rows(out, source[1], matrix.outputs)
+        self.record(OpCode.LINEAR, (*source, *target, self._exact, matrix.parts, *self._panels(matrix)))
 
     def gated_linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self.linear(x, matrix, out)  # the packed matrix knows that it is gated
@@ -86,20 +86,20 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, top_k: int, normalise: bool, out: Tensor
     ) -> None:
-        program = self._program
+        program = self.program
         source = _, count, width, _ = program.rows(x, width=experts.inputs)
         rows = (*source, *program.rows(router_logits, count, experts.parts // 3), *program.rows(out, count, width))
-        self._add(OpCode.MIX_EXPERTS, (*rows, top_k, normalise, self._exact, *self._panels(experts)))
+        self.record(OpCode.MIX_EXPERTS, (*rows, top_k, normalise, self._exact, *self._panels(experts)))
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
-        program = self._program
+        program = self.program
         source = _, count, width, _ = program.rows(x)
-        self._add(OpCode.ADD_GATED, (*source, *program.rows(gate_logits, count, 1), *program.rows(out, count, width)))
+        self.record(OpCode.ADD_GATED, (*source, *program.rows(gate_logits, count, 1), *program.rows(out, count, width)))
 
     def rope_store(
         self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
     ) -> None:
-        program = self._program
+        program = self.program
         source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
         fields = (
             *source,
@@ -110,7 +110,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             program.address(norm.key_weight if norm else None, torch.float32, heads.size),
             float_word(norm.eps) if norm else 0,
         )
-        self._add(OpCode.ROPE_STORE, fields)
+        self.record(OpCode.ROPE_STORE, fields)
 
     def attend(
         self,
@@ -122,7 +122,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         window: int | None,
         out: Tensor,
     ) -> None:
-        program = self._program
+        program = self.program
         source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
         sequences = step.cache_lengths.numel()
         fields = (
@@ -138,10 +138,10 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             program.address(slopes, torch.float32, heads.query),
             window or 0,
         )
-        self._add(OpCode.ATTEND, fields)
+        self.record(OpCode.ATTEND, fields)
 
     def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
-        program = self._program
+        program = self.program
         source = _, count, _, _ = program.rows(logits)
         fields = (
             *source,
@@ -150,7 +150,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             program.address(token_ids, torch.int32, count),
             program.address(logprobs, torch.float32, count),
         )
-        self._add(OpCode.CHOOSE, fields)
+        self.record(OpCode.CHOOSE, fields)
 
     def collective(self, call: Callable[[], None]) -> None:
         if self._stretches is None:
@@ -172,17 +172,18 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             stretches.append(self._end_stretch())
         return stretches[0] if len(stretches) == 1 else partial(_call_each, stretches)
 
-    def _add(self, code: OpCode, fields: Sequence[int]) -> None:
-        self._program.add(code, fields)
+    def record(self, code: OpCode, fields: Sequence[int]) -> None:
+        """Add an op to `program`, and run it at once unless a capture is under way."""
+        self.program.add(code, fields)
         if self._stretches is None:
             self._end_stretch()()
 
     def _end_stretch(self) -> Callable[[], None]:
-        program, self._program = self._program, Program()
+        program, self.program = self.program, Program()
         return partial(self._execute, program)
 
     def _panels(self, matrix: PackedMatrix) -> tuple[int, ...]:
-        self._program.tensors += matrix.tensors
+        self.program.tensors += matrix.tensors
         return matrix.fields
 
     def _cache_and_heads(self, cache: KvCache, heads: Heads) -> tuple[int, ...]:
@@ -190,7 +191,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         slots, kept_heads, size = data.shape
         if (kept_heads, size) != (2 * heads.kv, heads.size) or (slots > 1 and data.stride() != (size, slots * size, 1)):
             raise ValueError("The cache was not allocated by these kernels for these heads")
-        self._program.tensors += (data,) if scales is None else (data, scales)
+        self.program.tensors += (data,) if scales is None else (data, scales)
         addresses = (data.data_ptr(), 0 if scales is None else scales.data_ptr())
         cache_format = _CACHE_DTYPES.index(data.dtype)
         return (*addresses, cache_format, slots, heads.query, heads.kv, heads.size, heads.group, heads.offset)

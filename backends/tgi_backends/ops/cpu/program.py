@@ -22,7 +22,7 @@ class OpCode(IntEnum):
     ROPE_STORE = 7
     ATTEND = 8
     CHOOSE = 9
-    ALL_REDUCE = 10
+    EXCHANGE = 10
 
 
 class Program:
