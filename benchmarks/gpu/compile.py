@@ -1,29 +1,27 @@
 """Compile every kernel for sm_80, sm_86 and sm_90 without a card, and print what each needs."""
 
 import argparse
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
-import torch
+from benchmarks.gpu.bare_tree import fresh_processes
 
 
 def compile_for(capability: int, only: str) -> tuple[list[str], int]:
     """Run the ops themselves on tensors without memory, so that the launch settings are those really used."""
+    import torch
     import triton
 
     from benchmarks.gpu.absent_card import AbsentCard
-    from benchmarks.gpu.shapes import BAICHUAN_13B, LLAMA_8B
+    from benchmarks.gpu.shapes import MODELS
     from benchmarks.gpu.workloads import Sizes, Workloads
     from tgi_backends.ops.triton import TritonOps
 
     card = AbsentCard(capability)
     card.activate()
     lines, failures = [], 0
-    for shape in (LLAMA_8B, BAICHUAN_13B):
-        workloads = Workloads(TritonOps(torch.device("meta"), shape.dtype), shape, Sizes())
-        for name, build in [*workloads.of_the_model(), *(workloads.of_other_models() if shape is LLAMA_8B else ())]:
+    for shape in MODELS:
+        for name, build in Workloads(TritonOps(torch.device("meta"), shape.dtype), shape, Sizes()).all().items():
             if only not in name:
                 continue
             label = f"sm_{capability} {shape.name:<13}{name:<48}"
@@ -46,7 +44,7 @@ def main() -> int:
 
     print(f"{'':<67}{'kernel':<18}{'registers':>9}{'spilled':>9}{'shared':>9}")
     failures = 0
-    with ProcessPoolExecutor(len(arguments.capabilities), multiprocessing.get_context("spawn")) as pool:
+    with fresh_processes(len(arguments.capabilities)) as pool:
         for job in [pool.submit(compile_for, capability, arguments.only) for capability in arguments.capabilities]:
             lines, failed = job.result()
             print("\n".join(lines), flush=True)

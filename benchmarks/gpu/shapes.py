@@ -36,8 +36,12 @@ class Shape:
         return (self.layers * layer + self.vocabulary) * self.hidden * self.dtype.itemsize
 
 
-LLAMA_8B = Shape("Llama-3.1-8B", torch.bfloat16, 32, 4096, 14336, 32, 8, 128256)
-BAICHUAN_13B = Shape("Baichuan-13B", torch.float16, 40, 5120, 13696, 40, 40, 64000, alibi=True)
+MODELS = (
+    Shape("Llama-3.1-8B", torch.bfloat16, 32, 4096, 14336, 32, 8, 128256),
+    Shape("Baichuan-13B", torch.float16, 40, 5120, 13696, 40, 40, 64000, alibi=True),
+)
 # For trying the programs themselves in the interpreter.
-TOY_LLAMA = Shape("toy Llama", torch.float32, 1, 256, 256, 2, 1, 300)
-TOY_BAICHUAN = Shape("toy Baichuan", torch.float32, 1, 32, 48, 2, 2, 300, alibi=True)
+TOYS = (
+    Shape("toy Llama", torch.float32, 1, 256, 256, 2, 1, 300),
+    Shape("toy Baichuan", torch.float32, 1, 32, 48, 2, 2, 300, alibi=True),
+)

@@ -27,8 +27,11 @@ class Sizes:
     """Rows of one request, of a small batch, of a full batch and of a prompt, and the entries behind a decoded row."""
 
     rows: tuple[int, int, int, int] = (1, 16, 256, 4096)
-    context: int = 1024
+    context: int = 256
     experts: int = 16
+
+
+TOY_SIZES = Sizes(rows=(1, 2, 3, 8), context=5, experts=2)
 
 
 class Workloads:
@@ -37,7 +40,11 @@ class Workloads:
     def __init__(self, ops: Ops[Any, Any], shape: Shape, sizes: Sizes) -> None:
         self._ops, self._shape, self._sizes = ops, shape, sizes
 
-    def of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+    def all(self) -> dict[str, Callable[[], Work]]:
+        # The other options are tried at one shape only, and Baichuan's MLP is no whole number of K-quant blocks.
+        return dict([*self._of_the_model(), *([] if self._shape.alibi else self._of_other_models())])
+
+    def _of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """What a step of the 16-bit model runs."""
         shape = self._shape
         one, _, batch, prompt = self._sizes.rows
@@ -54,9 +61,10 @@ class Workloads:
             yield f"decode attention, {rows} rows", partial(self._attend, rows, 1, self._sizes.context)
             yield f"argmax, {rows} rows", partial(self._choose, rows, 0.0)
             yield f"top-k and top-p, {rows} rows", partial(self._choose, rows, 0.8)
+        yield f"decode attention, {one} rows over {prompt}", partial(self._attend, one, 1, prompt)
         yield f"prompt attention, {prompt} rows", partial(self._attend, 1, prompt, prompt)
 
-    def of_other_models(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+    def _of_other_models(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """The other options of each kernel, at this model's sizes."""
         shape, context = self._shape, self._sizes.context
         one, few, batch, prompt = self._sizes.rows
@@ -120,7 +128,7 @@ class Workloads:
         return Work(lambda: self._ops.gated_linear(x, matrix, out), out)
 
     def _mix_experts(self, rows: int) -> Work:
-        hidden, inner, count = self._shape.hidden, self._shape.intermediate // 8, self._sizes.experts
+        hidden, inner, count = self._shape.hidden, self._shape.intermediate // 4, self._sizes.experts
         sizes = [(inner, hidden), (inner, hidden), (hidden, inner)]
         experts = self._ops.pack_experts(*([self._weight(*size) for _ in range(count)] for size in sizes))
         (x, out), logits = self._random(2, rows, hidden), torch.randn(rows, count, device=self._ops.device)
