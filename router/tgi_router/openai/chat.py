@@ -97,11 +97,12 @@ class _Choice:
 
     def stream(self) -> Iterator[ChatChunkChoice]:
         for piece in self._reader.pieces():
-            choice = self._write(piece)
             if not self._started:
-                # Only once: OpenAI's helpers join the strings of all deltas.
+                # Once, and alone: OpenAI's helpers join all roles, and count a first chunk's logprobs twice.
                 self._started = True
-                choice["delta"] = {"role": "assistant", **choice["delta"]}
+                opening: Delta = {"role": "assistant", "content": ""}
+                yield {"index": self._index, "delta": opening, "logprobs": None, "finish_reason": None}
+            choice = self._write(piece)
             if choice["delta"] or choice["logprobs"] or choice["finish_reason"]:
                 yield choice
 

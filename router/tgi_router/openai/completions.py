@@ -143,7 +143,7 @@ class _Choice:
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _write_logprobs(self, echoed: list[Scored], generated: list[Scored]) -> CompletionLogprobs:
-        offsets = _find_offsets(self._prompt, [one.chosen.data.decode(errors="replace") for one in echoed])
+        offsets = _find_offsets(self._prompt, [one.chosen.data for one in echoed])
         for one in generated:
             offsets.append(self._offset)
             self._offset += one.characters
@@ -167,16 +167,13 @@ def _write_top(scored: Scored) -> dict[str, float]:
     return top
 
 
-def _find_offsets(prompt: str, texts: list[str]) -> list[int]:
-    """A token may be absent from the prompt, have a space that the tokenizer added, or be part of a character."""
-    offsets, position, skipped = [], 0, 0
-    for whole in texts:
-        text = whole.strip("\ufffd")
-        offsets.append(position)
-        for spelling in (text, text.lstrip(" ")):
-            start = prompt.find(spelling, position, position + len(spelling) + skipped)
-            if start >= 0 and spelling:
-                position, skipped = start + len(spelling), 0
-                break
-        skipped += "\ufffd" in whole
+def _find_offsets(prompt: str, tokens: list[bytes]) -> list[int]:
+    """In characters. The tokenizer may have added a token, or a space to one, that the prompt lacks."""
+    data = prompt.encode()
+    offsets, position, characters = [], 0, 0
+    for token in tokens:
+        offsets.append(characters)
+        found = next((form for form in (token, token.removeprefix(b" ")) if data.startswith(form, position)), b"")
+        position += len(found)
+        characters += sum(byte & 0xC0 != 0x80 for byte in found)  # the bytes that begin a character
     return offsets

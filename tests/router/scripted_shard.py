@@ -1,0 +1,88 @@
+"""A shard whose requests produce what a test tells them to, when it tells them to."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_proto.v3 import generate_pb2_grpc as rpc
+
+
+class ScriptedShard(rpc.TextGenerationServiceServicer):
+    """Unlike the real one, its Decode waits for as long as nothing happens to the requests that it names."""
+
+    def __init__(self, path):
+        self.admitted = []
+        self.batches = {}
+        self.broken = False
+        self._script = {}
+        self._changed = threading.Condition()
+        self._server = grpc.server(ThreadPoolExecutor(16))
+        rpc.add_TextGenerationServiceServicer_to_server(self, self._server)
+        self._server.add_insecure_port(f"unix:{path}")
+        self._server.start()
+
+    def tell(self, request_id, what, text="x"):
+        """`what` is "token", "end", "error", "vanish" or "crash"."""
+        with self._changed:
+            self._script[request_id] = what, text
+            self._changed.notify_all()
+
+    def close(self):
+        for request_id in self.admitted:
+            self.tell(request_id, "end")
+        self._server.stop(0)
+
+    def Info(self, request, context):
+        return pb.InfoResponse(task="generate", vocab_size=576, device_type="cpu")
+
+    def Warmup(self, request, context):
+        return pb.WarmupResponse(max_input_tokens=99, max_total_tokens=100)
+
+    def Health(self, request, context):
+        if self.broken:
+            context.abort(grpc.StatusCode.INTERNAL, "broken")
+        return pb.HealthResponse()
+
+    def Stats(self, request, context):
+        return pb.StatsResponse()
+
+    def ClearCache(self, request, context):
+        self.batches.pop(request.id, None)
+        return pb.ClearCacheResponse()
+
+    def FilterBatch(self, request, context):
+        return pb.FilterBatchResponse(batch=self._keep(request.batch_id, request.request_ids))
+
+    def Prefill(self, request, context):
+        ids = [one.id for one in request.batch.requests]
+        self.admitted += ids
+        return pb.PrefillResponse(batch=self._keep(request.batch.id, ids))
+
+    def Decode(self, request, context):
+        ids = [key for batch in request.batches for key in self.batches[batch.id]]
+        with self._changed:
+            self._changed.wait_for(lambda: self._script.keys() & ids)
+            steps = {key: self._script.pop(key) for key in ids if key in self._script}
+        response = pb.DecodeResponse()
+        for key, (what, text) in steps.items():
+            if what == "crash":
+                context.abort(grpc.StatusCode.INTERNAL, text)
+            if what != "token":
+                ids.remove(key)
+            if what == "error":
+                response.generations.add(request_id=key, error=pb.RequestError(message=text))
+            elif what != "vanish":
+                tokens = pb.Tokens(ids=[1], logprobs=[0], texts=[text], is_special=[False])
+                end = pb.GeneratedText(text=text, generated_tokens=1) if what == "end" else None
+                response.generations.add(request_id=key, tokens=tokens, generated_text=end)
+        for batch in request.batches:
+            del self.batches[batch.id]
+        if ids:
+            response.batch.CopyFrom(self._keep(request.batches[0].id, ids))
+        return response
+
+    def _keep(self, batch_id, ids):
+        self.batches[batch_id] = list(ids)
+        return pb.CachedBatch(id=batch_id, request_ids=ids, size=len(ids))

@@ -1,0 +1,197 @@
+"""The router alone, over a scripted shard, with its waits shortened."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from tests.router.helpers import events, eventually, generate, metric
+from tests.router.scripted_shard import ScriptedShard
+from tests.support.fixtures import FIXTURES
+from tests.support.server import free_port
+
+IMPATIENT = (
+    "from tgi_router import settings; settings.KEEP_ALIVE_SECONDS = 0.2; settings.CLIENT_TIMEOUT_SECONDS = 2;"
+    "from tgi_router.cli import main; main()"
+)
+MODEL = ["--tokenizer-name", str(FIXTURES / "llama3-tied"), "--hostname", "127.0.0.1"]
+
+
+@contextmanager
+def scripted(*flags):
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
+        shard, port = ScriptedShard(f"{folder}/shard"), free_port()
+        command = [sys.executable, "-c", IMPATIENT, *MODEL, "--master-shard-uds-path", f"{folder}/shard"]
+        process = subprocess.Popen([*command, "--port", str(port), *flags], stdout=subprocess.PIPE)
+        try:
+            assert json.loads(process.stdout.readline())["text"].startswith("Connected")
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
+
+                def start(path="/generate"):
+                    """Returns the shard's id for a new request, and its answer to come."""
+                    count = len(shard.admitted)
+                    body = {"inputs": "a", "prompt": "a", "stream": True}
+                    answer = pool.submit(http.post, path, json=body)
+                    return eventually(lambda: shard.admitted[count:])[0], answer
+
+                yield SimpleNamespace(shard=shard, port=port, http=http, process=process, start=start, pool=pool)
+        finally:
+            process.kill()
+            process.communicate()
+            shard.close()
+
+
+@pytest.fixture(scope="module")
+def router():
+    with scripted("--max-batch-size", "2", "--disable-grammar-support") as running:
+        yield running
+
+
+def post(port, path, body, length=None):
+    connection = socket.create_connection(("127.0.0.1", port), timeout=60)
+    head = (
+        f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\ncontent-length: {length or len(body)}"
+    )
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_a_new_request_does_not_wait_behind_an_idle_decode(router):
+    silent, silent_answer = router.start()
+    quick, quick_answer = router.start()
+    router.shard.tell(quick, "end", "quick")
+    assert quick_answer.result().json() == {"generated_text": "quick"}
+    router.shard.tell(silent, "end")
+    assert silent_answer.result().status_code == 200
+
+
+def test_requests_past_the_batch_size_queue(router):
+    running = [router.start(), router.start()]
+    last = router.pool.submit(generate, router.http)
+    eventually(lambda: metric(router.http, "tgi_queue_size") == 1)
+    count = len(router.shard.admitted)
+    for request_id, answer in running:
+        router.shard.tell(request_id, "end")
+        answer.result()
+    router.shard.tell(eventually(lambda: router.shard.admitted[count:])[0], "end", "last")
+    assert last.result().json() == {"generated_text": "last"}
+
+
+@pytest.mark.parametrize(
+    ("what", "status", "body"),
+    [
+        ("crash", 424, {"error": "Request failed during generation: {oops} <b>", "error_type": "generation"}),
+        ("error", 424, {"error": "Request failed during generation: {oops} <b>", "error_type": "generation"}),
+        ("vanish", 500, {"error": "Incomplete generation", "error_type": "incomplete_generation"}),
+    ],
+)
+def test_a_fault_in_the_shard_reaches_the_client_and_leaves_nothing(router, what, status, body):
+    request_id, answer = router.start()
+    router.shard.tell(request_id, what, "{oops} <b>")
+    assert (answer.result().status_code, answer.result().json()) == (status, body)
+    eventually(lambda: not router.shard.batches)
+
+
+def test_an_openai_stream_that_has_begun_ends_with_an_error_event(router):
+    with post(router.port, "/v1/completions", '{"prompt": "a", "stream": true}') as connection:
+        lines = connection.makefile("rb")
+        assert b":\n" in lines  # a keep-alive comment, while no token comes
+        router.shard.tell(router.shard.admitted[-1], "error", "lost")
+        error, done = (next(line for line in lines if line.startswith(b"data:")) for _ in range(2))
+    assert json.loads(error[5:])["error"]["type"] == "server_error"
+    assert done == b"data: [DONE]\n"
+
+
+def test_a_native_stream_has_its_own_error_type(router):
+    request_id, answer = router.start("/generate_stream")
+    router.shard.tell(request_id, "vanish")
+    assert [event["error_type"] for event in events(answer.result())] == ["incomplete_generation_stream"]
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+def test_the_shard_is_told_when_a_client_leaves(router, path):
+    count, dropped = len(router.shard.admitted), metric(router.http, "tgi_request_failure", err="dropped")
+    with post(router.port, path, '{"inputs": "a"}'):
+        (request_id,) = eventually(lambda: router.shard.admitted[count:])
+    eventually(lambda: metric(router.http, "tgi_request_failure", err="dropped") > dropped)
+    router.shard.tell(request_id, "token")
+    eventually(lambda: not router.shard.batches)
+
+
+def test_health_follows_the_shard(router):
+    router.shard.broken = True
+    response = router.http.get("/health")
+    router.shard.broken = False
+    assert (response.status_code, response.json()) == (503, {"error": "unhealthy", "error_type": "healthcheck"})
+    assert router.http.get("/ping").status_code == 200
+
+
+def test_grammars_can_be_turned_off(router):
+    response = generate(router.http, grammar={"type": "regex", "value": "a"})
+    assert response.json()["error"] == "Input validation error: grammar is not supported"
+
+
+def test_slow_clients_are_cut_off(router):
+    address = ("127.0.0.1", router.port)
+    count, dropped = len(router.shard.admitted), metric(router.http, "tgi_request_failure", err="dropped")
+    with (
+        socket.create_connection(address, timeout=60) as silent,
+        post(router.port, "/generate", "{", length=9) as unfinished,
+        post(router.port, "/generate_stream", '{"inputs": "a"}'),
+    ):
+        (request_id,) = eventually(lambda: router.shard.admitted[count:])
+        router.shard.tell(request_id, "token", "x" * 30_000_000)  # more than the sockets hold
+        for connection in (silent, unfinished):
+            with suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+        eventually(lambda: metric(router.http, "tgi_request_failure", err="dropped") > dropped)
+    router.shard.tell(request_id, "end")
+
+
+def test_endless_headers_are_refused(router):
+    with socket.create_connection(("127.0.0.1", router.port), timeout=60) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 65_536)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
+def test_sigterm_lets_open_requests_finish():
+    with scripted() as router:
+        request_id, answer = router.start()
+        router.process.send_signal(signal.SIGTERM)
+
+        def refuses_connections():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", router.port)) != 0
+
+        eventually(refuses_connections)
+        router.shard.tell(request_id, "end", "done")
+        assert answer.result().json() == {"generated_text": "done"}
+        assert router.process.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--port", "{taken}"], "choose another --port"),
+        (["--max-best-of", "0"], "--max-best-of must be"),
+        (["--tokenizer-name", "{empty}"], "tokenizer"),
+    ],
+)
+def test_a_bad_start_is_one_error_line(tmp_path, flags, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.format(taken=taken.getsockname()[1], empty=tmp_path) for flag in flags]
+        own = ["--port", str(free_port()), "--master-shard-uds-path", str(tmp_path / "shard")]
+        result = subprocess.run(
+            [sys.executable, "-m", "tgi_router", *MODEL, *own, *flags], capture_output=True, timeout=60
+        )
+    line = json.loads(result.stdout)
+    assert (result.returncode, result.stderr, line["record"]["level"]["name"]) == (1, b"", "ERROR")
+    assert words in line["text"]
