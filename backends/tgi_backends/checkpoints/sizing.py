@@ -15,7 +15,7 @@ from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
 from tgi_backends.checkpoints.weights import Share
 
 _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
-_STEP_TOKENS = 2048
+_STEP_TOKENS = 512  # the most in one step on the CPU
 _LOGIT_ROWS = 256
 _POOL_SHARE = 0.8  # of the memory left, for a pool that nobody sized: the host has other work
 _AMPLE_SLOTS = 65536

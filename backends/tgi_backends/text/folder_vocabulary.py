@@ -121,6 +121,8 @@ def _from_pieces(folder: Path, settings: Settings, converted: bool) -> Vocabular
     """Transformers converts the model of a Llama tokenizer, and then overrides some of what the file says."""
     with _parsing(folder / "tokenizer.model") as path, open_binary(path) as file:
         model = ModelProto.FromString(file.read())
+        if not model.pieces:
+            raise ValueError("it has no pieces")
         if converted:
             model.normalizer_spec.add_dummy_prefix = settings.flag("add_prefix_space", True)
             model.normalizer_spec.remove_extra_whitespaces = False
