@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from fastapi import FastAPI
 from pydantic import TypeAdapter
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_router import embeddings
@@ -99,6 +101,7 @@ def create_app(service: Service) -> FastAPI:
         handler = route.handler
         app.post(route.path, name=handler.__name__, description=handler.__doc__)(_endpoint(service, handler))
     app.include_router(status_routes(service))
+    app.add_exception_handler(HTTPException, _status_alone)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=service.settings.cors_allow_origin or ["*"],
@@ -106,6 +109,12 @@ def create_app(service: Service) -> FastAPI:
         allow_headers=["*"],
     )
     return app
+
+
+async def _status_alone(request: Request, error: Exception) -> Response:
+    """An unknown path or method gets no body, as in TGI."""
+    assert isinstance(error, HTTPException)
+    return Response(status_code=error.status_code, headers=error.headers)
 
 
 def _endpoint(service: Service, handler: Handler) -> Callable[[], Awaitable[Response]]:

@@ -53,6 +53,8 @@ class Metrics:
             method: (self._calls.labels(method), successes.labels(method), [timer.labels(method) for timer in timers])
             for method in ("prefill", "decode")
         }
+        for method in self._by_method:
+            self.batch_filter_duration.labels(method)
         self._queue_size = Gauge("tgi_queue_size", "Sequences waiting to run", registry=self._registry)
         self._reserved = Gauge("tgi_batch_current_max_tokens", "Tokens that may be held", registry=self._registry)
         self._registry.register(self)
@@ -112,4 +114,4 @@ class Metrics:
 
 
 def _steps(limit: int) -> list[float]:
-    return [limit * step / 100 for step in range(1, 101)]
+    return [limit / 100 * step for step in range(1, 101)]
