@@ -8,10 +8,13 @@ from tgi_backends.checkpoints.report import Report, check_model
 
 
 def check_settings(kvargs: dict[str, Any], settings: Settings) -> Report:
-    """The checkpoint's report, with the one limit that the model never sees."""
+    """The checkpoint's report, with the limits that a router adds."""
     max_input = settings.get("max_input_tokens", int)
     report = check_model(Kvargs.parse(kvargs))
-    if max_input and report.limits and max_input >= report.limits.max_seq_length:
+    total, cache = kvargs["max_seq_length"], kvargs["max_total_token_num"]
+    if total and cache and total > cache:
+        report.problems.append(f"--max-total-tokens ({total}) must be at most --max-batch-total-tokens ({cache}).")
+    elif max_input and report.limits and max_input >= report.limits.max_seq_length:
         longest = report.limits.max_seq_length
         report.problems.append(
             f"--max-input-tokens {max_input} leaves no room for output in sequences of {longest} tokens: "

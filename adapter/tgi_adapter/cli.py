@@ -3,8 +3,7 @@
 import inspect
 import json
 import os
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,7 +66,7 @@ def download_weights(
 ) -> None:
     """Fetch the files that serving needs, unless they are there already."""
     configure_logs(logger_level, json_output)
-    path = _locate(model_id, revision)
+    path = _locate(model_id, revision, {})
     logger.bind(model_path=str(path)).info("The model is in {}", path)
 
 
@@ -77,6 +76,8 @@ def check(
     model_id: Model,
     revision: str | None = None,
     num_shard: Annotated[str | None, typer.Option(help="The number of ranks.")] = None,
+    huggingface_hub_cache: str | None = None,
+    weights_cache_override: str | None = None,
     max_input_length: Annotated[str | None, typer.Option(help="The old name of --max-input-tokens.")] = None,
     disable_custom_kernels: Annotated[bool, typer.Option("--disable-custom-kernels")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -85,19 +86,20 @@ def check(
     **flags: str | None,
 ) -> None:
     """Say whether a model will load and fit, from its config and tensor headers. Exits with 1 if it will not."""
-    logger.remove()
-    logger.add(sys.stderr, format="{message}", level="INFO", diagnose=False)
+    configure_logs("ERROR", json_output=False)
     from tgi_adapter.check import check_settings
 
     flags |= {
         "num_shard": num_shard,
+        "huggingface_hub_cache": huggingface_hub_cache,
+        "weights_cache_override": weights_cache_override,
         "max_input_tokens": flags["max_input_tokens"] or max_input_length,
         "disable_custom_kernels": "true" if disable_custom_kernels else None,
     }
     try:
         shards = Settings(flags, os.environ).get("num_shard", int)
         settings = Settings(flags | {"rank": "0", "world_size": str(1 if shards is None else shards)}, os.environ)
-        report = check_settings(_kvargs(model_id, revision, settings), settings)
+        report = check_settings(_kvargs(model_id, revision, settings, download=False), settings)
     except LoadError as error:
         typer.echo(json.dumps({"problems": [str(error)]}) if as_json else str(error))
         raise typer.Exit(1) from None
@@ -116,25 +118,26 @@ def export_tokenizer(
     configure_logs("INFO", json_output)
     from tgi_backends.text import export
 
-    export.export_tokenizer(_locate(model_id, revision, weights=False), out_dir)
+    export.export_tokenizer(_locate(model_id, revision, {}, weights=False), out_dir)
     logger.info("Exported the tokenizer to {}", out_dir)
 
 
-def _kvargs(model_id: str, revision: str | None, settings: Settings) -> dict[str, Any]:
+def _kvargs(model_id: str, revision: str | None, settings: Settings, download: bool = True) -> dict[str, Any]:
     build_kvargs(Path(model_id), settings)  # a bad flag is reported before a long download
-    return build_kvargs(_locate(model_id, revision), settings)
+    return build_kvargs(_locate(model_id, revision, settings.flags, download=download), settings)
 
 
-def _locate(model_id: str, revision: str | None, weights: bool = True) -> Path:
+def _locate(model_id: str, revision: str | None, flags: Mapping[str, str | None], **wanted: bool) -> Path:
     _prepare_hub_variables()
     from tgi_backends.checkpoints.locate import locate_model
 
     return locate_model(
         model_id,
         revision,
-        weights_override=Settings({}, os.environ).get("weights_cache_override"),
-        weights=weights,
+        cache_dir=flags.get("huggingface_hub_cache"),
+        weights_override=Settings(flags, os.environ).get("weights_cache_override"),
         report=lambda line: logger.info("{}", line),
+        **wanted,
     ).absolute()
 
 

@@ -20,6 +20,7 @@ from tgi_launcher.errors import Interrupted, LaunchError
 from tgi_launcher.logs import parse_record
 
 _PR_SET_PDEATHSIG = 1
+_REPEAT_WINDOW = 0.25
 
 
 @dataclass(eq=False)
@@ -48,7 +49,8 @@ class Supervisor:
     def __init__(self) -> None:
         self.serving = False
         self._quiet = False
-        self._signals = 0
+        self._signalled_at: float | None = None
+        self._hurry = False
         self._error_shown = False
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
@@ -59,10 +61,10 @@ class Supervisor:
         self._selector.register(readable, selectors.EVENT_READ)
         signal.set_wakeup_fd(writable)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, self._count_signal)
-        signal.signal(signal.SIGINT, self._count_signal)
+        signal.signal(signal.SIGTERM, self._note_signal)
+        signal.signal(signal.SIGINT, self._note_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            signal.signal(signal.SIGHUP, self._count_signal)
+            signal.signal(signal.SIGHUP, self._note_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -99,7 +101,7 @@ class Supervisor:
         """Relay logs until `done`. A signal, or the end of a `needed` child, raises."""
         needed = list(needed)
         while True:
-            if self._signals:
+            if self._signalled_at is not None:
                 raise Interrupted
             if ended := [child for child in needed if not child.running]:
                 # When one rank is killed, the others leave by themselves.
@@ -127,15 +129,18 @@ class Supervisor:
         deadline = time.monotonic() + timeout
         for child in children:
             child.signal(signal.SIGTERM)
-        while any(child.running for child in children) and self._signals < 2 and time.monotonic() < deadline:
+        while any(child.running for child in children) and not self._hurry and time.monotonic() < deadline:
             self._relay(deadline - time.monotonic())
         for child in children:
             child.signal(signal.SIGKILL)
             child.process.wait()
         self._drain()
 
-    def _count_signal(self, *_: object) -> None:
-        self._signals += 1
+    def _note_signal(self, *_: object) -> None:
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+        # Tools such as `timeout` send one signal twice, to the process and to its group.
+        self._hurry = time.monotonic() - self._signalled_at > _REPEAT_WINDOW
 
     def _drain(self) -> None:
         for _ in range(64):  # bounded, since children that still run may keep writing

@@ -12,8 +12,8 @@ def _flag(text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, help=text, **limits)
 
 
-def _count(text: str, least: int = 1) -> Any:
-    return typer.Option(help=text, min=least, max=_UINT32_MAX, metavar="N")
+def _count(text: str, least: int = 1, most: int = _UINT32_MAX) -> Any:
+    return typer.Option(help=text, min=least, max=most, metavar="N")
 
 
 def _old(text: str) -> Any:
@@ -35,7 +35,9 @@ class Flags:
     lora_adapters: Annotated[str | None, _flag("Refused: merge the adapter into the weights instead.")] = None
 
     # The shards
-    num_shard: Annotated[int | None, _count("Tensor-parallel processes. Unset: one per visible GPU, or 1.")] = None
+    num_shard: Annotated[
+        int | None, _count("Tensor-parallel processes. Unset: one per visible GPU, or 1.", 1, 1024)
+    ] = None
     sharded: Annotated[bool | None, _flag("`false` means one shard; `true` insists on several.")] = None
     dtype: Annotated[str | None, _flag("`float16`, `bfloat16` or `float32`. Unset: as stored.")] = None
     mode: Annotated[str | None, _flag("LightLLM's modes, separated by commas. May be empty.")] = None

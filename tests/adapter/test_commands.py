@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from tests.launcher.running import BIN, LLAMA, Running
 from tests.support.fixtures import FIXTURES, cases
+from tests.support.server import free_port
 
 
 def run(*arguments, **environ):
@@ -52,6 +53,14 @@ def test_check_names_the_flag_to_change():
     status, log = run("check", LLAMA, "--kernels", "cpu", "--max-batch-total-tokens", 4 * 10**9)
     assert status == 1
     assert "--max-batch-total-tokens 4000000000 does not fit" in log
+
+
+def test_check_downloads_nothing(tmp_path):
+    closed = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    status, log = run("check", "org/model", "--huggingface-hub-cache", tmp_path, "--json", **closed)
+    (problem,) = json.loads(log)["problems"]
+    assert status == 1
+    assert f"{tmp_path} has no complete copy" in problem
 
 
 def test_export_tokenizer(tmp_path):

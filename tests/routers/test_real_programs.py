@@ -13,6 +13,8 @@ from tests.launcher.running import BIN, LLAMA, Launcher
 from tests.routers.programs import programs
 from tests.support.fixtures import FIXTURES, SMOLLM, cases
 from tests.support.server import free_port
+from tgi_launcher.flags import Flags
+from tgi_launcher.tgi_router import TgiRouter
 
 FLAGS = ("--num-shard", 2, "--dtype", "float32", "--max-total-tokens", 1024, "--max-batch-prefill-tokens", 128)
 TOPICS = ("The capital of France is", "def fibonacci(n):", "Once upon a time, ", "1, 2, 3, 4,", "日本の首都は")
@@ -82,6 +84,27 @@ def test_the_router_counts_tokens_with_the_exported_tokenizer(router, model):
         one_more = httpx.post(f"{launcher.url}/generate", json={"inputs": case["prompt"] + " the"})
         assert one_more.status_code == 422
         assert f"Given: {len(case['input_ids']) + 1}" in one_more.text
+        launcher.wait_until(launcher.errors, "the router's own error in our log")
+
+
+@pytest.mark.parametrize("router", programs("TGI_ROUTER"))
+def test_grammars_work_and_a_bad_one_spares_a_running_stream(router):
+    if "disable_grammar_support" not in TgiRouter.inspect(Flags(router=str(router)), os.environ).takes:
+        pytest.skip("this router has no grammars")
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    bad = {"inputs": "a", "parameters": {"max_new_tokens": 5, "grammar": {"type": "regex", "value": "(["}}}
+    lasting = {"inputs": "The ferry " * 50, "parameters": {"max_new_tokens": 1000, "repetition_penalty": 0.5}}
+    with Launcher(LLAMA, "--router", router, "--dtype", "float32").wait_until_healthy() as launcher:
+        answer = launcher.generate("The ferry", max_new_tokens=200, grammar={"type": "json", "value": schema})
+        assert json.loads(answer["generated_text"])["ok"] in (True, False)
+        alone = httpx.post(f"{launcher.url}/generate", json=bad, timeout=60)
+        assert (alone.status_code, "regex" in alone.text) == (424, True)
+        with httpx.stream("POST", f"{launcher.url}/generate_stream", json=lasting, timeout=240) as response:
+            events = (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:"))
+            next(events)
+            in_company = httpx.post(f"{launcher.url}/generate", json=bad, timeout=240)
+            assert [event["token"]["special"] for event in events] == [False] * 999
+        assert in_company.status_code == 424 or in_company.json()["generated_text"] == ""
 
 
 @pytest.mark.parametrize("program", programs("TGI_LAUNCHER"))
