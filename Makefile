@@ -56,6 +56,7 @@ proto:
 
 bench: dev
 	$(BIN)/python -m benchmarks.serving $(if $(MODEL),--model "$(MODEL)") $(ARGS)
+	$(BIN)/python -m benchmarks.memory
 
 bench-features: dev
 	$(BIN)/python -m benchmarks.features $(if $(MODEL),--model "$(MODEL)") $(ARGS)

@@ -22,11 +22,11 @@ def free_port():
 class Server:
     """`with Server(model, "--num-shard", "2") as server:` gives `.url`, `.log` and `.process`."""
 
-    def __init__(self, model, *args, env=None, timeout=300):
+    def __init__(self, model, *args, env=None, timeout=300, launcher=LAUNCHER):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         address = ["--hostname", "127.0.0.1", "--port", str(self.port)]
-        self._command = [LAUNCHER, "--model-id", str(model), *address, *map(str, args)]
+        self._command = [launcher, "--model-id", str(model), *address, *map(str, args)]
         self._env = {**os.environ, **(env or {})}
         self._timeout = timeout
 

@@ -12,6 +12,7 @@ from tgi_backends.engine.generation import Generation
 from tgi_backends.models.transfer import upload
 
 _WATERMARK_KEY = 15485863  # TGI's, so that its detectors work
+_HISTORY_AT_ONCE = 1 << 20  # tokens, which bounds the memory that penalties take
 
 
 class Target(NamedTuple):
@@ -40,7 +41,9 @@ class Adjustments:
                 green = _green_list(generation.sequence.tokens[length - 1], logits.shape[1], self._gamma)
                 logits[row, upload(green, np.int64, self._device)] += self._delta
         if penalised := [target for target in targets if target.generation.is_penalised]:
-            self._penalise(logits, penalised)
+            together = max(_HISTORY_AT_ONCE // max(target.length for target in penalised), 1)
+            for first in range(0, len(penalised), together):
+                self._penalise(logits, penalised[first : first + together])
         self._add_biases(logits, targets)
         if constrained := [target for target in targets if target.generation.matcher]:
             self._mask(logits, constrained)

@@ -65,10 +65,10 @@ class Decoder:
                     return
                 ops.take_rows(residual, step.output_rows, self._wanted[:outputs])
                 residual, normed, delta = self._wanted[:outputs], normed[:outputs], delta[:outputs]
-            self.group.sum_into(ops, delta)
+            self.group.sum_into(delta)
             ops.add_norm(residual, delta, layer.mlp_norm, eps, normed)
             layer.mlp.forward(normed, delta)
-            self.group.sum_into(ops, delta)
+            self.group.sum_into(delta)
         ops.add_norm(residual, delta, self._norm, eps, normed)
 
 

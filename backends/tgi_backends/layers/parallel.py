@@ -3,9 +3,10 @@
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
 from ipaddress import ip_address
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,35 +17,59 @@ from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.ops.interface import Ops
 
+if TYPE_CHECKING:
+    from tgi_backends.ops.cpu.peers import HostPeers
+
 _JOIN_TIMEOUT = timedelta(minutes=10)
 # Ranks wait on the host's group for the next step, however long the server is idle.
 _IDLE_TIMEOUT = timedelta(days=3650)
 
 
 class Group:
-    """Uses the default process group, and starts it unless the caller has. One rank needs none."""
+    """Uses the default process group, and starts it unless the caller has. One rank needs none.
 
-    def __init__(self, kvargs: Kvargs, device: torch.device) -> None:
+    On the C++ kernels, ranks of one host then exchange everything through shared memory.
+    """
+
+    def __init__(self, kvargs: Kvargs, ops: Ops[Any, Any]) -> None:
         self.rank, self.size = kvargs.tp_rank, kvargs.world_size
+        self._ops = ops
+        self._peers: HostPeers | None = None
         if self.size == 1:
             return
         if not dist.is_initialized():
-            _join(kvargs, device)
+            _join(kvargs, ops.device)
         if (dist.get_rank(), dist.get_world_size()) != (self.rank, self.size):
             raise LoadError(
                 f"tp_rank {self.rank} of world_size {self.size} disagrees with the process group, where this is "
                 f"rank {dist.get_rank()} of {dist.get_world_size()}. Pass the group's values."
             )
         self._host = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        if self.least(int(ops.name.startswith("cpu"))):
+            self._share_memory()
 
-    def sum_into(self, ops: Ops[Any, Any], x: Tensor) -> None:
+    def sum_into(self, x: Tensor) -> None:
         """Add up every rank's `x`, at this point of a forward pass."""
-        if self.size > 1:
-            ops.collective(lambda: dist.all_reduce(x))
+        if self._peers:
+            self._peers.sum_into(x)
+        elif self.size > 1:
+            self._ops.collective(lambda: dist.all_reduce(x))
 
-    def all_gather(self, x: Tensor, out: Tensor) -> None:
-        """Stack every rank's `x` along the first axis of `out`."""
-        dist.all_gather_into_tensor(out, x)
+    def gather_columns(self, own: Tensor, shares: Sequence[range], scratch: Tensor, out: Tensor) -> None:
+        """Put each rank's `own` in its share of the columns of `out`, at this point of a forward pass.
+
+        `own` is as wide as the widest share, and `scratch` holds it once for each rank.
+        """
+
+        def gather() -> None:
+            dist.all_gather_into_tensor(scratch, own)
+            for share, part in zip(shares, scratch.split(len(own)), strict=True):
+                out[:, share.start : share.stop] = part[:, : len(share)]
+
+        if self._peers:
+            self._peers.gather_columns(own[:, : len(shares[self.rank])], shares[self.rank].start, out)
+        else:
+            self._ops.collective(gather)
 
     def broadcast(self, x: Tensor) -> None:
         dist.broadcast(x, 0)
@@ -59,17 +84,29 @@ class Group:
 
     def send(self, words: np.ndarray) -> None:
         """From rank 0, give int32 `words` to every other rank's `receive`."""
+        if self._peers:
+            self._peers.send(words)
+            return
         dist.broadcast(torch.tensor([len(words)]), 0, group=self._host)
         if len(words):
             dist.broadcast(torch.from_numpy(words), 0, group=self._host)
 
     def receive(self) -> np.ndarray:
+        if self._peers:
+            return self._peers.receive()
         length = torch.zeros(1, dtype=torch.int64)
         dist.broadcast(length, 0, group=self._host)
         words = torch.empty(int(length), dtype=torch.int32)
         if len(words):
             dist.broadcast(words, 0, group=self._host)
         return words.numpy()
+
+    def _share_memory(self) -> None:
+        from tgi_backends.ops.cpu.peers import HostPeers
+
+        self._peers = HostPeers.join(self._ops, self._host)
+        if self._peers:
+            self._peers.keep_to_own_cores()
 
 
 def _join(kvargs: Kvargs, device: torch.device) -> None:

@@ -1,7 +1,5 @@
 """The two ends of the decoder, each split over the vocabulary."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,7 @@ class Embedding:
 
     def forward(self, token_ids: Tensor, out: Tensor) -> None:
         self._ops.embed(token_ids, self.matrix, self._first_id, out)
-        self._group.sum_into(self._ops, out)
+        self._group.sum_into(out)
 
 
 class Head:
@@ -42,11 +40,6 @@ class Head:
         if self._group.size == 1:
             self._ops.linear(x, self._matrix, self.logits[:rows])
             return
-        self._ops.linear(x, self._matrix, self._own[:rows, : len(self._shares[self._group.rank])])
-        self._ops.collective(partial(self._gather, rows))
-
-    def _gather(self, rows: int) -> None:
-        gathered = self._gathered[: self._group.size * rows]
-        self._group.all_gather(self._own[:rows], gathered)
-        for share, part in zip(self._shares, gathered.split(rows), strict=True):
-            self.logits[:rows, share.start : share.stop] = part[:, : len(share)]
+        own = self._own[:rows]
+        self._ops.linear(x, self._matrix, own[:, : len(self._shares[self._group.rank])])
+        self._group.gather_columns(own, self._shares, self._gathered[: self._group.size * rows], self.logits[:rows])

@@ -27,16 +27,16 @@ _SAMPLER_COPIES_OF_LOGITS = 4
 
 
 def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.Limits]:
-    device = select_device(kvargs)
-    group = Group(kvargs, device)
-    ops = select_ops(kvargs, checkpoint.config.stored_dtype, device)
+    ops = select_ops(kvargs, checkpoint.config.stored_dtype, select_device(kvargs))
+    kind = "cuda" if ops.device.type == "cuda" else "cpu"
+    group = Group(kvargs, ops)
     limits = None
-    if device.type == "cpu":
+    if kind == "cpu":
         limits = sizing.fit_limits(checkpoint, kvargs, group.least(sizing.available_memory()))
 
-    default_rows, most_rows = _STEP_ROWS[device.type]
+    default_rows, most_rows = _STEP_ROWS[kind]
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
-    output_rows = min(step_rows, _OUTPUT_ROWS[device.type])
+    output_rows = min(step_rows, _OUTPUT_ROWS[kind])
     decoder = Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows)
     capacity = Capacity(step_rows, kvargs.max_req_num, step_rows, step_rows, output_rows)
     if limits is None:

@@ -1,0 +1,1 @@
+"""Benchmarks. Each module that has a `main` is run by a `make bench...` target."""

@@ -1,0 +1,130 @@
+"""What each feature costs or gains: Lightshard with it beside Lightshard without it, over HTTP."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.load import Run, run_workload
+from benchmarks.memory import FIXTURES
+from benchmarks.rounds import alternate, table
+from benchmarks.servers import Server, lightshard
+from benchmarks.serving import DEFAULT_MODEL
+from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts, Workload
+from tgi_backends.checkpoints.locate import locate_model
+from tgi_backends.ops.cpu import default_threads
+
+Rows = Iterator[list[str]]
+
+_SINGLE, _PREFILL = WORKLOADS["single"], WORKLOADS["prefill"]
+_DECODING = Workload("16 clients", clients=16, requests=16, own_prompt=8, new_tokens=64)
+_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}}
+# Long enough that no request reaches its end.
+_PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": _PERSON, "required": list(_PERSON)}}
+_SCHEMA = {"type": "object", "properties": {"people": _PEOPLE}, "required": ["people"]}
+_PASSAGE = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()[200:360])
+
+
+class Bench:
+    def __init__(self, model: Path, plain: Server, rounds: int) -> None:
+        self._model, self._plain, self._rounds = model, plain, rounds
+        self._prompts = Prompts(model)
+        self._run(plain, WARM_UP)
+
+    def sampling(self) -> Rows:
+        top_p = {"temperature": 0.8, "top_p": 0.9}
+        schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": _SCHEMA}}}
+        variants = [partial(self._run, self._plain, _DECODING, options) for options in (None, top_p, schema)]
+        greedy, sampled, constrained = alternate(variants, self._rounds)
+        yield _versus("Top-p 0.9 beside greedy, 16 clients", sampled, greedy)
+        yield _versus("JSON schema beside free text, 16 clients", constrained, greedy)
+
+    def speculation(self) -> Rows:
+        def copy(server: Server) -> Run:
+            prompt = f"Text{self._prompts.text(2)}: {_PASSAGE}\n\nThe same text again: {_PASSAGE[:40]}"
+            return run_workload(server.url, replace(_SINGLE, name="copy", requests=1), [prompt])
+
+        with lightshard(self._model, "--speculate", "8") as server:
+            self._run(server, WARM_UP)
+            both = (server, self._plain)
+            copies = alternate([partial(copy, one) for one in both], self._rounds)
+            yield _versus("`--speculate 8` beside none, copying the prompt", *copies)
+            # Greedy text after random words soon repeats itself, which would be hits.
+            misses = [partial(self._run, one, _SINGLE, {"temperature": 1.5}) for one in both]
+            yield _versus("`--speculate 8` beside none, text that never repeats", *alternate(misses, self._rounds))
+
+    def sharding(self) -> Rows:
+        with lightshard(self._model, "--num-shard", "2") as server:
+            self._run(server, WARM_UP)
+            runs = alternate([partial(self._run, one, _SINGLE) for one in (server, self._plain)], self._rounds)
+        yield _versus("2 shards beside 1 on the same cores, `single`", *runs)
+
+    def transformers(self) -> Rows:
+        torch.set_num_threads(default_threads())
+        peer = AutoModelForCausalLM.from_pretrained(self._model, dtype=torch.float32)
+
+        def generate() -> Run:
+            started = time.perf_counter()
+            for prompt in torch.randint(peer.config.vocab_size, (_PREFILL.requests, 1, _PREFILL.own_prompt)):
+                peer.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=1, do_sample=False)
+            return Run(_PREFILL, time.perf_counter() - started, _PREFILL.requests * _PREFILL.own_prompt)
+
+        runs = alternate([partial(self._run, self._plain, _PREFILL), generate], self._rounds)
+        yield _versus("`prefill` beside transformers in float32 with no server", *runs)
+
+    def growth(self) -> Rows:
+        for clients, context in ((1, 16), (10, 16), (100, 16), (1, 400), (1, 4000)):
+            run = self._run(self._plain, Workload("growth", clients, clients, context, new_tokens=32))
+            gap = 1000 * sum(run.gaps) / len(run.gaps)
+            result = f"{run.rate:.1f} tokens/s; first token {run.first_token_ms:.0f} ms; {gap:.1f} ms a token after it"
+            yield [f"{clients} x {context} prompt tokens, 32 new", result]
+        mixed = Workload("mixed", clients=5, requests=5, own_prompt=16, new_tokens=96)
+        prompts = [*self._prompts.of(mixed)[1:], self._prompts.text(2048)]
+        run = run_workload(self._plain.url, mixed, prompts)
+        yield ["4 streams while a 2048-token prompt is read", f"p99 gap {run.p99_gap_ms:.0f} ms"]
+
+    def host(self) -> Rows:
+        """On a model too small to matter, Python, gRPC and HTTP are all that is left."""
+        tiny = FIXTURES / "llama3-tied"
+        prompts = Prompts(tiny)
+
+        def run(workload: Workload) -> Run:
+            return run_workload(server.url, workload, prompts.of(workload))
+
+        with lightshard(tiny, env={"LIGHTSHARD_THREADS": "1"}) as server:
+            run(WARM_UP)
+            for clients in (1, 128):
+                workload = Workload("host", clients, clients, own_prompt=4, new_tokens=256)
+                (median,) = alternate([partial(run, workload)], self._rounds)
+                step = f"{1000 * clients / median.rate:.2f} ms a step; p99 gap {median.p99_gap_ms:.1f} ms"
+                yield [f"A tiny model, {clients} at a time", f"{median.rate:.0f} tokens/s; {step}"]
+
+    def _run(self, server: Server, workload: Workload, options: dict[str, Any] | None = None) -> Run:
+        return run_workload(server.url, workload, self._prompts.of(workload), options)
+
+
+def _versus(case: str, run: Run, baseline: Run) -> list[str]:
+    return [case, f"**{run.rate / baseline.rate:.2f}x** ({run.rate:.1f} and {baseline.rate:.1f} tokens/s)"]
+
+
+def main() -> None:
+    parts = [name for name in vars(Bench) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--only", action="append", choices=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    model = locate_model(arguments.model, report=print)
+    with lightshard(model) as plain:
+        bench = Bench(model, plain, arguments.rounds)
+        print(table(["Case", "Result"], [row for part in arguments.only or parts for row in getattr(bench, part)()]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""What the machine can do at best, and how much of it a run used."""
+
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.load import Run
+from tgi_backends.checkpoints.checkpoint import open_checkpoint
+from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
+from tgi_backends.ops.cpu import default_threads, machine_limits
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """Of the matrix products alone."""
+
+    bytes_per_step: int
+    layer_weights: int
+    head_weights: int
+    arithmetic: str  # the instructions that suit its weights
+
+    @classmethod
+    def of(cls, model: Path) -> "ModelCost":
+        checkpoint = open_checkpoint(Kvargs(str(model)))
+        share = checkpoint.share(0, 1)
+        head = checkpoint.slice("head" if "head" in checkpoint.weights else "embed", share)
+        layers = [checkpoint.slice(role, share) for role in checkpoint.weights if role.startswith("layers.")]
+        quantised = any(part.dtype not in FLOAT_TYPES.values() for part in layers)
+        return cls(
+            sum(part.rows * bytes_of(part.dtype, part.columns) for part in [*layers, head]),
+            sum(part.rows * part.columns for part in layers),
+            head.rows * head.columns,
+            "int8" if quantised else checkpoint.config.stored_dtype,
+        )
+
+
+class Machine:
+    def __init__(self) -> None:
+        self.threads = default_threads()
+        self._bandwidth, float32, bfloat16, int8 = machine_limits(self.threads)
+        rates = {"float32": float32, "bfloat16": bfloat16, "int8": int8}
+        self._arithmetic = {name: rate for name, rate in rates.items() if rate}
+
+    def describe(self) -> str:
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+        name = facts.get("model name", platform.machine())
+        if "cpu family" in facts:
+            name += f" (family {facts['cpu family']}, model {facts['model']})"
+        rates = ", ".join(f"{rate / 1e9:.0f} in {kind}" for kind, rate in self._arithmetic.items())
+        return f"{name}, {self.threads} threads. Measured limits: {self._bandwidth / 1e9:.1f} GB/s read; Gop/s {rates}."
+
+    def share_used(self, cost: ModelCost, run: Run) -> str:
+        """One client's decoding is bound by memory, and all else by arithmetic."""
+        workload = run.workload
+        if workload.clients == 1 and not workload.counts_prompts:
+            return f"{run.rate * cost.bytes_per_step / self._bandwidth:.0%} of bandwidth"
+        rows = run.prompt_tokens + run.generated_tokens - (workload.requests - 1) * workload.shared_prefix
+        operations = 2 * ((rows - workload.requests) * cost.layer_weights + run.generated_tokens * cost.head_weights)
+        peak = self._arithmetic.get(cost.arithmetic, self._arithmetic["float32"])
+        return f"{operations / run.seconds / peak:.0%} of arithmetic"

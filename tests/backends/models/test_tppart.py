@@ -1,0 +1,103 @@
+"""The model classes as a LightLLM caller uses them."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.fixtures import FIXTURES, TOLERANCE, cases
+from tests.support.tiny_models import make_model, random_prompt
+from tgi_backends.models import Baichuan13bTpPartModel, LlamaTpPartModel, LoadError, TpPartModel
+
+
+def kvargs(name, **more):
+    base = {"tp_rank": 0, "world_size": 1, "max_total_token_num": 2000, "data_type": "float32", "device": "cpu"}
+    return {**base, "weight_dir": str(FIXTURES / name), **more}
+
+
+def forward(model, tokens, rows, lengths, is_prefill):
+    lengths = torch.tensor(lengths, dtype=torch.int32)
+    total, starts = int(lengths.sum()), lengths.cumsum(0) - lengths
+    return model.forward(len(rows), total, int(lengths.max()), tokens, rows, starts, lengths, is_prefill=is_prefill)
+
+
+def assert_decodes(model, expected):
+    rows, lengths = model.req_manager.alloc(len(expected)), [len(case["input_ids"]) for case in expected]
+    tokens = torch.tensor([token for case in expected for token in case["input_ids"]])
+    for step in range(6):
+        fed = [length + step for length in lengths]
+        logprobs, tokens = forward(model, tokens, rows, fed, is_prefill=step == 0).log_softmax(-1).max(-1)
+        assert tokens.tolist() == [case["generated_ids"][step] for case in expected]
+        assert logprobs.tolist() == pytest.approx([case["logprobs"][step] for case in expected], abs=TOLERANCE)
+    assert model.mem_manager.can_use_mem_size == 2000 - sum(fed)
+    for row, length in zip(rows, fed, strict=True):
+        model.req_manager.free(row, model.req_manager.req_to_token_indexs[row, :length])
+    assert model.mem_manager.can_use_mem_size == 2000
+
+
+@pytest.mark.parametrize("mode", [None, "", [""], [], " , ", "triton_flashdecoding"])
+def test_baichuan_takes_an_empty_mode_in_any_form(mode):
+    assert_decodes(Baichuan13bTpPartModel(kvargs("baichuan-13b", mode=mode)), cases("baichuan-13b"))
+
+
+def test_a_weight_dict_stands_in_for_the_files(tmp_path):
+    (tmp_path / "config.json").write_bytes((FIXTURES / "llama3-tied/config.json").read_bytes())
+    weights = load_file(FIXTURES / "llama3-tied/model.safetensors")
+    assert_decodes(LlamaTpPartModel(kvargs(tmp_path, weight_dict=weights, max_step_tokens=3)), cases("llama3-tied"))
+    del weights["model.norm.weight"]
+    with pytest.raises(LoadError, match=r"model\.norm\.weight"):
+        LlamaTpPartModel(kvargs(tmp_path, weight_dict=weights))
+
+
+def test_every_prompt_row_can_give_logits(tmp_path):
+    reference, prompt = make_model(tmp_path), torch.tensor(random_prompt(40))
+    model = TpPartModel(kvargs(tmp_path, return_all_prompt_logprobs=True, max_step_tokens=16))
+    logits = forward(model, prompt, model.req_manager.alloc(1), [40], is_prefill=True)
+    torch.testing.assert_close(logits, reference(prompt[None]).logits[0], atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("setting", "tolerance"),
+    [
+        ({"data_type": "float16"}, 0.05),
+        ({"data_type": "bfloat16"}, 0.3),
+        ({"mode": "triton_int8kv"}, 0.3),
+        ({"mode": "ppl_int8kv"}, 0.3),
+        ({"kv_cache_dtype": "fp8_e4m3fn"}, 1.0),
+        ({"kv_cache_dtype": "fp8_e5m2"}, 1.5),
+    ],
+)
+def test_narrow_types_stay_near_float32_under_alibi(kernels, setting, tolerance):
+    model = TpPartModel(kvargs("baichuan-13b", kernels=kernels, **setting))
+    if "data_type" not in setting:
+        assert model.mem_manager.kv_buffer[0].element_size() == 1
+    for case in cases("baichuan-13b"):
+        prompt = case["input_ids"]
+        logits = forward(model, torch.tensor(prompt), model.req_manager.alloc(1), [len(prompt)], is_prefill=True)
+        logprob = float(logits[0].log_softmax(-1)[case["generated_ids"][0]])
+        assert logprob == pytest.approx(case["logprobs"][0], abs=tolerance)
+
+
+def test_a_class_refuses_another_family():
+    with pytest.raises(LoadError, match="is a baichuan 7b model"):
+        Baichuan13bTpPartModel(kvargs("baichuan-7b"))
+
+
+def test_misuse_is_refused_and_changes_nothing():
+    model = TpPartModel(kvargs("llama3-tied", max_total_token_num=20, max_seq_length=16))
+    rows = model.req_manager.alloc(2)
+    for tokens, lengths, message in [
+        ([1] * 24, [12, 12], "24 KV slots are needed and 20 are free"),
+        ([1] * 18, [17, 1], "from 1 to 16"),
+        ([1, 576], [1, 1], "from 0 to 575"),
+        ([1], [1, 1], "calls for 2"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            forward(model, torch.tensor(tokens), rows, lengths, is_prefill=True)
+    slots = model.mem_manager.alloc(6)
+    model.mem_manager.free(slots[[1, 3, 4]])
+    with pytest.raises(ValueError, match="free already"):
+        model.mem_manager.free(slots[:2])
+    assert model.mem_manager.can_use_mem_size == 17
+    assert model.mem_manager.alloc_contiguous(2)[1:] == (3, 5)
+    assert model.mem_manager.alloc_contiguous(15) is None
