@@ -8,11 +8,13 @@ from starlette.datastructures import Headers
 from starlette.types import Receive
 
 from tgi_router.errors import BodyError
+from tgi_router.settings import MAX_JSON_STRUCTURES
 
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 # Without `fail_fast`, a million wrong items would each get an error of their own.
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
+Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 _BOM = b"\xef\xbb\xbf"
 
@@ -47,10 +49,19 @@ async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes | N
 
 
 def parse_json(body: bytes) -> Any:
+    # Parsing holds the interpreter, and so everyone's tokens, for a time that grows with this count.
+    if _count_structures(body) > MAX_JSON_STRUCTURES:
+        outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+        if _count_structures(outside_strings) > MAX_JSON_STRUCTURES:
+            raise BodyError(413, f"The body has more than {MAX_JSON_STRUCTURES} arrays, objects and keys.")
     try:
         return from_json(body.removeprefix(_BOM), allow_inf_nan=False)
     except ValueError as error:
         raise BodyError(400, f"Failed to parse the request body as JSON: {error}") from None
+
+
+def _count_structures(text: bytes) -> int:
+    return sum(text.count(mark) for mark in (b"[", b"{", b":"))
 
 
 def read_as(kind: type[B], value: Any) -> B:

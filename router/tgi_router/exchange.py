@@ -122,7 +122,7 @@ class Exchange(Response):
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._size = len(body)
         try:
-            response = await self._handler(self, parse_json(body))
+            response = await self._handler(self, await self.prepare(lambda: parse_json(body)))
             await response(scope, receive, send)
             if self._failure == "dropped":
                 self._failure = None

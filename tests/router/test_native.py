@@ -232,6 +232,8 @@ def test_an_invalid_request_gets_422_or_one_error_event(tiny, inputs, parameters
         (b'{"inputs": "a", "parameters": {"details": null}}', 422, "parameters.details: "),
         (b'{"inputs": "a", "parameters": {"temperature": 1e999}}', 422, "parameters.temperature: "),
         (b'{"inputs": "a", "parameters": {"seed": -1}}', 422, "parameters.seed: "),
+        (b"[%b[]]" % (b"[]," * 65_535), 413, "more than 65536 arrays"),
+        (b'{"x": "%b"}' % (b'\\"[{:\\\\' * 30_000), 422, "inputs: Field required"),
         (b" " * 2_000_001, 413, "length limit"),
     ],
     ids=lambda value: str(value)[:24],

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from tgi_router.bodies import Body, Count, Strings, TokenIds
+from tgi_router.bodies import Biases, Body, Count, Strings, TokenIds
 from tgi_router.grammars import JsonGrammar, JsonSchemaGrammar, RegexGrammar
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -20,7 +20,7 @@ class GenerateParameters(Body):
     min_p: float | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Biases | None = None
     watermark: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     best_of: Count | None = None

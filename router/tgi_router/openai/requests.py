@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from tgi_router.bodies import Body, Count, Strings, TokenIds
+from tgi_router.bodies import Biases, Body, Count, Strings, TokenIds
 from tgi_router.grammars import Grammar, NamedSchema, RegexGrammar, json_grammar
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 from tgi_router.validation import Options, require
@@ -32,7 +32,7 @@ class SamplingRequest(Body):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | Annotated[list[float], Field(fail_fast=True)] | None = Field(
+    logit_bias: Biases | Annotated[list[float], Field(fail_fast=True)] | None = Field(
         None, description="Biases by token id. TGI's list form is ignored, as in TGI"
     )
 
@@ -105,8 +105,8 @@ class PastToolCall(OpenBody):
 
 class Message(OpenBody):
     role: str
-    content: str | Annotated[list[ContentPart], Field(max_length=MAX_MESSAGES)] | None = None
-    tool_calls: Annotated[list[PastToolCall], Field(max_length=MAX_MESSAGES)] | None = None
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True, max_length=MAX_MESSAGES)] | None = None
+    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True, max_length=MAX_MESSAGES)] | None = None
 
 
 class FunctionDefinition(OpenBody):
@@ -131,7 +131,7 @@ class NamedTool(Body):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS)]
+    tools: Annotated[list[NamedTool], Field(fail_fast=True, max_length=MAX_TOOLS)]
 
 
 class AllowedToolsChoice(Body):
@@ -158,12 +158,12 @@ class ResponseFormat(Body):
 
 
 class ChatRequest(SamplingRequest):
-    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES)]
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
     response_format: ResponseFormat | None = None
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
     tool_choice: str | NamedTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     tool_prompt: str | None = Field(default=None, description="Replaces the instruction that explains the tools")
