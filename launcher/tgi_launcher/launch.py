@@ -109,7 +109,7 @@ class _Server:
         else:
             folder = self._model
             if needs_export(folder):
-                folder = workdir / "exported"
+                folder = workdir / ".exported"
                 self._run("export", "export-tokenizer", self._model, folder)
             name = tokenizer_name(flags, folder, workdir)
         self._wait_until_ready()

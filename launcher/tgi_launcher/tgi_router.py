@@ -1,6 +1,5 @@
 """One of TGI's own routers in place of the built-in one. Its `--help` says what it takes; its version is unreliable."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -105,11 +104,12 @@ def needs_export(model_path: Path) -> bool:
 
 
 def tokenizer_name(flags: Flags, folder: Path, workdir: Path) -> str:
-    """Routers show this name as the model's id, so a hub id is made a link in their working directory."""
-    model_id = flags.model_id or ""
-    if os.path.lexists(model_id) or not re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*", model_id):
+    """Routers show this name as the model's id, so `folder` gets a link of that name in their working directory."""
+    model = Path(flags.model_id or "")
+    if model.is_absolute() and model == folder:
         return str(folder)
-    link = workdir / model_id
-    link.parent.mkdir(exist_ok=True)
+    name = Path(*(part for part in model.parts if part not in ("/", "..")))
+    link = workdir / (name if name.parts else "model")
+    link.parent.mkdir(parents=True, exist_ok=True)
     link.symlink_to(folder)
-    return model_id
+    return str(link.relative_to(workdir))

@@ -89,7 +89,16 @@ def test_which_tokenizers_are_exported(tmp_path):
         assert needs_export(tmp_path) == needed
 
 
-def test_a_hub_id_stays_the_models_name(tmp_path):
-    assert tokenizer_name(Flags(model_id="org/model"), LLAMA, tmp_path) == "org/model"
-    assert (tmp_path / "org/model/tokenizer.json").is_file()
-    assert tokenizer_name(Flags(model_id=str(LLAMA)), LLAMA, tmp_path) == str(LLAMA)
+@pytest.mark.parametrize(
+    ("model_id", "name"),
+    [
+        ("org/model", "org/model"),
+        (str(LLAMA), str(LLAMA)),
+        ("/data/m.gguf", "data/m.gguf"),
+        ("../m", "m"),
+        (".", "model"),
+    ],
+)
+def test_the_routers_name_for_the_model_stays_close_to_its_id(tmp_path, model_id, name):
+    assert tokenizer_name(Flags(model_id=model_id), LLAMA, tmp_path) == name
+    assert (tmp_path / name / "tokenizer.json").is_file()
