@@ -26,11 +26,18 @@ struct ProductKernel {
   void (*multiply)(const Tile& tile, float* sums);  // to [rows, panel width]
 };
 
-// Consecutive rows of one sequence, for the query heads that share one KV head.
-struct AttentionTask {
-  const std::int32_t* slots;
+// Consecutive rows of one sequence.
+struct Span {
+  const std::int32_t* slots;  // by cache entry
   Index first_row, rows, first_entry;
+};
+
+// Spans whose first `shared_entries` are the same slots, for the query heads that read one KV head.
+struct AttentionTask {
+  const Span* spans;
+  Index span_count, shared_entries;
   Index kv_head, first_head, heads;
+  const AttentionTask* next;  // what the same thread will probably do next
 };
 
 struct Kernels {

@@ -1,23 +1,21 @@
 // Attention with a running softmax, one block of cache entries at a time.
 //
-// Prompts and single tokens take the same path, and blocks start at fixed entries. A query's result is therefore the
-// same to the last bit however its sequence was cut into steps.
+// Prompts and single tokens do the same arithmetic, and blocks start at fixed entries. A query's result is therefore
+// the same to the last bit however its sequence was cut into steps.
 #pragma once
 
-#include "kernels/cache.h"
+#include "kernels/key_block.h"
 
 namespace lightshard::LEVEL {
 
-constexpr int kKeyVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kKeys = kKeyVectors * kLanes;
 constexpr int kQueries = 6;
 
-// sums += a @ b, for `R` rows of a and `V` vectors of b's columns.
-template <int R, int V>
-INLINE void accumulate(const float* a, Index a_stride, const float* b, Index b_stride, Index depth, F32 (&sums)[R][V]) {
-  _Pragma("GCC unroll 1") for (Index k = 0; k < depth; ++k, b += b_stride) {
+// sums += a @ b, for `R` rows of a and `V` vectors of columns, which `read_b(k, columns)` gives.
+template <int R, int V, class Read>
+INLINE void accumulate(const float* a, Index a_stride, Index depth, F32 (&sums)[R][V], Read read_b) {
+  _Pragma("GCC unroll 1") for (Index k = 0; k < depth; ++k) {
     F32 columns[V];
-    UNROLL for (int v = 0; v < V; ++v) columns[v] = load(b + v * kLanes);
+    read_b(k, columns);
     UNROLL for (int r = 0; r < R; ++r) {
       const F32 value = splat(a[r * a_stride + k]);
       UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(value, columns[v], sums[r][v]);
@@ -29,7 +27,7 @@ class Attention {
  public:
   static Index scratch_floats(Index head_size, Index queries) {
     const Index padded = round_up(head_size, kLanes);
-    return (2 * padded + kQueries) * kKeys + queries * (2 * padded + kLanes + kStateFloats);
+    return (2 * padded + kQueries) * kKeys + queries * (2 * padded + kLanes + sizeof(Query) / sizeof(float));
   }
 
   static void run(const Attend& op, const AttentionTask& task, float* scratch) { Attention(op, task, scratch).run(); }
@@ -38,21 +36,25 @@ class Attention {
   struct Query {
     float reference;  // scores are weighted by 2 ^ (score - reference)
     float slope;
-    std::int32_t entry;
+    std::int32_t entry, row, head;
   };
-  static constexpr int kStateFloats = sizeof(Query) / sizeof(float);
+  using HalfHead = CachedHead<CacheFormat::F16>;
   // Floats have range to spare, so the reference follows the best score only when it has fallen this far behind.
   static constexpr float kSlack = 10;
+
+  static Index count_queries(const AttentionTask& task) {
+    Index rows = 0;
+    for (Index span = 0; span < task.span_count; ++span) rows += task.spans[span].rows;
+    return rows * task.heads;
+  }
 
   Attention(const Attend& op, const AttentionTask& task, float* scratch)
       : op_(op),
         task_(task),
         size_(op.heads.size),
         padded_(round_up(size_, kLanes)),
-        count_(task.rows * task.heads),
-        end_(task.first_entry + task.rows),
-        window_(op.window ? lesser(op.window, end_) : end_),
-        begin_(greater(task.first_entry - window_ + 1, 0)),
+        count_(count_queries(task)),
+        window_(op.window ? lesser(op.window, INT32_MAX) : INT32_MAX),
         keys_(scratch),
         values_(keys_ + padded_ * kKeys),
         weights_(values_ + padded_ * kKeys),
@@ -63,117 +65,118 @@ class Attention {
 
   void run() {
     read_queries();
-    for (Index first = begin_ - begin_ % kKeys; first < end_; first += kKeys) {
-      with_head(op_.cache, task_.kv_head, size_, [&](auto head) { read_keys(head, first); });
-      with_head(op_.cache, op_.heads.kv + task_.kv_head, size_, [&](auto head) { read_values(head, first); });
-      for (Index query = 0; query < count_; query += kQueries) {
-        const Index last = lesser(query + kQueries, count_) - 1;
-        if (states_[last].entry < first || states_[query].entry - window_ + 1 >= first + kKeys) continue;
-        add_tile<kQueries>(query, last - query + 1, first);
+    const Index shared = task_.span_count > 1 ? task_.shared_entries / kKeys * kKeys : 0;
+    const Span *span = task_.spans, *last = span + task_.span_count - 1;
+    for (Index first = 0; first < shared; first += kKeys) {
+      locate(block_, task_, *span, first);
+      locate(next_, task_, *span, first + kKeys);
+      add_block(0, count_);
+    }
+    for (Index query = 0; span <= last; query += span->rows * task_.heads, ++span) {
+      const Index end = span->first_entry + span->rows;
+      for (Index first = greater(shared, first_block(*span)); first < end; first += kKeys) {
+        locate(block_, task_, *span, first);
+        if (first + kKeys < end) {
+          locate(next_, task_, *span, first + kKeys);
+        } else if (span < last) {
+          locate(next_, task_, span[1], shared);
+        } else {
+          locate(next_, *task_.next, *task_.next->spans, first_block(*task_.next->spans));
+        }
+        add_block(query, query + span->rows * task_.heads);
       }
     }
     write_outputs();
   }
 
+  Index first_visible(const Span& span) const { return greater(span.first_entry - window_ + 1, 0); }
+  Index first_block(const Span& span) const { return first_visible(span) / kKeys * kKeys; }
+
+  void locate(KeyBlock& block, const AttentionTask& task, const Span& span, Index first) const {
+    block.locate(task.kv_head, span.slots, first, first_visible(span), span.first_entry + span.rows);
+  }
+
   void read_queries() {
-    const float scale = kLog2E / __builtin_sqrtf(size_);
-    for (Index row = 0, query = 0; row < task_.rows; ++row) {
-      for (Index head = task_.first_head; head < task_.first_head + task_.heads; ++head, ++query) {
-        const float* from = op_.qkv[task_.first_row + row] + head * size_;
-        for (Index i = 0; i < size_; i += kLanes) {
-          store(queries_ + query * padded_ + i, load_some(from + i, size_ - i) * scale);
-          store(outputs_ + query * padded_ + i, F32{});
+    Query* state = states_;
+    for (const Span* span = task_.spans; span < task_.spans + task_.span_count; ++span) {
+      for (Index row = 0; row < span->rows; ++row) {
+        for (Index head = task_.first_head; head < task_.first_head + task_.heads; ++head, ++state) {
+          state->reference = -1e30f, state->slope = op_.slopes ? op_.slopes[head] * kLog2E : 0;
+          state->entry = span->first_entry + row, state->row = span->first_row + row, state->head = head;
         }
-        store(totals_ + query * kLanes, F32{});
-        const float slope = op_.slopes ? op_.slopes[head] * kLog2E : 0;
-        states_[query] = {-1e30f, slope, static_cast<std::int32_t>(task_.first_entry + row)};
       }
     }
+    const float scale = kLog2E / __builtin_sqrtf(size_);
+    for (Index query = 0; query < count_; ++query) {
+      const float* from = op_.qkv[states_[query].row] + states_[query].head * size_;
+      for (Index i = 0; i < size_; i += kLanes)
+        store(queries_ + query * padded_ + i, load_some(from + i, size_ - i) * scale);
+    }
+    std::memset(outputs_, 0, count_ * (padded_ + kLanes) * sizeof(float));  // and the totals
   }
 
   void write_outputs() const {
-    for (Index row = 0, query = 0; row < task_.rows; ++row) {
-      for (Index head = task_.first_head; head < task_.first_head + task_.heads; ++head, ++query) {
-        float* to = op_.out[task_.first_row + row] + head * size_;
-        const float inverse = 1 / sum_lanes(load(totals_ + query * kLanes));
-        for (Index i = 0; i < size_; i += kLanes) {
-          store_some(to + i, size_ - i, load(outputs_ + query * padded_ + i) * inverse);
-        }
-      }
+    for (Index query = 0; query < count_; ++query) {
+      float* to = op_.out[states_[query].row] + states_[query].head * size_;
+      const float inverse = 1 / sum_lanes(load(totals_ + query * kLanes));
+      for (Index i = 0; i < size_; i += kLanes)
+        store_some(to + i, size_ - i, load(outputs_ + query * padded_ + i) * inverse);
     }
   }
 
-  // Entries that no query sees may hold anything, so a visible one stands in for them.
-  INLINE Index slot_of(Index entry) const { return task_.slots[greater(lesser(entry, end_ - 1), begin_)]; }
-
-  // To [channels, keys].
-  template <class Head>
-  void read_keys(const Head head, Index first) const {
-    for (Index key = 0; key < kKeys && first + key < end_; key += kLanes) {
-      Index slots[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        slots[i] = slot_of(first + key + i);
-        head.prefetch(slot_of(first + key + i + kKeys));
-      }
-      for (Index channel = 0; channel < size_; channel += kLanes) {
-        float* to = keys_ + channel * kKeys + key;
-        if (channel + kLanes > size_) {
-          for (int i = 0; i < kLanes; ++i) {
-            const F32 rest = head.read_rest(slots[i], channel);
-            for (Index lane = 0; lane < size_ - channel; ++lane) to[lane * kKeys + i] = rest[lane];
-          }
-          break;
-        }
-        F32 square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = head.read(slots[i], channel);
-        transpose(square);
-        UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kKeys, square[i]);
-      }
-    }
-  }
-
-  // To [keys, channels].
-  template <class Head>
-  void read_values(const Head head, Index first) const {
-    const Index size = size_, padded = padded_, end = lesser(first + kKeys, end_);
-    float* to = values_;
-    for (Index entry = first; entry < end; ++entry, to += padded) {
-      const Index slot = slot_of(entry);
-      head.prefetch(slot_of(entry + kKeys));
-      Index channel = 0;
-      for (; channel + kLanes <= size; channel += kLanes) store(to + channel, head.read(slot, channel));
-      if (channel < size) store(to + channel, head.read_rest(slot, channel));
+  void add_block(Index first_query, Index end_query) {
+    // Values that are used only once are not worth copying.
+    reads_cache_ = end_query - first_query <= kQueries && op_.cache.format == CacheFormat::F16 && size_ % kKeys == 0;
+    with_head(op_.cache, op_.heads.kv + block_.kv_head, size_, [&](auto values) {
+      using Head = decltype(values);
+      read_keys<Head>(op_.cache, size_, block_, next_, keys_);
+      if (reads_cache_) return;
+      read_values(values, size_, block_, values_);
+      const Head next_values(op_.cache, op_.heads.kv + next_.kv_head, size_);
+      for (Index key = 0; key < next_.count; ++key) next_values.prefetch(next_.slots[key]);
+    });
+    for (Index query = first_query; query < end_query; query += kQueries) {
+      const Index last = lesser(query + kQueries, end_query) - 1;
+      if (states_[last].entry < block_.first || states_[query].entry - window_ + 1 >= block_.first + kKeys) continue;
+      add_tile<kQueries>(query, last - query + 1);
     }
   }
 
   template <int R>
-  void add_tile(Index query, Index count, Index first) const {
+  void add_tile(Index query, Index count) const {
     if constexpr (R > 1) {
-      if (count < R) return add_tile<R - 1>(query, count, first);
+      if (count < R) return add_tile<R - 1>(query, count);
     }
     score<R>(query);
-    for (int r = 0; r < R; ++r) weigh(query + r, first, weights_ + r * kKeys);
-    const Index depth = lesser(kKeys, states_[query + R - 1].entry - first + 1);
+    for (int r = 0; r < R; ++r) weigh(query + r, weights_ + r * kKeys);
+    const Index depth = lesser(kKeys, states_[query + R - 1].entry - block_.first + 1);
+    if (reads_cache_) return add_cached_values<R>(query, depth);
     Index channel = 0;
-    for (; channel + kKeys <= padded_; channel += kKeys) add_values<R, kKeyVectors>(query, channel, depth);
-    for (; channel < padded_; channel += kLanes) add_values<R, 1>(query, channel, depth);
+    const auto read = [&, values = values_, stride = padded_](Index key, auto& columns) {
+      const float* from = values + key * stride + channel;
+      UNROLL for (F32& column : columns) column = load(from), from += kLanes;
+    };
+    for (; channel + kKeys <= padded_; channel += kKeys) add_values<R, kKeyVectors>(query, channel, depth, read);
+    for (; channel < padded_; channel += kLanes) add_values<R, 1>(query, channel, depth, read);
   }
 
   template <int R>
   INLINE void score(Index query) const {
     F32 scores[R][kKeyVectors];
     UNROLL for (int i = 0; i < R * kKeyVectors; ++i) scores[i / kKeyVectors][i % kKeyVectors] = F32{};
-    accumulate(queries_ + query * padded_, padded_, keys_, kKeys, size_, scores);
+    accumulate(queries_ + query * padded_, padded_, size_, scores, [keys = keys_](Index channel, auto& columns) {
+      UNROLL for (int v = 0; v < kKeyVectors; ++v) columns[v] = load(keys + channel * kKeys + v * kLanes);
+    });
     float* to = weights_;
     UNROLL for (int i = 0; i < R * kKeyVectors; ++i) store(to + i * kLanes, scores[i / kKeyVectors][i % kKeyVectors]);
   }
 
   // Turns one query's scores into weights, in place.
-  INLINE void weigh(Index query, Index first, float* row) const {
+  INLINE void weigh(Index query, float* row) const {
     Query& state = states_[query];
     F32 scores[kKeyVectors];
     UNROLL for (int v = 0; v < kKeyVectors; ++v) scores[v] = load(row + v * kLanes);
-    const std::int32_t furthest = state.entry - first, window = window_;
+    const std::int32_t furthest = state.entry - block_.first, window = window_;
     if (op_.slopes || furthest < kKeys - 1 || furthest >= window) {
       UNROLL for (int v = 0; v < kKeyVectors; ++v) {
         const I32 distance = furthest - v * kLanes - lane_numbers();
@@ -200,22 +203,37 @@ class Attention {
     store(totals_ + query * kLanes, total);
   }
 
-  template <int R, int V>
-  INLINE void add_values(Index query, Index channel, Index depth) const {
+  // Meanwhile fetches the next block's values.
+  template <int R>
+  INLINE void add_cached_values(Index query, Index depth) const {
+    const HalfHead head(op_.cache, op_.heads.kv + block_.kv_head, size_);
+    const HalfHead next_head(op_.cache, op_.heads.kv + next_.kv_head, size_);
+    for (Index channel = 0; channel < size_; channel += kKeys) {
+      add_values<R, kKeyVectors>(query, channel, depth, [&](Index key, auto& columns) {
+        next_head.template prefetch_channels<kKeys>(next_.slots[key], channel);
+        UNROLL for (int v = 0; v < kKeyVectors; ++v) columns[v] = head.read(block_.slots[key], channel + v * kLanes);
+      });
+    }
+    for (Index key = depth; key < next_.count; ++key) next_head.prefetch(next_.slots[key]);
+  }
+
+  template <int R, int V, class Read>
+  INLINE void add_values(Index query, Index channel, Index depth, Read read) const {
     const Index stride = padded_;
     float* output = outputs_ + query * stride + channel;
     F32 sums[R][V];
     UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = load(output + i / V * stride + i % V * kLanes);
-    accumulate(weights_, kKeys, values_ + channel, stride, depth, sums);
+    accumulate(weights_, kKeys, depth, sums, read);
     UNROLL for (int i = 0; i < R * V; ++i) store(output + i / V * stride + i % V * kLanes, sums[i / V][i % V]);
   }
 
   const Attend& op_;
   const AttentionTask& task_;
-  const Index size_, padded_, count_;
-  const Index end_, window_, begin_;  // in cache entries
+  const Index size_, padded_, count_, window_;
   float *const keys_, *const values_, *const weights_, *const queries_, *const outputs_, *const totals_;
   Query* const states_;
+  KeyBlock block_, next_;
+  bool reads_cache_ = false;
 };
 
 }  // namespace lightshard::LEVEL

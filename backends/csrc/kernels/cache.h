@@ -44,7 +44,15 @@ class CachedHead {
         size_(size) {}
 
   INLINE void prefetch(Index slot) const {
-    for (Index i = 0; i < size_ * kBytes; i += kCacheLine) __builtin_prefetch(at(slot, 0) + i, 0, 2);
+    const Byte* entry = at(slot, 0);
+    __builtin_prefetch(entry, 0, 2);
+    __builtin_prefetch(entry + kCacheLine, 0, 2);
+    for (Index i = 2 * kCacheLine; i < size_ * kBytes; i += kCacheLine) __builtin_prefetch(entry + i, 0, 2);
+  }
+
+  template <int Channels>
+  INLINE void prefetch_channels(Index slot, Index first) const {
+    UNROLL for (int i = 0; i < Channels * kBytes; i += kCacheLine) __builtin_prefetch(at(slot, first) + i, 0, 2);
   }
 
   // A whole vector of channels.

@@ -8,35 +8,76 @@ namespace {
 
 // Enough queries to repay the unpacking of each block of keys and values.
 constexpr Index kQueriesPerTask = 192;
+constexpr Index kLeastSharedEntries = 64;
+constexpr Index kTasksPerThread = 4;
+
+std::vector<Span> cut_into_spans(const Attend& op, Index most_rows) {
+  std::vector<Span> spans;
+  for (Index sequence = 0; sequence < op.sequences; ++sequence) {
+    const Index begin = op.row_starts[sequence], end = op.row_starts[sequence + 1];
+    const Index length = op.cache_lengths[sequence], table_row = op.table_rows[sequence];
+    require(begin >= 0 && end <= op.qkv.count && end - begin <= length, "a sequence's rows are out of range");
+    require(length <= op.table_width && table_row >= 0 && table_row < op.table_height,
+            "a sequence is outside the slot table");
+    for (Index row = begin; row < end; row += most_rows) {
+      spans.push_back(
+          {op.slot_table + table_row * op.table_width, row, std::min(most_rows, end - row), length - (end - row)});
+    }
+  }
+  return spans;
+}
+
+Index count_shared(const Span& a, const Span& b, Index most) {
+  return std::mismatch(a.slots, a.slots + std::min(most, b.first_entry), b.slots).first - a.slots;
+}
+
+// Puts sequences with a common prefix, such as a system prompt, into one task, which reads it once for all of them.
+std::vector<AttentionTask> group_spans(std::vector<Span>& spans, Index most_spans, Index most_rows) {
+  if (most_spans > 1) {
+    std::stable_sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return *a.slots < *b.slots; });
+  }
+  std::vector<AttentionTask> groups;
+  Index rows = 0;
+  for (const Span& span : spans) {
+    if (!groups.empty() && groups.back().span_count < most_spans && rows + span.rows <= most_rows) {
+      AttentionTask& group = groups.back();
+      const Index shared = count_shared(*group.spans, span, group.shared_entries);
+      if (shared >= kLeastSharedEntries && shared * group.span_count >= group.shared_entries * (group.span_count - 1)) {
+        ++group.span_count, group.shared_entries = shared, rows += span.rows;
+        continue;
+      }
+    }
+    groups.push_back({&span, 1, span.first_entry});
+    rows = span.rows;
+  }
+  return groups;
+}
 
 }  // namespace
 
 void run(Context& context, const Attend& op) {
   const Heads& heads = op.heads;
+  const Index most_heads = std::min(heads.group, heads.query), most_rows = divide_up(kQueriesPerTask, most_heads);
+  std::vector<Span> spans = cut_into_spans(op, most_rows);
+  const Index most_spans = op.window ? 1 : spans.size() * heads.kv / (kTasksPerThread * context.pool.size());
+  const std::vector<AttentionTask> groups = group_spans(spans, most_spans, most_rows);
+
   std::vector<AttentionTask> tasks;
-  Index work = 0, most_queries = 0;
-  // Head by head, so that sequences with a common prefix find it in the processor's cache.
   for (Index kv_head = 0; kv_head < heads.kv; ++kv_head) {
-    const Index first_head = std::max<Index>(kv_head * heads.group - heads.offset, 0);
-    const Index count = std::min((kv_head + 1) * heads.group - heads.offset, heads.query) - first_head;
-    if (count <= 0) continue;
-    const Index rows_per_task = std::max<Index>(kQueriesPerTask / count, 1);
-    for (Index sequence = 0; sequence < op.sequences; ++sequence) {
-      const Index begin = op.row_starts[sequence], end = op.row_starts[sequence + 1];
-      const Index length = op.cache_lengths[sequence], table_row = op.table_rows[sequence];
-      require(begin >= 0 && end <= op.qkv.count && end - begin <= length, "a sequence's rows are out of range");
-      require(length <= op.table_width && table_row >= 0 && table_row < op.table_height,
-              "a sequence is outside the slot table");
-      for (Index row = begin; row < end; row += rows_per_task) {
-        const Index rows = std::min(rows_per_task, end - row);
-        tasks.push_back(
-            {op.slot_table + table_row * op.table_width, row, rows, length - (end - row), kv_head, first_head, count});
-        work += (rows * count + 8) * length * heads.size / 2;
-        most_queries = std::max(most_queries, rows * count);
-      }
+    for (AttentionTask task : groups) {
+      task.kv_head = kv_head;
+      task.first_head = std::max<Index>(kv_head * heads.group - heads.offset, 0);
+      task.heads = std::min((kv_head + 1) * heads.group - heads.offset, heads.query) - task.first_head;
+      if (task.heads > 0) tasks.push_back(task);
     }
   }
-  const PerThread scratch = context.per_thread(context.kernels.attention_scratch_floats(heads.size, most_queries));
+  for (std::size_t i = 0; i < tasks.size(); ++i) tasks[i].next = &tasks[std::min(i + 1, tasks.size() - 1)];
+
+  Index work = 0;
+  for (const Span& span : spans)
+    work += (span.rows * heads.query + 16 * heads.kv) * (span.first_entry + span.rows) * heads.size / 2;
+  const PerThread scratch =
+      context.per_thread(context.kernels.attention_scratch_floats(heads.size, most_rows * most_heads));
   context.pool.for_each(tasks.size(), work,
                         [&](Index task, int thread) { context.kernels.attend(op, tasks[task], scratch[thread]); });
 }

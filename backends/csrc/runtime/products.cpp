@@ -9,7 +9,7 @@ namespace {
 // A band of prepared rows stays in the second-level cache while every panel passes it.
 constexpr Index kBandBytes = 384 << 10;
 constexpr Index kLeastBandRows = 48;
-constexpr Index kPrefetchDistance = 4096;
+constexpr Index kPrefetchDistance = 1536;
 
 struct Plan {
   const Product* product;
@@ -67,9 +67,11 @@ void multiply_band(const Context& context, const Plan& plan, Index item, const B
     // Several tiles fetch the next panel between them, so that memory is busy while they all compute.
     const Byte* ahead = weights + (tiles == 1 ? kPrefetchDistance : plan.panel_bytes + i * plan.panel_bytes / tiles);
     const Byte* x = prepared + plan.prepared_start + row * plan.row_bytes;
+    const Rows target{out[row] + panels.first_output + column, rows, width, out.stride};
+    for (Index j = 0; j < rows; ++j)
+      __builtin_prefetch(target[j], 1, 2), __builtin_prefetch(target[j] + width - 1, 1, 2);
     plan.kernel->multiply({weights, x, plan.blocks, rows, ahead, static_cast<int>(tiles)}, sums);
-    context.kernels.finish(sums, panels.ending, bias,
-                           {out[row] + panels.first_output + column, rows, width, out.stride});
+    context.kernels.finish(sums, panels.ending, bias, target);
   }
 }
 

@@ -9,25 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tgi_backends.checkpoints.sources.stored import BLOCKS
 from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.memory import Arena
 from tgi_backends.ops.cpu.program import OpCode, Program
 from tgi_backends.ops.interface import WeightRows
 
-# Each format's weights and bytes per block in a checkpoint, in the order of the C++ `Format`.
-_BLOCKS = {
-    "F32": (1, 4),
-    "F16": (1, 2),
-    "BF16": (1, 2),
-    "Q8_0": (32, 34),
-    "Q4_0": (32, 18),
-    "Q4_1": (32, 20),
-    "Q5_0": (32, 22),
-    "Q5_1": (32, 24),
-    "Q4_K": (256, 144),
-    "Q5_K": (256, 176),
-    "Q6_K": (256, 210),
-}
+# In the order of the C++ `Format`.
+_FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 _FLOAT_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _NO_PANELS = (0,) * 7
 
@@ -94,12 +83,12 @@ class Packer:
         self, parts: Sequence[WeightRows], bias: Tensor | None, ending: _Ending, first_output: int = 0
     ) -> PackedMatrix:
         name, inputs = parts[0].block_format or self._float_format, parts[0].columns
-        if name not in _BLOCKS or inputs % _BLOCKS[name][0]:
+        if name not in _FORMATS or inputs % BLOCKS[name][0]:
             raise ValueError(f"The C++ kernels cannot hold rows of {inputs} weights as {name}")
         paired = ending == _Ending.GATED_PAIR
         outputs = parts[0].rows if paired else sum(part.rows for part in parts)
         per_panel = self._lanes if paired else 2 * self._lanes
-        panels, format_number = -(-outputs // per_panel), list(_BLOCKS).index(name)
+        panels, format_number = -(-outputs // per_panel), _FORMATS.index(name)
         data = self._arena.take(panels * 2 * self._lanes * _kernels.packed_row_bytes(format_number, inputs))
         if bias is not None:
             halves = 2 if paired else 1
@@ -115,7 +104,7 @@ class Packer:
         return matrix
 
     def _fill(self, matrix: PackedMatrix, name: str, part: WeightRows, first_row: int, vector: int) -> None:
-        weights, size = _BLOCKS[name]
+        weights, size = BLOCKS[name]
         row_bytes = matrix.inputs // weights * size
         for start, piece in part.pieces(2 * self._lanes):
             raw = (piece if part.block_format else piece.to(self._dtype)).contiguous().flatten().view(torch.uint8)

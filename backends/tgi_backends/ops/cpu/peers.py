@@ -40,14 +40,14 @@ class HostPeers:
     def join(cls, ops: Ops[Any, Any], group: dist.ProcessGroup | None = None) -> Self | None:
         """Called by every rank of `group`. Gives None to all, unless all run the C++ kernels on one Linux host."""
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-        offer = [_create_file(ranks) if rank == 0 and isinstance(ops, CpuOps) else None]
-        dist.broadcast_object_list(offer, 0, group)
-        peers = None
-        if isinstance(ops, CpuOps) and offer[0]:
-            path, name = offer[0]
-            with suppress(OSError):
-                if name in str(path.readlink()):  # on another host, the path names something else
-                    peers = cls(ops, os.open(path, os.O_RDWR), rank, ranks)
+        offer = torch.tensor(_create_file(ranks) if rank == 0 else (0, 0, 0))
+        dist.broadcast(offer, 0, group)
+        process, file, token = offer.tolist()
+        path, peers = Path(f"/proc/{process}/fd/{file}"), None
+        with suppress(OSError):
+            # On another host, the path names nothing or something else.
+            if isinstance(ops, CpuOps) and _name_file(token) in str(path.readlink()):
+                peers = cls(ops, os.open(path, os.O_RDWR), rank, ranks)
         all_joined = torch.tensor(int(peers is not None))
         dist.all_reduce(all_joined, dist.ReduceOp.MIN, group)
         return peers if all_joined else None
@@ -97,12 +97,16 @@ class HostPeers:
         self._ops.record(OpCode.EXCHANGE, (*rows, sums, first_column, *self._fields))
 
 
-def _create_file(ranks: int) -> tuple[Path, str] | None:
-    """A file without a name leaves nothing behind, and needs no room in /dev/shm."""
-    name = f"lightshard-{secrets.token_hex(16)}"
+def _name_file(token: int) -> str:
+    return f"lightshard-{token:016x}"
+
+
+def _create_file(ranks: int) -> tuple[int, int, int]:
+    """Give its process, descriptor and token, or zeros. Having no path, it leaves nothing behind in /dev/shm."""
+    token = secrets.randbits(63)
     try:
-        file = os.memfd_create(name)
+        file = os.memfd_create(_name_file(token))
         os.ftruncate(file, ranks * _BYTES_PER_RANK)
     except (AttributeError, OSError):
-        return None
-    return Path(f"/proc/{os.getpid()}/fd/{file}"), name
+        return 0, 0, 0
+    return os.getpid(), file, token

@@ -118,3 +118,17 @@ def test_chunks_give_the_same_bits_as_the_whole(make_ops, heads, window):
         for chunk, length in zip(qkv.split(counts), accumulate(counts), strict=True)
     ]
     assert torch.equal(torch.cat(chunks), attend(ops, qkv, make_step(table, [150], [150]), cache, heads, None, window))
+
+
+@pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
+def test_sequences_with_a_common_prefix_give_the_same_bits_as_alone(make_ops, heads):
+    ops, counts, lengths = make_ops(torch.float16), [1, 1, 3, 1] * 12, [131, 129, 150, 70] * 12
+    cache, table = fill_cache(ops, heads, lengths)
+    table[::2, :130] = table[-1, :130]
+    table[1::4, :128] = table[-1, :128]
+    qkv, slopes = random_qkv(sum(counts), heads), torch.rand(heads.query) / 20
+    alone = [
+        attend(ops, rows, make_step(table[: len(table) - index], [len(rows)], [length]), cache, heads, slopes)
+        for index, (rows, length) in enumerate(zip(qkv.split(counts), lengths, strict=True))
+    ]
+    assert torch.equal(attend(ops, qkv, make_step(table, counts, lengths), cache, heads, slopes), torch.cat(alone))
