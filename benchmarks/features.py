@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from benchmarks.servers import Server, lightshard
 from benchmarks.serving import DEFAULT_MODEL
 from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts, Workload
 from tgi_backends.checkpoints.locate import locate_model
+from tgi_backends.models import TpPartModel
+from tgi_backends.models.plan import StepPlan
+from tgi_backends.models.runner import Shape
 from tgi_backends.ops.cpu import default_threads
 
 Rows = Iterator[list[str]]
@@ -88,6 +92,28 @@ class Bench:
         prompts = [*self._prompts.of(mixed)[1:], self._prompts.text(2048)]
         run = run_workload(self._plain.url, mixed, prompts)
         yield ["4 streams while a 2048-token prompt is read", f"p99 gap {run.p99_gap_ms:.0f} ms"]
+
+    def overhead(self) -> Rows:
+        """A stream's pace over HTTP, beside replays of one captured decoding step with nothing in between."""
+        runner = TpPartModel({"weight_dir": self._model, "max_total_token_num": 1024}).runner
+        context = range(_SINGLE.own_prompt + _SINGLE.new_tokens // 2)
+        prompt, step = StepPlan(), StepPlan()
+        prompt.add(0, context, 0, context, len(context), outputs=1)
+        step.add(0, [0], len(context), [len(context)], len(context), outputs=1)
+        runner.run(prompt)
+        runner.run(step)
+        replay = runner.replay(Shape(rows=1, sequences=1, outputs=1, decode_count=1, longest_query=1))
+
+        def kernels_alone() -> Run:
+            return Run(_SINGLE, timeit(replay, number=_SINGLE.new_tokens), generated_tokens=_SINGLE.new_tokens)
+
+        def streamed() -> Run:
+            gaps = self._run(self._plain, _SINGLE).gaps
+            return Run(_SINGLE, sum(gaps), generated_tokens=len(gaps))
+
+        yield _versus(
+            "One stream over HTTP beside the kernels alone", *alternate([streamed, kernels_alone], self._rounds)
+        )
 
     def host(self) -> Rows:
         """On a model too small to matter, Python, gRPC and HTTP are all that is left."""

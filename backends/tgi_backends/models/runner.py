@@ -72,7 +72,7 @@ class Runner:
         self._buckets = [size for size in sorted(buckets) if size <= capacity.output_rows]
         keep = lru_cache(max(_CAPTURES_KEPT, len(self._buckets)))
         self._kept_view = keep(self._view)
-        self._replay = keep(self._capture)
+        self.replay = keep(self._capture)
 
     def run(self, plan: StepPlan) -> Tensor:
         """Queue the step, and give the buffer that will hold its outputs until the next one."""
@@ -89,7 +89,7 @@ class Runner:
         views = self._kept_view(shape) if replayed else self._view(shape)
         self._prepare(views, feeds_back=LAST_SAMPLED in plan.token_ids)
         if replayed:
-            self._replay(shape)()
+            self.replay(shape)()
         else:
             self._ops.run(views.forward)
         return outputs
