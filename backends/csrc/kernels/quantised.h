@@ -45,7 +45,10 @@ void prepare_rounded(const Rows& x, Byte* prepared) {
 template <Format F>
 struct WeightBlock {
   static constexpr Layout kLayout = layout_of(F);
+  using Dot = ByteDot<kLayout.bits>;
+
   U32 words[kWords];
+  decltype(Dot::ready(U32{})) ready[kWords];
   F32 scales[kLayout.scales_per_block];
   F32 minimum;
 
@@ -66,7 +69,7 @@ struct WeightBlock {
       if constexpr (kLayout.has_minimum) minimum = load_halves(block + 2 * kPanel + 2 * kLanes * vector);
     }
     const Byte* packed = block + kPanel * kLayout.scale_bytes() + vector * kLayout.bits * kVectorBytes;
-    UNROLL for (int j = 0; j < kWords; ++j) words[j] = unpack(packed, j);
+    UNROLL for (int j = 0; j < kWords; ++j) ready[j] = Dot::ready(words[j] = unpack(packed, j));
   }
 
  private:
@@ -111,7 +114,7 @@ INLINE void add_block(const WeightBlock<F> (&weights)[V], const RoundedBlock* x,
         kLayout.zero ? I32(splat_word(x[i / V].corrections + part)) : I32{};
     UNROLL for (int step = 0; step < kSteps; ++step) {
       const int j = part * kSteps + step;
-      UNROLL for (int i = 0; i < R * V; ++i) dots[i].add(step, weights[i % V].words[j],
+      UNROLL for (int i = 0; i < R * V; ++i) dots[i].add(step, weights[i % V].ready[j],
                                                          splat_word(x[i / V].values + 4 * j));
     }
     UNROLL for (int i = 0; i < R * V; ++i) {

@@ -19,6 +19,8 @@ class Sampler {
   }
 
  private:
+  static constexpr int kWholePasses = 7;
+
   struct Pick {
     std::int32_t id = 0;
     float logprob = __builtin_nanf("");
@@ -120,18 +122,23 @@ class Sampler {
   template <bool Weighted>
   float threshold(float target) const {
     const auto reaches = [target](float amount) { return amount >= target && amount > 0; };
-    // Few tokens are near the best, so a rough bound leaves little to search.
-    float bound = 4;
-    while (!reaches(amount_up_to<Weighted>(bound, costs_, weights_, padded_))) {
-      if (bound == kInfinity) return bound;
-      bound = bound < 32 ? bound * 1.5f : kInfinity;
+    // A few passes over the vocabulary find a narrow band of costs, and only the tokens within it are searched further.
+    float floor = -1, ceiling = kInfinity, below = 0;
+    for (int pass = 0; pass < kWholePasses; ++pass) {
+      const float middle = ceiling < kInfinity ? ((floor < 0 ? 0 : floor) + ceiling) / 2 : floor < 0 ? 7 : 2 * floor;
+      const float amount = amount_up_to<Weighted>(middle, costs_, weights_, padded_);
+      if (reaches(amount)) {
+        ceiling = middle;
+      } else {
+        floor = middle, below = amount;
+      }
     }
-    const Index near = gather_up_to(bound);
+    const Index near = gather_band(floor, ceiling);
     // Floats from zero up are ordered as their bits are.
-    std::uint32_t low = 0, high = load<std::uint32_t>(&bound);
+    std::uint32_t low = 0, high = load<std::uint32_t>(&ceiling);
     while (low < high) {
       const std::uint32_t middle = low + (high - low) / 2;
-      if (reaches(amount_up_to<Weighted>(load<float>(&middle), near_costs_, near_weights_, near))) {
+      if (reaches(below + amount_up_to<Weighted>(load<float>(&middle), near_costs_, near_weights_, near))) {
         high = middle;
       } else {
         low = middle + 1;
@@ -140,14 +147,15 @@ class Sampler {
     return load<float>(&high);
   }
 
-  Index gather_up_to(float bound) const {
+  Index gather_band(float floor, float ceiling) const {
     Index near = 0;
     for (Index i = 0; i < padded_; i += kLanes) {
-      if (!any_at_least(splat(bound), load(costs_ + i))) continue;
-      for (Index token = i; token < i + kLanes; ++token) {
-        near_costs_[near] = costs_[token];
-        near_weights_[near] = weights_[token];
-        near += costs_[token] <= bound;
+      const F32 costs = load(costs_ + i), banded = costs > floor ? costs : splat(kInfinity);
+      if (!any_at_least(splat(ceiling), banded)) continue;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        near_costs_[near] = banded[lane];
+        near_weights_[near] = weights_[i + lane];
+        near += banded[lane] <= ceiling;
       }
     }
     for (; near % kLanes; ++near) near_costs_[near] = kInfinity, near_weights_[near] = 0;

@@ -53,6 +53,7 @@ template <int Bits>
 struct ByteDot {
   I32 sum;
 
+  static INLINE U32 ready(U32 weights) { return weights; }
   INLINE void add(int, U32 weights, U32 x) {
     sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
   }

@@ -35,29 +35,19 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
 constexpr bool kCentresBytes = true;
 
 template <int Bits>
-INLINE int8x16_t as_signed(U32 weights) {
-  return int8x16_t(Bits == 8 ? weights ^ 0x80808080 : weights);
-}
-
-#ifdef LEVEL_DOTPROD
-template <int Bits>
 struct ByteDot {
   I32 sum;
 
-  INLINE void add(int, U32 weights, U32 x) { sum = vdotq_s32(sum, as_signed<Bits>(weights), int8x16_t(x)); }
-  INLINE I32 total() const { return sum; }
-};
-#else
-template <int Bits>
-struct ByteDot {
-  I32 sum;
-
+  static INLINE U32 ready(U32 weights) { return Bits == 8 ? weights ^ 0x80808080 : weights; }
   INLINE void add(int, U32 weights, U32 x) {
-    const int8x16_t a = as_signed<Bits>(weights), b = int8x16_t(x);
+    const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
+#ifdef LEVEL_DOTPROD
+    sum = vdotq_s32(sum, a, b);
+#else
     sum = vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
   }
   INLINE I32 total() const { return sum; }
 };
-#endif
 
 }  // namespace lightshard::LEVEL

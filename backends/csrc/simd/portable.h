@@ -51,11 +51,12 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
 constexpr bool kCentresBytes = false;
 
 // Adds, in each lane, the products of four unsigned weights of `Bits` bits and four activations from -127 to 127.
-// `step` counts the calls from 0, and there are 8 of them, or 4 for six bits.
+// The weights pass through `ready` once, for any number of rows. `step` counts from 0 to 7, or to 3 for six bits.
 template <int Bits>
 struct ByteDot {
   I32 sum;
 
+  static INLINE U32 ready(U32 weights) { return weights; }
   INLINE void add(int, U32 weights, U32 x) {
     const I16 even = I16(weights & 0x00FF00FF) * (I16(x << 8) >> 8);
     const I16 odd = I16(weights >> 8 & 0x00FF00FF) * (I16(x) >> 8);

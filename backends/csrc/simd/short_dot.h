@@ -13,6 +13,7 @@ struct ByteDot {
   I32 sum;
   I16 run{};
 
+  static INLINE U32 ready(U32 weights) { return weights; }
   INLINE void add(int step, U32 weights, U32 x) {
     constexpr int kRun = 128 >> Bits;
     run += multiply_byte_pairs(weights, x);
@@ -27,9 +28,14 @@ struct ByteDot<8> {
   I32 sum;
   I16 low{}, high{};
 
-  INLINE void add(int, U32 weights, U32 x) {
-    low += multiply_byte_pairs(weights & 0x0F0F0F0F, x);
-    high += multiply_byte_pairs(weights >> 4 & 0x0F0F0F0F, x);
+  struct Nibbles {
+    U32 low, high;
+  };
+
+  static INLINE Nibbles ready(U32 weights) { return {weights & 0x0F0F0F0F, weights >> 4 & 0x0F0F0F0F}; }
+  INLINE void add(int, const Nibbles& weights, U32 x) {
+    low += multiply_byte_pairs(weights.low, x);
+    high += multiply_byte_pairs(weights.high, x);
   }
   INLINE I32 total() const { return sum + add_short_pairs(low, 1) + add_short_pairs(high, 16); }
 };

@@ -29,16 +29,20 @@ using I32 = std::int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = std::uint32_t __attribute__((vector_size(kVectorBytes)));
 using I16 = std::int16_t __attribute__((vector_size(kVectorBytes)));
 
+// Where a compiler would split a `memcpy` into narrower moves, it keeps these whole.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T = F32>
 INLINE T load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 // Subtracting zero changes no float, not even -0, so it compiles to nothing.

@@ -1,0 +1,1 @@
+"""The CPU kernels, one at a time, beside PyTorch's own."""
