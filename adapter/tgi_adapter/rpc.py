@@ -1,11 +1,13 @@
 """The gRPC server that puts the service on a Unix socket, under all three packages."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor
 from loguru import logger
 
 from tgi_adapter.service import ShardError, ShardService
@@ -29,13 +31,7 @@ def start_server(engine: "Engine", path: Path) -> grpc.Server:
     server = grpc.server(ThreadPoolExecutor(_MAX_CALLS, "grpc"), options=_OPTIONS)
     for version, stubs in enumerate((v1, v2, v3), start=1):
         descriptor = stubs.DESCRIPTOR.services_by_name["TextGenerationService"]
-        handlers = {
-            method.name: grpc.unary_unary_rpc_method_handler(
-                _with_status(getattr(service, method.name), version),
-                request_deserializer=getattr(v3, method.input_type.name).FromString,
-            )
-            for method in descriptor.methods
-        }
+        handlers = {method.name: _handler(service, method, version) for method in descriptor.methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(descriptor.full_name, handlers)])
     with owner_only():
         server.add_insecure_port(url)
@@ -43,19 +39,36 @@ def start_server(engine: "Engine", path: Path) -> grpc.Server:
     return server
 
 
-def _with_status(method: Callable[[Any, int], Any], version: int) -> Callable[[Any, grpc.ServicerContext], bytes]:
-    def handle(request: Any, context: grpc.ServicerContext) -> bytes:
-        try:
-            return method(request, version).SerializeToString()
-        except RequestError as error:
-            code, message = grpc.StatusCode.INVALID_ARGUMENT, str(error)
-        except ShardError as error:
-            code, message = grpc.StatusCode.INTERNAL, str(error)
-        except Exception as error:
-            logger.exception("{} failed", method.__name__)
-            code, message = grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
-        context.set_code(code)
-        context.set_details(message[:1000])  # it travels in a header, and may quote a long grammar
+def _handler(service: ShardService, method: MethodDescriptor, version: int) -> grpc.RpcMethodHandler:
+    answer = getattr(service, method.name)
+    read = getattr(v3, method.input_type.name).FromString
+
+    def once(request: Any, context: grpc.ServicerContext) -> bytes:
+        with _errors_as_status(method.name, context):
+            return answer(request, version).SerializeToString()
         return b""
 
-    return handle
+    def repeatedly(request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with _errors_as_status(method.name, context):
+            for response in answer(request, version):
+                yield response.SerializeToString()
+
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(repeatedly, request_deserializer=read)
+    return grpc.unary_unary_rpc_method_handler(once, request_deserializer=read)
+
+
+@contextmanager
+def _errors_as_status(name: str, context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+        return
+    except RequestError as error:
+        code, message = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+    except ShardError as error:
+        code, message = grpc.StatusCode.INTERNAL, str(error)
+    except Exception as error:
+        logger.exception("{} failed", name)
+        code, message = grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"
+    context.set_code(code)
+    context.set_details(message[:1000])  # it travels in a header, and may quote a long grammar

@@ -6,6 +6,7 @@ and one field of its Warmup.
 
 import itertools
 import time
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 PROBE_ID = 2**64 - 1
 # TGI's router admits no request while a call is open, so Decode must not wait long.
 _DECODE_WAIT = 0.04
-# It also reads answers of at most 4 MiB; the rest is for the batch's ids.
+_FOLLOW_SECONDS = 0.25
+# TGI's router reads answers of at most 4 MiB; the rest is for the batch's ids.
 _ANSWER_BYTES = 4 * 2**20 - 2**16
 
 
@@ -41,6 +43,7 @@ class ShardService:
         self._batches = Batches(engine)
         self._engine_ids = itertools.count()
         self._capacity = engine.info.capacity
+        self._last_arrival = 0.0  # of a Prefill or Decode
         # What a router's start-up reveals of its release. One that outlived its shards is taken to be recent.
         self._warmed_up = True
         self._says_special_tokens = True
@@ -100,6 +103,7 @@ class ShardService:
         return response
 
     def Prefill(self, request: pb.PrefillRequest, version: int) -> Any:
+        self._last_arrival = time.monotonic()
         response = v1.PrefillResponse() if version == 1 else pb.PrefillResponse()
         entries = [self._admit(wire, version) for wire in request.batch.requests]
         if request.batch.id == PROBE_ID:
@@ -113,11 +117,31 @@ class ShardService:
         return self._answer(response, request.batch.id, batch, 0.0, version)
 
     def Decode(self, request: pb.DecodeRequest, version: int) -> Any:
+        self._last_arrival = time.monotonic()
         response = v1.DecodeResponse() if version == 1 else pb.DecodeResponse()
-        ids = [batch.id for batch in request.batches]
+        return self._answer(response, *self._merge(request.batches), _DECODE_WAIT, version)
+
+    def Follow(self, request: pb.FollowRequest, version: int) -> Iterator[pb.DecodeResponse]:
+        started = time.monotonic()
+        batch_id, batch = self._merge(request.batches)
+        response, known = pb.DecodeResponse(), pb.CachedBatch()
+        self._describe(known, batch_id, batch, version)
+        while True:
+            response.ClearField("batch")
+            left = self._answer(response, batch_id, batch, _DECODE_WAIT, version).batch
+            if not batch or self._last_arrival > started or time.monotonic() > started + _FOLLOW_SECONDS:
+                yield response
+                return
+            # A request's last token changes the batch's size, and its first the size of the next step.
+            if response.generations and (not request.only_ends or left != known):
+                yield response
+                response, known = pb.DecodeResponse(), left
+
+    def _merge(self, batches: Sequence[pb.CachedBatch]) -> tuple[int, Batch]:
+        ids = [batch.id for batch in batches]
         if not ids:
             raise RequestError("Decode needs at least one batch.")
-        return self._answer(response, ids[0], self._batches.merge(ids[0], ids), _DECODE_WAIT, version)
+        return ids[0], self._batches.merge(ids[0], ids)
 
     def _admit(self, wire: pb.Request, version: int) -> Entry:
         prompt = read_prompt(wire, self._engine.tokenizer, version == 3 and self._says_special_tokens)

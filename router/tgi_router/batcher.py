@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Coroutine, Iterable
 from typing import Any
 
 import grpc
@@ -15,10 +15,7 @@ from tgi_router.jobs import Job, Sequence
 from tgi_router.metrics import Metrics
 from tgi_router.shard import Stub
 
-# While nobody streams, tokens are fetched in bunches. A pause adds at most this share to a request's time.
-_PAUSE_SHARE = 0.02
-_LONGEST_PAUSE = 0.05
-_SHORTEST_PAUSE = 0.001
+Answer = pb.PrefillResponse | pb.DecodeResponse
 
 
 class Batcher:
@@ -30,6 +27,7 @@ class Batcher:
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
         self._batches: list[pb.CachedBatch] = []  # for the next shared Decode
+        self._newcomers = 0  # batches in their first Decode
         self._admitting = self._decoding = False
         self._tasks: set[asyncio.Task[None]] = set()
         self.reserved_tokens = 0
@@ -68,7 +66,9 @@ class Batcher:
                 self._metrics.batch_next_size.observe(len(requests))
                 batch = pb.Batch(id=requests[0].id, requests=requests, size=len(requests))
                 named = pb.CachedBatch(id=batch.id, size=batch.size, request_ids=[request.id for request in requests])
-                if left := await self._call("prefill", self._stub.Prefill(pb.PrefillRequest(batch=batch)), [named]):
+                call = self._stub.Prefill(pb.PrefillRequest(batch=batch))
+                if left := await self._call("prefill", _once(call), [named]):
+                    self._newcomers += 1
                     self._spawn(self._decode(left))
         finally:
             self._admitting = False
@@ -84,54 +84,55 @@ class Batcher:
 
     async def _decode(self, new: pb.CachedBatch) -> None:
         """A new batch makes its first call alone, since the shared one may be waiting on silent requests."""
-        if left := await self._step([new]):
+        left = await self._call("decode", _once(self._stub.Decode(pb.DecodeRequest(batches=[new]))), [new])
+        self._newcomers -= 1
+        if left:
             self._batches.append(left)
         if self._decoding:
             return
         self._decoding = True
         try:
             while self._batches:
-                if pause := self._pause():
-                    await asyncio.sleep(pause)
                 batches, self._batches = self._batches, []
-                left = await self._step(batches)
+                left = await self._call("decode", self._shared_call(batches), batches)
                 self.reserved_tokens = left.max_tokens if left else 0
                 if left:
                     self._batches.append(left)
         finally:
             self._decoding = False
 
-    def _pause(self) -> float:
-        if not self._running or any(sequence.job.streams for sequence in self._running.values()):
-            return 0.0
-        youngest = next(reversed(self._running.values()))
-        pause = min((time.monotonic() - youngest.sent_at) * _PAUSE_SHARE, _LONGEST_PAUSE)
-        return pause if pause >= _SHORTEST_PAUSE else 0.0
-
-    async def _step(self, batches: list[pb.CachedBatch]) -> pb.CachedBatch | None:
+    def _shared_call(self, batches: list[pb.CachedBatch]) -> AsyncIterable[Answer]:
         if len(batches) > 1:
             self._metrics.batch_concat.inc()
-        return await self._call("decode", self._stub.Decode(pb.DecodeRequest(batches=batches)), batches)
+        if self._newcomers or self._admitting:  # they join at the next call, so this one must be short
+            return _once(self._stub.Decode(pb.DecodeRequest(batches=batches)))
+        streams = any(sequence.job.streams for sequence in self._running.values())
+        return self._stub.Follow(pb.FollowRequest(batches=batches, only_ends=not streams))
 
-    async def _call(self, method: str, call: Any, batches: list[pb.CachedBatch]) -> pb.CachedBatch | None:
-        """Deliver the answer to a call that names `batches`, and return what is left of them."""
+    async def _call(
+        self, method: str, answers: AsyncIterable[Answer], batches: list[pb.CachedBatch]
+    ) -> pb.CachedBatch | None:
+        """Deliver the answers to a call that names `batches`, and return what is left of them."""
         started = time.monotonic()
         try:
-            response = await call
+            async for answer in answers:
+                now = time.monotonic()
+                ended = self._deliver(answer.generations, now)
+                if answer.batch.size + ended < sum([batch.size for batch in batches]):
+                    self._fail_lost(batches, answer.batch)
+                if answer.generations or method == "prefill":
+                    self._metrics.count_call(method, now - started, answer)
+                batches, started = [answer.batch], now
         except grpc.aio.AioRpcError as error:
             self._metrics.count_call_failure(method)
             await self._abandon(batches, error)
             return None
-        now = time.monotonic()
-        ended = self._deliver(response.generations, now)
-        left = response.batch
-        if left.size + ended < sum([batch.size for batch in batches]):
-            for key in {key for batch in batches for key in batch.request_ids}.difference(left.request_ids):
-                if lost := self._running.get(key):
-                    self._fail([key], IncompleteStream() if lost.job.streams else Incomplete())
-        if response.generations or method == "prefill":
-            self._metrics.count_call(method, now - started, response)
-        return await self._drop_cancelled(method, left) if left.size else None
+        return await self._drop_cancelled(method, batches[0]) if batches[0].size else None
+
+    def _fail_lost(self, before: list[pb.CachedBatch], after: pb.CachedBatch) -> None:
+        for key in {key for batch in before for key in batch.request_ids}.difference(after.request_ids):
+            if lost := self._running.get(key):
+                self._fail([key], IncompleteStream() if lost.job.streams else Incomplete())
 
     def _deliver(self, generations: Iterable[pb.Generation], now: float) -> int:
         """Returns how many sequences ended."""
@@ -184,3 +185,7 @@ class Batcher:
             if sequence := self._running.get(key):
                 sequence.job.fail(error)
                 self.cancel(sequence.job)
+
+
+async def _once(call: Awaitable[Answer]) -> AsyncIterator[Answer]:
+    yield await call

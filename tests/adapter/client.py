@@ -18,6 +18,9 @@ class Router:
     def call(self, method, **fields):
         return self.receive(getattr(self._stub, method)(getattr(self.pb, f"{method}Request")(**fields), timeout=60))
 
+    def follow(self, **fields):
+        return self._stub.Follow(self.pb.FollowRequest(**fields), timeout=60)
+
     def receive(self, response):
         for generation in getattr(response, "generations", ()):
             assert not self.finish(generation.request_id), "a generation after the last one panics the router"

@@ -256,3 +256,27 @@ def test_a_dead_engine_fails_health_and_decoding(engine, router):
     for method, fields in (("Health", {}), ("Decode", {"batches": [answer.batch]})):
         with pytest.raises(grpc.RpcError, match="rank 1 has gone"):
             router.call(method, **fields)
+
+
+@pytest.mark.parametrize(("only_ends", "sizes"), [(False, [1, 1, 1, 1]), (True, [1, 3])])
+def test_follow_streams_every_token_or_gathers_them(engine, v3, monkeypatch, only_ends, sizes):
+    monkeypatch.setattr("tgi_adapter.service._FOLLOW_SECONDS", 60)
+    batch = v3.prefill(0, v3.request(0, "ab", 4)).batch
+    steps = [Output([token(65)]), None, Output([token(66)]), Output([token(67)])]
+    steps.append(Output([token(68)], finish=Finish("length", "ABCD", 4)))
+    engine.take = lambda ids, *_: {ids[0]: output} if (output := steps.pop(0)) else {}
+    answers = [v3.receive(answer) for answer in v3.follow(batches=[batch], only_ends=only_ends)]
+    assert [len(answer.generations) for answer in answers] == sizes
+    assert (v3.ids(0), answers[-1].HasField("batch")) == ([65, 66, 67, 68], False)
+
+
+@pytest.mark.parametrize("cause", ["time", "arrival"])
+def test_follow_ends_so_that_the_router_can_merge_and_cancel(engine, v3, monkeypatch, cause):
+    monkeypatch.setattr("tgi_adapter.service._FOLLOW_SECONDS", 0 if cause == "time" else 600)
+    batch = v3.prefill(0, v3.request(0, "a", 4)).batch
+    engine.emit(0, [token()])
+    answers = v3.follow(batches=[batch])
+    first = next(answers)
+    if cause == "arrival":
+        v3.prefill(1, v3.request(1, "b", 4))
+    assert [first, *answers][-1].batch.request_ids == [0]

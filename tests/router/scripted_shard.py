@@ -83,6 +83,9 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
             response.batch.CopyFrom(self._keep(request.batches[0].id, ids))
         return response
 
+    def Follow(self, request, context):
+        yield self.Decode(request, context)
+
     def _keep(self, batch_id, ids):
         self.batches[batch_id] = list(ids)
         return pb.CachedBatch(id=batch_id, request_ids=ids, size=len(ids))

@@ -84,6 +84,11 @@ class TextGenerationServiceStub(object):
                 request_serializer=tgi__proto_dot_v3_dot_generate__pb2.StatsRequest.SerializeToString,
                 response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.StatsResponse.FromString,
                 _registered_method=True)
+        self.Follow = channel.unary_stream(
+                '/generate.v3.TextGenerationService/Follow',
+                request_serializer=tgi__proto_dot_v3_dot_generate__pb2.FollowRequest.SerializeToString,
+                response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.DecodeResponse.FromString,
+                _registered_method=True)
 
 
 class TextGenerationServiceServicer(object):
@@ -149,6 +154,14 @@ class TextGenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Follow(self, request, context):
+        """Decode, repeated on one stream, which costs far less than a call for each token. It ends when the batch does,
+        when a Prefill or Decode arrives, or after a fraction of a second, so that the router can merge and cancel.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TextGenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -201,6 +214,11 @@ def add_TextGenerationServiceServicer_to_server(servicer, server):
                     servicer.Stats,
                     request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.StatsRequest.FromString,
                     response_serializer=tgi__proto_dot_v3_dot_generate__pb2.StatsResponse.SerializeToString,
+            ),
+            'Follow': grpc.unary_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.FollowRequest.FromString,
+                    response_serializer=tgi__proto_dot_v3_dot_generate__pb2.DecodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -473,6 +491,33 @@ class TextGenerationService(object):
             '/generate.v3.TextGenerationService/Stats',
             tgi__proto_dot_v3_dot_generate__pb2.StatsRequest.SerializeToString,
             tgi__proto_dot_v3_dot_generate__pb2.StatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/generate.v3.TextGenerationService/Follow',
+            tgi__proto_dot_v3_dot_generate__pb2.FollowRequest.SerializeToString,
+            tgi__proto_dot_v3_dot_generate__pb2.DecodeResponse.FromString,
             options,
             channel_credentials,
             insecure,
