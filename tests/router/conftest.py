@@ -18,6 +18,7 @@ from tests.support.server import Server
 # Shows everything that it is given, and explains tools in Qwen's way.
 TEMPLATE = (
     "{% if tools %}[tools {{ tools | tojson }} in <tool_call>]{% endif %}"
+    "{# Messages may have tool_calls. #}"
     "{% if greeting %}{{ greeting }}{% endif %}"
     "{% for message in messages %}"
     "{% if message.role == 'narrator' %}{{ raise_exception('no {narrators}') }}{% endif %}{{ message | tojson }}"

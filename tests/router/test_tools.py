@@ -1,6 +1,7 @@
 """Tool calls: the grammar and the parser alone, then with a model whose choices are steered by `logit_bias`."""
 
 import json
+from types import SimpleNamespace
 from typing import Literal
 
 import numpy as np
@@ -12,9 +13,12 @@ from hypothesis import strategies as st
 
 from tests.router.helpers import HELLO
 from tests.support.fixtures import FIXTURES
+from tgi_backends.text.chat import Chat
 from tgi_backends.text.grammar import GrammarCompiler
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.grammars import json_grammar
+from tgi_router.openai.conversation import render_conversation
+from tgi_router.openai.requests import ChatRequest
 from tgi_router.openai.stops import StopFilter
 from tgi_router.openai.tools import BARE, TAGGED, CallParser, ToolPlan
 
@@ -183,3 +187,12 @@ def test_a_template_without_tools_still_shows_them_with_calls_and_results(tiny):
     assert '{"name": "clock"}\nUse them.' in text
     assert '<tool_call>\n{"name": "tide", "arguments": {"harbour": "north"}}\n</tool_call>' in text
     assert RESULT["content"] in text
+
+
+@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('unknown role') }}"], ids=["drops", "refuses"])
+def test_results_become_one_user_turn_where_the_template_has_no_place_for_them(otherwise):
+    turn = "{% if m.role in ('user', 'assistant') %}[{{ m.role }}]{{ m.content }}{% else %}" + otherwise + "{% endif %}"
+    chat = Chat(TOKENIZER, {"default": "{% for m in messages %}" + turn + "{% endfor %}"}, {})
+    body = ChatRequest.model_validate({"messages": [*HISTORY["messages"], RESULT]})
+    block = f"<tool_response>\n{RESULT['content']}\n</tool_response>"
+    assert render_conversation(SimpleNamespace(chat=chat), body, None).text.endswith(f"[user]{block}\n{block}")

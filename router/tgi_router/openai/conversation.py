@@ -1,5 +1,7 @@
 """A chat request's messages and tools, as the model's template expects them."""
 
+import contextlib
+import itertools
 import json
 from typing import Any
 
@@ -20,30 +22,51 @@ def render_conversation(service: Service, body: ChatRequest, plan: ToolPlan | No
     variables = body.chat_template_kwargs or {}
     for name in _RESERVED_VARIABLES:
         require(name not in variables, f"`chat_template_kwargs` cannot set `{name}`")
-    template = service.chat.source
-    knows_tools = taught_format(service.chat) is not None
-    messages = [_write_message(message, template, knows_tools) for message in body.messages]
+    chat = service.chat
+    source = "".join(chat.templates.values())
+    messages = [_write_message(message, source) for message in body.messages]
     tools = [_write_tool(tool) for tool in body.tools or [] if plan and tool.function.name in plan.schemas]
-    if plan and (note := body.tool_prompt if knows_tools else _explain(tools, plan, body.tool_prompt)):
+    explains_tools = taught_format(chat) is not None
+    if plan and (note := body.tool_prompt if explains_tools else _explain(tools, plan, body.tool_prompt)):
         asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
-        asker["content"] += f"\n\n{note}"
-    try:
-        return service.chat.render(messages, tools if tools and knows_tools else None, **variables)
-    except TemplateError as error:
-        raise TemplateFailed(str(error)) from None
+        asker["content"] = f"{note}\n\n{asker['content']}"
+
+    def render(turns: list[dict[str, Any]]) -> Prompt:
+        try:
+            return chat.render(turns, tools if tools and explains_tools else None, **variables)
+        except TemplateError as error:
+            raise TemplateFailed(str(error)) from None
+
+    results = [message["content"].strip() for message in messages if message["role"] == "tool"]
+    if not results or "tool_calls" in source:
+        return render(messages)
+    # A template that has never heard of tools may print their role, drop it or refuse it.
+    with contextlib.suppress(TemplateFailed):
+        if results[-1] in (prompt := render(messages)).text:
+            return prompt
+    return render(_results_as_user_turns(messages))
 
 
-def _write_message(message: Message, template: str | None, knows_tools: bool) -> dict[str, Any]:
+def _results_as_user_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    turns = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            blocks = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
+            turns.append({"role": "user", "content": "\n".join(blocks)})
+        else:
+            turns += run
+    return turns
+
+
+def _write_message(message: Message, source: str) -> dict[str, Any]:
     role, content = message.role, message.content or ""
-    if role == "developer" and role not in (template or ""):
+    if role == "developer" and role not in source:
         role = "system"
-    elif role == "tool" and template is None:  # a chat made of role ids has only the two speakers
-        role = "user"
     text = content if isinstance(content, str) else "".join(map(_read_part, content))
     written = {name: value for name, value in (message.model_extra or {}).items() if value is not None}
     written |= {"role": role, "content": text}
     calls = [_write_call(call) for call in message.tool_calls or []]
-    if calls and knows_tools:
+    if calls and "tool_calls" in source:
         written["tool_calls"] = calls
     elif calls:  # as the model was told to write them
         lines = [TAGGED.write(call["function"]["name"], call["function"]["arguments"]) for call in calls]
@@ -83,7 +106,8 @@ def _explain(tools: list[dict[str, Any]], plan: ToolPlan, instruction: str | Non
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     if instruction is None:
         example = TAGGED.write("TOOL_NAME", {"PARAMETER": "VALUE"})
-        instruction = f"To call a tool, write:\n{example}"
-        if not plan.required:
-            instruction += "\nIf no tool is needed, or you have its result, answer in plain words."
-    return f"You can call these tools:\n{listing}\n{instruction}"
+        optional = (
+            "Most requests need no tool: answer those directly. Call a tool when it has the information asked for."
+        )
+        instruction = f"A call looks like this:\n{example}\n{'Reply with a call.' if plan.required else optional}"
+    return f"You have these tools:\n{listing}\n{instruction}"
