@@ -114,12 +114,15 @@ class Supervisor:
         """Why `child` ended, unless that has been said."""
         self._drain()
         status = child.process.returncode
+        # Native code, such as NCCL, says why it aborts outside the log.
+        output = "" if child.error else "".join(f"\n{line}" for line in list(child.plain)[-30:])
+        if status == -signal.SIGKILL:
+            output = " If you did not send it, memory ran out: lower --max-batch-total-tokens."
         if status < 0:
-            hint = " If you did not send it, memory ran out: lower --max-batch-total-tokens." * (status == -9)
-            return LaunchError(f"The {child.name} process was killed by {signal.Signals(-status).name}.{hint}")
+            name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+            return LaunchError(f"The {child.name} process was killed by {name}.{output}")
         if self._error_shown and not self.serving:
             return LaunchError()
-        output = "" if child.error else "".join(f"\n{line}" for line in list(child.plain)[-30:])
         return LaunchError(f"The {child.name} process exited with status {status}.{output}")
 
     def stop(self, children: Iterable[Child], timeout: float, quiet: bool = True) -> None:
@@ -171,11 +174,11 @@ class Supervisor:
         child.ready |= bool(record.extra.get("ready")) or record.text.startswith("Connected")
         level = record.level
         if level == "ERROR":
-            child.error = record.text
             # Every rank meets the same bad input, and each sees the others leave: one message is enough.
             if self._quiet or (self._error_shown and not self.serving):
                 level = "DEBUG"
-            self._error_shown = True
+            if record.ours:  # TGI's router logs errors that it survives, which must not hide the one that ends it
+                child.error, self._error_shown = record.text, True
         log.log(level, "{}", record.text)
 
 

@@ -30,6 +30,11 @@ def main() -> None:
         if str(error):
             logger.error("{}", error)
         sys.exit(1)
+    except OSError as error:
+        logger.error("{}. Check that name, and this user's access to it.", error)
+        sys.exit(1)
+    except KeyboardInterrupt:  # before there was a child to stop
+        pass
 
 
 def _log_machine() -> None:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
 
@@ -24,7 +25,7 @@ def launch(flags: Flags, environ: Mapping[str, str]) -> None:
     """Returns after a signal; any other end is a LaunchError."""
     tgi_router = None
     if flags.router == "none":
-        shared_with_shards = ("max_input_tokens", "max_total_tokens", "max_batch_size", "hostname", "port")
+        shared_with_shards = ("max_total_tokens", "max_batch_size", "hostname", "port")
         names = (*commands.ROUTER_SETTINGS, *commands.ONLY_FOR_TGI_ROUTER, "api_key")
         note_ignored(flags, {name: "set it on your router" for name in names if name not in shared_with_shards})
     else:
@@ -73,14 +74,16 @@ class _Server:
     def check_model(self) -> None:
         command = commands.server_command("check", self._model, json=True)
         check = self._supervisor.run("check", command, self._server_environ)
-        if check.process.returncode == 0:
-            return
         output = "\n".join(check.plain)
-        try:
-            problems = json.JSONDecoder().raw_decode(output, output.index("{"))[0]["problems"]
-        except (ValueError, KeyError):
-            raise self._supervisor.failure(check) from None
-        raise LaunchError(" ".join(problems))
+        report: dict[str, Any] = {}
+        with contextlib.suppress(ValueError):  # a library's warnings may stand around it
+            report = json.JSONDecoder().raw_decode(output, f"\n{output}".index("\n{"))[0]
+        if problems := report.get("problems"):
+            raise LaunchError(" ".join(problems))
+        if check.process.returncode != 0:
+            raise self._supervisor.failure(check)
+        if report.get("device") == "cpu":
+            note_ignored(self._flags, dict.fromkeys(("cuda_graphs", "cuda_memory_fraction"), "no GPU is used"))
 
     def start_shards(self) -> None:
         flags = self._flags

@@ -33,6 +33,7 @@ class Record(NamedTuple):
     level: str
     text: str
     extra: Mapping[str, Any]
+    ours: bool  # and not from TGI's router
 
 
 def log_level(environ: Mapping[str, str]) -> str:
@@ -72,7 +73,7 @@ def parse_record(line: str) -> Record | None:
         data = json.loads(line)
         if "record" in data:
             record = data["record"]
-            return Record(_LEVELS[record["level"]["name"]], data["text"].rstrip(), record.get("extra", {}))
-        return Record(_LEVELS[data["level"]], str(data.get("fields", data).get("message", "")), {})
+            return Record(_LEVELS[record["level"]["name"]], data["text"].rstrip(), record.get("extra", {}), True)
+        return Record(_LEVELS[data["level"]], str(data.get("fields", data).get("message", "")), {}, False)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any, get_type_hints
+from typing import Any, NoReturn, get_type_hints
 
 import typer
 
@@ -14,6 +14,7 @@ _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
 _SWITCHES = {name for name, hint in get_type_hints(Flags).items() if hint in (bool, bool | None)}
 _NAMES = {flag_name(each.name): each.name for each in fields(Flags)}
+_SHORT_FLAGS = ("-p", "-g", "-e", "-V", "-h")
 # ENV and VERSION are set for other purposes in many containers.
 VARIABLES = {name: name.upper() for name in _NAMES.values() if name not in ("env", "version")}
 SAGEMAKER_VARIABLES = {
@@ -38,11 +39,13 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> Flags:
     """Exits on `--help`, and with 2 and a usage message if something cannot be parsed."""
     arguments, overrides = _lift_values(argv)
     defaults: dict[str, Any] = {}
-    for name, text in (_read_variables(environ) | overrides).items():
+    variables = _find_variables(environ)
+    # Stripped, since a file of variables saved on Windows leaves a carriage return on each.
+    for name, text in ({name: environ[each].strip() for name, each in variables.items()} | overrides).items():
         if text and name in _SWITCHES:
             defaults[name] = _boolean(name, text)
         elif text:
-            defaults[name] = text.replace(",", " ").split() if name == "cors_allow_origin" else text
+            defaults[name] = [text] if name == "cors_allow_origin" else text
     try:
         parsed = build_command().main(
             arguments, "text-generation-launcher", standalone_mode=False, default_map=defaults
@@ -52,21 +55,22 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> Flags:
         if not hasattr(error, "format_message"):
             raise
         name = getattr(getattr(error, "param", None), "name", "")
-        origin = f" (from {VARIABLES[name]})" if name in defaults and flag_name(name) not in arguments else ""
-        typer.echo(f"Error{origin}: {error.format_message()}\nSee `text-generation-launcher --help`.", err=True)
-        sys.exit(2)
+        origin = f" (from {variables[name]})" if name in variables and flag_name(name) not in arguments else ""
+        _usage_error(error.format_message(), origin)
     if not isinstance(parsed, Flags):
         sys.exit(parsed)
     return parsed
 
 
-def _read_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Stripped, since a file of variables saved on Windows leaves a carriage return on each."""
-    values = {}
-    for name, variable in (*SAGEMAKER_VARIABLES.items(), *VARIABLES.items()):
-        if text := environ.get(variable, "").strip():
-            values[name] = text
-    return values
+def _usage_error(message: str, origin: str = "") -> NoReturn:
+    typer.echo(f"Error{origin}: {message}\nSee `text-generation-launcher --help`.", err=True)
+    sys.exit(2)
+
+
+def _find_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variable that sets each flag, of those that one sets."""
+    candidates = (*SAGEMAKER_VARIABLES.items(), *VARIABLES.items())
+    return {name: variable for name, variable in candidates if environ.get(variable, "").strip()}
 
 
 def _lift_values(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -81,6 +85,9 @@ def _lift_values(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         has_value = bool(equals)
         if name and not equals and rest and not (name in _SWITCHES and rest[0].startswith("-")):
             value, has_value = rest.pop(0), True
+            # An unquoted empty variable would otherwise make `--api-key $KEY --json-output` a key that all can guess.
+            if value.partition("=")[0] in (*_NAMES, *_SHORT_FLAGS):
+                _usage_error(f"{flag} needs a value, but is followed by {value.partition('=')[0]}.")
         if not name or not has_value:
             arguments.append(argument)
         elif name in _SWITCHES or not value.strip():

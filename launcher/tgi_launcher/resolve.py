@@ -48,11 +48,18 @@ def resolve_flags(flags: Flags, environ: Mapping[str, str]) -> Flags:
         max_input_tokens=flags.max_input_tokens or flags.max_input_length,
         num_shard=_shard_count(flags, environ),
         hostname=_address(flags.hostname),
+        cors_allow_origin=_origins(flags.cors_allow_origin or []) or None,
         usage_stats=usage_stats and usage_stats.lower(),
         router="none" if (flags.router or "").lower() == "none" else flags.router,
     )
     _check_limits(flags)
     note_ignored(flags, _NO_EFFECT)
+    if Path(flags.model_id or "").exists():
+        note_ignored(flags, {"revision": "the model is local"})
+    if flags.num_shard == 1:
+        note_ignored(flags, dict.fromkeys(("master_addr", "master_port"), "there is one shard"))
+    if not flags.otlp_endpoint:
+        note_ignored(flags, {"otlp_service_name": "there is no --otlp-endpoint"})
     return flags
 
 
@@ -60,6 +67,11 @@ def note_ignored(flags: Flags, reasons: Mapping[str, str]) -> None:
     for name, reason in reasons.items():
         if getattr(flags, name) != getattr(Flags, name):
             logger.info("{} has no effect: {}", flag_name(name), reason)
+
+
+def _origins(values: list[str]) -> list[str]:
+    """Routers compare them exactly with what browsers send, which is in lower case and has no final slash."""
+    return [origin.lower().rstrip("/") for value in values for origin in value.replace(",", " ").split()]
 
 
 def _check_limits(flags: Flags) -> None:

@@ -10,6 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.launcher.running import LLAMA, Launcher
+from tgi_launcher.addresses import socket_prefix
+from tgi_launcher.errors import LaunchError
+from tgi_launcher.flags import Flags
 
 
 def refusal(model, *flags, **environ):
@@ -93,6 +96,18 @@ def test_weights_cut_short(model):
 )
 def test_bad_flag(flags, message):
     assert re.search(message, refused_before_any_shard(LLAMA, *flags.split()))
+
+
+def test_names_that_the_system_rejects():
+    assert "xxx" in refused_before_any_shard("/" + "x" * 300)
+    assert "--master-addr" in refused_before_any_shard(LLAMA, "--master-addr", "a..b")
+
+
+def test_no_folder_for_sockets(monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", None)
+    monkeypatch.setattr("tempfile._candidate_tempdir_list", list)
+    with pytest.raises(LaunchError, match="TMPDIR"):
+        socket_prefix(Flags())
 
 
 @pytest.mark.parametrize("flag", ["--port", "--master-port"])

@@ -77,10 +77,25 @@ def test_a_flag_wins_over_its_variable_and_that_over_sagemakers():
     assert parse_flags(["--port", "81"], environ) == Flags(model_id="a", num_shard=2, port=81)
 
 
-def test_an_unparsable_variable_is_named(capsys):
+@pytest.mark.parametrize("variable", ["MAX_BEST_OF", "SM_NUM_GPUS"])
+def test_an_unparsable_variable_is_named(capsys, variable):
     with pytest.raises(SystemExit, match="2"):
-        parse_flags([], {"MAX_BEST_OF": "many"})
-    assert "MAX_BEST_OF" in capsys.readouterr().err
+        parse_flags([], {variable: "many"})
+    assert f"from {variable}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("following", ["--json-output", "--port=81", "-e"])
+def test_a_flag_is_never_taken_for_a_missing_value(capsys, following):
+    with pytest.raises(SystemExit, match="2"):
+        parse_flags(["--api-key", following], {})
+    assert "--api-key needs a value" in capsys.readouterr().err
+    assert parse_flags(["--api-key", "--k3y"], {}).api_key == "--k3y"
+
+
+def test_origins_are_read_as_browsers_send_them():
+    written = "https://A.example/,http://b.example:81"
+    for flags in (resolve("--cors-allow-origin", written), resolve(CORS_ALLOW_ORIGIN=written)):
+        assert flags.cors_allow_origin == ["https://a.example", "http://b.example:81"]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +151,14 @@ def test_refusals_name_the_flag(argv, message):
 def test_harmless_flags_say_so_once(messages):
     resolve("--trust-remote-code", "--enable-cuda-graphs", "--ngrok-edge", "e")
     assert [line.split()[0] for line in messages] == ["--trust-remote-code", "--enable-cuda-graphs", "--ngrok-edge"]
+
+
+def test_flags_that_others_make_idle_say_so(messages, tmp_path):
+    given = ["--revision", "v2", "--master-port", "29500", "--otlp-service-name", "llm"]
+    resolve(*given, "--num-shard", "2", "--otlp-endpoint", "http://127.0.0.1:4317")
+    assert messages == []
+    resolve(*given, "--model-id", str(tmp_path))
+    assert [line.split()[0] for line in messages] == given[::2]
 
 
 def test_model_flags_become_kvargs_and_overridden_variables_do_not():

@@ -61,8 +61,9 @@ def test_a_signal_lets_a_stream_finish_and_the_json_log_holds_no_secret():
 
 
 def test_an_interrupt_while_loading_ends_quietly():
-    with Launcher(LLAMA, "--num-shard", 2) as launcher:
+    with Launcher(LLAMA, "--num-shard", 2, "--kernels", "cpu", "--cuda-graphs", "1,2") as launcher:
         launcher.wait_until(lambda: launcher.note_descendants() or len(launcher.descendants) >= 3, "the children")
+        assert launcher.log.count("--cuda-graphs has no effect") == 1
         launcher.process.send_signal(signal.SIGINT)
         assert launcher.process.wait(60) == 0
         assert (launcher.survivors(), launcher.sockets(), launcher.errors()) == ([], [], [])
