@@ -26,18 +26,16 @@ RUN install -d -m 1777 /data /run/lightshard
 ENV PATH=/opt/lightshard/bin:$PATH
 # torch asks for the user's name, which an arbitrary uid does not have.
 ENV HF_HOME=/data HOME=/tmp USER=lightshard PORT=80
-USER 1000:1000
+# As in TGI's image there is no USER, since volumes made for that one belong to root, and no HEALTHCHECK, which
+# could not know of a --port. The Compose files set both.
 EXPOSE 80
-HEALTHCHECK --interval=10s --start-period=30m CMD curl -fsS "http://127.0.0.1:$PORT/health"
 ENTRYPOINT ["text-generation-launcher"]
 
 FROM runtime AS cpu
 COPY --from=build-cpu /opt/lightshard /opt/lightshard
 
 FROM runtime AS cuda
-USER root
 # Triton compiles a small C launcher for each kernel.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-USER 1000:1000
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=build-cuda /opt/lightshard /opt/lightshard

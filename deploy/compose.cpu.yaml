@@ -11,6 +11,7 @@ services:
       API_KEY: ${API_KEY:-}
     ports: ["${LISTEN:-127.0.0.1:8080}:80"]
     volumes: [models:/data]
+    user: "1000:1000"
     read_only: true
     tmpfs: ["/tmp:exec"]
     stop_grace_period: 100s

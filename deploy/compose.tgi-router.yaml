@@ -8,6 +8,7 @@ x-lightshard: &lightshard
     MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-360M-Instruct}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes: [models:/data, shared:/run/lightshard]
+  user: "1000:1000"
   read_only: true
   tmpfs: ["/tmp:exec"]
 
@@ -39,6 +40,7 @@ services:
     environment:
       HOSTNAME: 0.0.0.0
       PORT: "80"
+      API_KEY:  # passed on only if set, since this router takes an empty one for a key
     ports: ["${LISTEN:-127.0.0.1:8080}:80"]
     volumes: [shared:/run/lightshard]
     restart: unless-stopped

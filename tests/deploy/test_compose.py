@@ -69,8 +69,8 @@ class Host:
         entrypoint = spec.get("entrypoint") or json.loads(re.search(r"^ENTRYPOINT (.*)$", DOCKERFILE, re.M)[1])
         return self.run(spec, [*entrypoint, *spec.get("command", [])])
 
-    def healthy(self, spec, test=None):
-        kind, *command = test or spec["healthcheck"]["test"]
+    def healthy(self, spec):
+        kind, *command = spec["healthcheck"]["test"]
         with self.run(spec, ["sh", "-c", *command] if kind == "CMD-SHELL" else command) as check:
             return check.process.wait(60) == 0
 
@@ -91,6 +91,14 @@ def test_compose_accepts_the_stack(stack):
         assert "build" not in spec or f" AS {spec['build']['target']}\n" in DOCKERFILE
 
 
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_api_takes_a_key_and_our_services_are_not_root(stack):
+    specs = [service(stack, name) for name in yaml.safe_load((DEPLOY / stack).read_text())["services"]]
+    (api,) = [spec for spec in specs if any(port.endswith(":80") for port in spec.get("ports", []))]
+    assert "API_KEY" in api["environment"]
+    assert {spec["user"] for spec in specs if "build" in spec} == {"1000:1000"}
+
+
 def test_the_gpu_stack_asks_for_a_shard_per_card():
     spec = service("compose.gpu.yaml", "server")
     (devices,) = spec["deploy"]["resources"]["reservations"]["devices"]
@@ -102,7 +110,6 @@ def test_the_server_becomes_healthy_and_has_every_metric_of_the_dashboard(host):
     assert not host.healthy(spec)
     with host.start(spec).wait_for_log("Ready at") as server:
         assert host.healthy(spec)
-        assert host.healthy(spec, ["CMD-SHELL", re.search(r"^HEALTHCHECK .* CMD (.*)$", DOCKERFILE, re.M)[1]])
         for inputs, status in (("The ferry", 200), ("", 422)):
             body = {"inputs": inputs, "parameters": {"max_new_tokens": 4}}
             assert httpx.post(f"http://127.0.0.1:{host.port}/generate", json=body, timeout=60).status_code == status
