@@ -138,7 +138,9 @@ class Scheduler:
         if sampled:
             sequence.unread += 1
             sequence.scores_prompt = False
-        if start < sequence.prompt_length:
+        # A prompt that is being scored cannot resume from the cache. Were it to hold a cached copy of itself too,
+        # it could run out of slots at the same place on every try.
+        if start < sequence.prompt_length and not sequence.scores_prompt:
             self.pool.publish(sequence)
 
     def _condense(self, sequence: Sequence) -> bool:

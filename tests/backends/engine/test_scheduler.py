@@ -118,3 +118,13 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     first, second = [1] * 5, [2] * 5
     assert [serve(first), serve(second), serve(first), serve([3] * 4)] == [0, 0, 5, 0]
     assert [serve(first), serve(second)] == [5, 3]
+
+
+def test_scoring_a_cached_prompt_that_fills_most_of_the_pool_ends():
+    scheduler = Scheduler(PLAIN, SlotPool(100, shares_prefixes=True), Budget(8, 8, 4, 8))
+    for scores_prompt in (False, True, True):
+        sequence = Sequence(0, list(range(70)), 70, 71, scores_prompt=scores_prompt)
+        scheduler.add(sequence)
+        rows = sum(len(scheduler.schedule()[0].token_ids) for _ in range(100))
+        assert (rows, sequence.unread) == (70, 1)
+        scheduler.remove(sequence)
