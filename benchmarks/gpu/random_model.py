@@ -21,7 +21,7 @@ def random_model(shape: Shape, folder: Path, device: torch.device) -> dict[str, 
         config = _sizes(shape) | {"model_type": "baichuan", "model_max_length": 4096}
     else:
         config = llama_config(shape) | {"model_type": "llama"}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
     _tokenizer(shape.vocabulary).save(str(folder / "tokenizer.json"))
     return {"weight_dir": str(folder), "weight_dict": _weights(shape, device), "device": device.type}
 

@@ -123,7 +123,8 @@ class Workloads:
 
     def _gated_linear(self, rows: int, block_format: str | None = None) -> Work:
         shape = self._shape
-        matrix = self._ops.pack_gated(*(self._weight(shape.intermediate, shape.hidden, block_format) for _ in range(2)))
+        gate, up = (self._weight(shape.intermediate, shape.hidden, block_format) for _ in range(2))
+        matrix = self._ops.pack_gated(gate, up)
         x, out = self._random(rows, shape.hidden), self._random(rows, shape.intermediate)
         return Work(lambda: self._ops.gated_linear(x, matrix, out), out)
 

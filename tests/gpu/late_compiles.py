@@ -1,11 +1,23 @@
 """Serve steps of many shapes with Triton's real dispatch but no card, and print each kernel that warm-up missed."""
 
 import os
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+
+def warm_up_as_on_a_card(runner):
+    runner.run_largest_step()
+    with (
+        patch.object(runner, "_device", SimpleNamespace(type="cuda")),
+        patch("tgi_backends.models.runner.stage", lambda array, device: torch.from_numpy(array)),
+    ):
+        runner.warm_up()
 
 
 def main():
     os.environ.pop("TRITON_INTERPRET", None)
-    import torch
     import triton
 
     from benchmarks.gpu.absent_card import AbsentCard
@@ -32,10 +44,9 @@ def main():
         for buckets in ((), (1, 2, 8)):
             variants.clear()
             with running_engine(name, cuda_graphs=buckets, overlap=True) as engine:
-                # Both of these are part of warm-up only on a card.
-                engine._model.runner.run_largest_step()
+                warm_up_as_on_a_card(engine._model.runner)
                 warm = variants.copy()
-                generate(engine, request([7], 1))
+                generate(engine, request([7], 1))  # stands for a card's one warm-up call of `choose`
                 warm |= {variant for variant in variants if variant[0] == "_choose"}
                 assert warm
                 for count, length in ((1, 1), (1, 2), (1, 16), (2, 17), (3, 100), (16, 5), (33, 1), (70, 32)):

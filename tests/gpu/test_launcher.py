@@ -1,5 +1,8 @@
 """Every fixture through the launcher on the Triton kernels, in the interpreter."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import httpx
 import pytest
 
@@ -9,13 +12,10 @@ from tests.support.server import Server
 pytest.importorskip("triton")
 
 TOKENS = 3
+FULL_WINDOW = 33  # more tokens than any fixture's sliding or condensing window
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in FIXTURES.glob("*/expected.json")))
-def test_fixture(name, shards):
-    # The longest case is the one that fills windows, and the interpreter's time hardly depends on length.
-    case = max(cases(name), key=lambda case: len(case["input_ids"]) * ("messages" not in case))
+def ask(name, case, shards):
     flags = ("--kernels", "triton", "--dtype", "float32", "--num-shard", shards)
     with (
         Server(FIXTURES / name, *flags, env={"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}) as server,
@@ -23,10 +23,20 @@ def test_fixture(name, shards):
     ):
         assert "Using the triton kernels" in server.log
         if "embedding" in case:
-            embedding = client.post("/embed", json={"inputs": case["prompt"]}).raise_for_status().json()[0]
-            assert embedding == pytest.approx(case["embedding"], abs=TOLERANCE)
-            return
+            return client.post("/embed", json={"inputs": case["prompt"]}).raise_for_status().json()[0]
         body = {"inputs": case["prompt"], "parameters": {"max_new_tokens": TOKENS, "details": True}}
-        tokens = client.post("/generate", json=body).raise_for_status().json()["details"]["tokens"]
-    assert [token["id"] for token in tokens] == case["generated_ids"][:TOKENS]
-    assert [token["logprob"] for token in tokens] == pytest.approx(case["logprobs"][:TOKENS], abs=TOLERANCE)
+        return client.post("/generate", json=body).raise_for_status().json()["details"]["tokens"]
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in FIXTURES.glob("*/expected.json")))
+def test_fixture_on_one_and_two_shards(name):
+    plain = sorted((case for case in cases(name) if "messages" not in case), key=lambda case: len(case["input_ids"]))
+    case = next((case for case in plain if len(case["input_ids"]) >= FULL_WINDOW), plain[-1])
+    with ThreadPoolExecutor() as pool:  # side by side, since the interpreter uses one core
+        answers = list(pool.map(partial(ask, name, case), (1, 2)))
+    for answer in answers:
+        if "embedding" in case:
+            assert answer == pytest.approx(case["embedding"], abs=TOLERANCE)
+        else:
+            assert [token["id"] for token in answer] == case["generated_ids"][:TOKENS]
+            assert [token["logprob"] for token in answer] == pytest.approx(case["logprobs"][:TOKENS], abs=TOLERANCE)

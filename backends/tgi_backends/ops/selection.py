@@ -58,7 +58,7 @@ def select_ops(kvargs: Kvargs, stored_dtype: DtypeName, device: torch.device) ->
     dtype = getattr(torch, dtype_name)
     ops = _first_sound(kernels, kvargs, device, dtype) or ReferenceOps(device, dtype)
     # Torch's idle threads spin, which would take the cores from the C++ kernels' own.
-    has_own_threads = kernels == "cpu" and not isinstance(ops, ReferenceOps)
+    has_own_threads = kernels == "cpu" and ops.name != ReferenceOps.name
     torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.world_size))
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     logger.info("Using the {} kernels in {} on {}", ops.name, dtype_name, place)
@@ -86,7 +86,7 @@ def _refuse_wrong_device(kernels: str, device: torch.device) -> None:
 
 
 def _first_sound(kernels: str, kvargs: Kvargs, device: torch.device, dtype: torch.dtype) -> Ops[Any, Any] | None:
-    """Try each candidate in turn. Any exception counts as a failure: compilers and drivers raise all kinds."""
+    """Try each candidate in turn. Compilers and drivers raise all kinds of error, so all but LoadError count."""
     if kernels == "reference":
         return None
     failure = "this processor has no instruction set that they support"
@@ -96,9 +96,13 @@ def _first_sound(kernels: str, kvargs: Kvargs, device: torch.device, dtype: torc
                 ops = build()
                 check_ops(ops, kvargs.kv_format)
                 return ops
+            except LoadError:
+                raise
             except Exception as error:
                 logger.warning("The {} kernels failed their start-up check: {}", label, _describe(error))
                 failure = "they failed their start-up check"
+    except LoadError:
+        raise
     except Exception as error:
         failure = _describe(error)
     message = f"The {kernels} kernels cannot be used: {failure}."

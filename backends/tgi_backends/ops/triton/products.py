@@ -49,7 +49,7 @@ def choose_tiling(rows: int, x: Tensor, factor: Factor) -> Tiling:
 def multiply(x: Tensor, factor: Factor, out: Tensor) -> None:
     (count, width), outputs = x.shape, out.shape[1]
     if count == 1:
-        rows, columns = fit_tile(width, 1024, 4096)
+        rows, columns = fit_tile(max(width, 8), 1024, 4096)
         _multiply_row[(ceil_div(outputs, rows),)](x, factor, out, outputs, width, rows, columns)
         return
     tiling = choose_tiling(count, x, factor)
@@ -81,15 +81,21 @@ def _multiply_row(
     """Streams a few rows of the weight through each program, with no tensor cores and no sums across programs."""
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     source = tl.minimum(output, outputs - 1).to(tl.int64)
-    sums = tl.full((OUTPUTS, COLUMNS), 0.0, tl.float32)
-    up_sums = tl.full((OUTPUTS, COLUMNS), 0.0, tl.float32)
+    sums = tl.full((OUTPUTS, COLUMNS // 8), 0.0, tl.float32)
+    up_sums = tl.full((OUTPUTS, COLUMNS // 8), 0.0, tl.float32)
     for first in range(0, WIDTH, COLUMNS):
         column = (first + tl.arange(0, COLUMNS))[None, :]
         inputs = tl.load(x + column, column < WIDTH, 0.0).to(tl.float32)
-        sums += load_weights(factor.weight, source, first, WIDTH, COLUMNS).to(tl.float32) * inputs
+        sums += _sum_runs(load_weights(factor.weight, source, first, WIDTH, COLUMNS).to(tl.float32) * inputs)
         if factor.GATED:
-            up_sums += load_weights(factor.up, source, first, WIDTH, COLUMNS).to(tl.float32) * inputs
+            up_sums += _sum_runs(load_weights(factor.up, source, first, WIDTH, COLUMNS).to(tl.float32) * inputs)
     tl.store(out + output, _finish(tl.sum(sums, 1), tl.sum(up_sums, 1), factor, source), output < outputs)
+
+
+@triton.jit
+def _sum_runs(products: tl.tensor) -> tl.tensor:
+    """Add up the eight neighbours that a thread holds. With fewer registers, all programs fit on the card at once."""
+    return tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // 8, 8)), 2)
 
 
 @triton.jit(do_not_specialize=["count"])
