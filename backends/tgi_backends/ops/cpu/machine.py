@@ -14,6 +14,8 @@ from tgi_backends.ops.cpu.memory import map_zeros
 _LEVEL_VARIABLE = "LIGHTSHARD_CPU_LEVEL"
 _THREADS_VARIABLE = "LIGHTSHARD_THREADS"
 _MOST_THREADS = 1024
+# A small virtual machine may report siblings that are really separate cores, and using true ones costs little.
+_SMALL_MACHINE_CPUS = 8
 _BYTES_BEYOND_CACHES = 1 << 30
 
 
@@ -45,8 +47,10 @@ def default_threads(local_ranks: int = 1) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Hardware threads of one core count once, since they share its vector units."""
-    return max(min([len(_allowed_cores(root)), *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))]), 1)
+    """Hardware threads of one core share its vector units, so on a large machine they count once."""
+    cores = _allowed_cores(root)
+    count = max(len(cores), min(sum(map(len, cores)), _SMALL_MACHINE_CPUS))
+    return max(min([count, *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))]), 1)
 
 
 def cpus_of_rank(rank: int, ranks: int, root: Path = Path("/")) -> list[int]:

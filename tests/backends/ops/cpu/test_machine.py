@@ -10,9 +10,11 @@ from tgi_backends.ops.cpu import available_levels, default_threads, machine
 
 V2 = {"proc/self/cgroup": "0::/pod/box"}
 V1 = {"proc/self/cgroup": "4:memory:/box\n3:cpu,cpuacct:/box", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
-SIBLINGS = {
-    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
-}
+
+
+def siblings(cores):
+    name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return {name.format(cpu): f"{cpu % cores},{cpu % cores + cores}" for cpu in range(2 * cores)}
 
 
 def write_files(root, files):
@@ -25,7 +27,7 @@ def write_files(root, files):
     ("files", "cores"),
     [
         ({}, 8),
-        (SIBLINGS, 4),
+        (siblings(4), 8),
         (V2 | {"sys/fs/cgroup/pod/box/cpu.max": "max 100000"}, 8),
         (V2 | {"sys/fs/cgroup/pod/box/cpu.max": "600000 100000", "sys/fs/cgroup/pod/cpu.max": "300000 100000"}, 3),
         (V2 | {"sys/fs/cgroup/cpu.max": "150000 100000"}, 2),
@@ -40,9 +42,15 @@ def test_cores_follow_affinity_topology_and_quota(tmp_path, monkeypatch, files, 
     assert machine.usable_cores(tmp_path) == cores
 
 
+def test_siblings_count_once_on_a_large_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(24)), raising=False)
+    write_files(tmp_path, siblings(12))
+    assert machine.usable_cores(tmp_path) == 12
+
+
 def test_ranks_get_whole_cores_of_one_numa_node(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    write_files(tmp_path, SIBLINGS | {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}": "" for cpu in range(8)})
+    write_files(tmp_path, siblings(4) | {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}": "" for cpu in range(8)})
     assert [machine.cpus_of_rank(rank, 2, tmp_path) for rank in range(2)] == [[0, 4, 2, 6], [1, 5, 3, 7]]
     assert sorted(machine.cpus_of_rank(4, 5, tmp_path)) == list(range(8))
 
