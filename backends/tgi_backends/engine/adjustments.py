@@ -101,7 +101,7 @@ class Adjustments:
             try:
                 generation.fill_mask(words)
             except ValueError as error:  # the matcher has met one of its limits
-                generation.error = f"The grammar cannot be followed: {error}"
+                generation.error = f"`grammar`: {error}"
                 words[:] = -1
         banned = np.unpackbits((~allowed).view(np.uint8), axis=1, count=vocab_size, bitorder="little").view(np.bool_)
         for target, mask in zip(targets, upload(banned, np.bool_, self._device), strict=True):

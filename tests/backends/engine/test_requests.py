@@ -130,3 +130,9 @@ def test_closing_ends_open_requests():
     with running_engine(FIXTURES / "llama3-tied") as engine:
         engine.add(one := request(PROMPT, 2000))
     assert collect(engine, [one])[0].finish.text == "The engine has stopped: the server is shutting down"
+
+
+def test_output_so_far_that_breaks_the_grammar_is_named_once(engine):
+    (output,) = generate(engine, request(PROMPT, grammar=Grammar("regex", "[0-9]+"), generated_ids=(PROMPT[-1],)))
+    assert (output.finish.reason, output.finish.invalid) == ("error", True)
+    assert output.finish.text.lower().count("the grammar cannot be followed") == 1
