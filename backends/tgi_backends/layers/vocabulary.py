@@ -38,8 +38,8 @@ class Head:
     def forward(self, x: Tensor) -> None:
         rows = x.shape[0]
         if self._group.size == 1:
-            self._ops.linear(x, self._matrix, self.logits[:rows])
+            self._ops.logits(x, self._matrix, self.logits[:rows])
             return
         own = self._own[:rows]
-        self._ops.linear(x, self._matrix, own[:, : len(self._shares[self._group.rank])])
+        self._ops.logits(x, self._matrix, own[:, : len(self._shares[self._group.rank])])
         self._group.gather_columns(own, self._shares, self._gathered[: self._group.size * rows], self.logits[:rows])

@@ -141,6 +141,10 @@ class Ops(ABC, Generic[Matrix, Experts]):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = x @ matrix.T + bias. `out` may be float32 whatever the activations are."""
 
+    def logits(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """`linear` for the last product of a pass, where rounding `x` would show most."""
+        self.linear(x, matrix, out)
+
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = silu(gate(x)) * up(x)."""
