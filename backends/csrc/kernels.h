@@ -24,6 +24,8 @@ struct ProductKernel {
   int prepared_block_bytes;
   void (*prepare)(const Rows& x, Byte* prepared);   // to [blocks, rows, prepared_block_bytes]
   void (*multiply)(const Tile& tile, float* sums);  // to [rows, panel width]
+  // What `prepare` would round off a row. Null if it rounds nothing.
+  void (*remainder)(const float* x, Index count, float* out);
 };
 
 // Consecutive rows of one sequence.

@@ -34,6 +34,13 @@ enum class Ending : Index {
   GatedByOut,  // the output already holds the gate
 };
 
+// What a product does about a kernel that rounds its activations.
+enum class Precision : Index {
+  Rounded,
+  Refined,  // also multiplies what the rounding left over, as a second row
+  Exact,    // widens quantised weights instead
+};
+
 struct Panels {
   Byte* data;
   Format format;
@@ -84,14 +91,15 @@ struct AddNorm {
 // Followed by `parts` Panels.
 struct Linear {
   Rows x, out;
-  Index exact;  // widen quantised weights, rather than round the activations
+  Precision precision;
   Index parts;
 };
 
 // Followed, for each expert, by its gate, its up (with no outputs if paired with the gate) and its down Panels.
 struct MixExperts {
   Rows x, router_logits, out;
-  Index top_k, normalise, exact;
+  Index top_k, normalise;
+  Precision precision;
 };
 
 struct AddGated {

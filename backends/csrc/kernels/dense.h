@@ -39,6 +39,7 @@ template <Format F>
 struct WidenedProduct {
   static constexpr int kValueBytes = 4;
   static constexpr int kPairBytes = kInputPairBytes<F>;
+  static constexpr auto remainder = nullptr;
 
   static INLINE void write_block(const float* values, Index count, Byte* to) {
     UNROLL for (int i = 0; i < kBlock; i += kLanes) store(to + 4 * i, load_some(values + i, count - i));
@@ -65,6 +66,14 @@ struct Bfloat16Product {
 
   static INLINE void write_block(const float* values, Index count, Byte* to) {
     store(to, to_bfloat16(load_some(values, count), load_some(values + kLanes, count - kLanes)));
+  }
+
+  static void remainder(const float* x, Index count, float* out) {
+    for (Index i = 0; i < count; i += kLanes) {
+      const F32 value = load_some(x + i, count - i);
+      const U32 nearest = (U32(value) + 0x7FFF + (U32(value) >> 16 & 1)) & 0xFFFF0000;
+      store_some(out + i, count - i, value - F32(nearest));
+    }
   }
 
   template <int R>
@@ -110,10 +119,12 @@ void multiply_rows(const Tile& tile, float* out) {
 
 template <class Product, int... R>
 constexpr ProductKernel dense_kernel(std::integer_sequence<int, R...>) {
-  return {kDenseRows, kBlock * Product::kValueBytes, prepare_dense<Product>, [](const Tile& tile, float* sums) {
+  return {kDenseRows, kBlock * Product::kValueBytes, prepare_dense<Product>,
+          [](const Tile& tile, float* sums) {
             static constexpr decltype(ProductKernel::multiply) kByRows[] = {multiply_rows<Product, R + 1>...};
             kByRows[tile.rows - 1](tile, sums);
-          }};
+          },
+          Product::remainder};
 }
 
 template <class Product>

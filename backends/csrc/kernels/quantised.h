@@ -16,6 +16,22 @@ struct RoundedBlock {
   std::int32_t corrections[2];  // for the weights' zero: where each integer dot product starts
 };
 
+// The largest magnitude in a block, which is rounded to 127.
+INLINE float block_peak(const float* block) {
+  F32 largest = splat(1e-30f);
+  UNROLL for (int i = 0; i < kBlock; i += kLanes) largest = max(largest, abs(load(block + i)));
+  return max_lane(largest);
+}
+
+inline void rounding_remainder(const float* x, Index count, float* out) {
+  for (Index first = 0; first < count; first += kBlock) {
+    const float peak = block_peak(x + first), inverse = 127 / peak, scale = peak * (1.f / 127);
+    for (Index i = first; i < first + kBlock; i += kLanes) {
+      store(out + i, load(x + i) - round_to_integer(load(x + i) * inverse) * scale);
+    }
+  }
+}
+
 template <Format F>
 void prepare_rounded(const Rows& x, Byte* prepared) {
   constexpr Layout kLayout = layout_of(F);
@@ -25,9 +41,8 @@ void prepare_rounded(const Rows& x, Byte* prepared) {
   for (Index row = 0; row < rows; ++row) {
     auto* block = reinterpret_cast<RoundedBlock*>(prepared) + row;
     for (const float *from = x[row], *end = from + width; from < end; from += kBlock, block += rows) {
-      F32 largest{}, sums[kScales] = {};
-      UNROLL for (int i = 0; i < kVectors; ++i) largest = max(largest, abs(load(from + i * kLanes)));
-      const float peak = max_lane(max(splat(1e-30f), largest)), inverse = 127 / peak;
+      const float peak = block_peak(from), inverse = 127 / peak;
+      F32 sums[kScales] = {};
       UNROLL for (int i = 0; i < kVectors; ++i) {
         const F32 rounded = round_to_integer(load(from + i * kLanes) * inverse);
         store_low_bytes(block->values + i * kLanes, to_int(rounded));
@@ -155,7 +170,7 @@ void multiply_quantised(const Tile& tile, float* __restrict sums) {
 
 template <Format F>
 constexpr ProductKernel quantised_kernel() {
-  return {kMostTileRows, sizeof(RoundedBlock), prepare_rounded<F>, multiply_quantised<F>};
+  return {kMostTileRows, sizeof(RoundedBlock), prepare_rounded<F>, multiply_quantised<F>, rounding_remainder};
 }
 
 }  // namespace lightshard::LEVEL

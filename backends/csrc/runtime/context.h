@@ -72,7 +72,7 @@ struct Product {
 };
 
 // Runs the products as one job, or as two if some need their gates first.
-void multiply(Context& context, const std::vector<Product>& products, bool exact);
+void multiply(Context& context, const std::vector<Product>& products, Precision precision);
 
 void run(Context& context, const Pack& op);
 void run(Context& context, const Embed& op);

@@ -62,8 +62,8 @@ void run(Context& context, const MixExperts& op, const Panels* experts) {
     ups.push_back({outer, experts[3 * expert + 1], middle});
     downs.push_back({middle, experts[3 * expert + 2], outer});
   }
-  multiply(context, ups, op.exact);
-  multiply(context, downs, op.exact);
+  multiply(context, ups, op.precision);
+  multiply(context, downs, op.precision);
 
   context.pool.for_each(rows, places * hidden, [&](Index row, int) {
     std::fill_n(op.out[row], hidden, 0.f);

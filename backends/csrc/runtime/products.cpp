@@ -15,6 +15,7 @@ struct Plan {
   const Product* product;
   const ProductKernel* kernel;
   bool widens;
+  Index copies;  // of each row
   Index blocks, row_bytes, panels, panel_bytes, tiles, bands;
   Index prepared_start, first_tile, first_item;
 
@@ -22,17 +23,18 @@ struct Plan {
   Index first_row(Index tile) const { return tile * product->x.count / tiles; }
 };
 
-Plan plan_product(const Context& context, const Product& product, bool exact) {
+Plan plan_product(const Context& context, const Product& product, Precision precision) {
   const Panels& panels = product.panels;
   Plan plan{};
   plan.product = &product;
-  plan.widens = exact && layout_of(panels.format).quantised();
+  plan.widens = precision == Precision::Exact && layout_of(panels.format).quantised();
   plan.kernel = &context.kernels.products[static_cast<int>(plan.widens ? Format::F32 : panels.format)];
   plan.blocks = divide_up(panels.inputs, kBlock);
-  plan.row_bytes = plan.blocks * plan.kernel->prepared_block_bytes;
+  plan.copies = precision == Precision::Refined && plan.kernel->remainder ? 2 : 1;
+  plan.row_bytes = plan.copies * plan.blocks * plan.kernel->prepared_block_bytes;
   plan.panels = divide_up(panels.outputs, context.outputs_per_panel(panels));
   plan.panel_bytes = context.panel_bytes(panels.format, panels.inputs);
-  plan.tiles = divide_up(product.x.count, plan.kernel->tile_rows);
+  plan.tiles = divide_up(product.x.count, plan.kernel->tile_rows / plan.copies);
   plan.bands = divide_up(product.x.count, std::max(kLeastBandRows, kBandBytes / std::max<Index>(plan.row_bytes, 1)));
   return plan;
 }
@@ -41,11 +43,18 @@ const Plan& find_plan(const std::vector<Plan>& plans, Index Plan::* first, Index
   return *(std::partition_point(plans.begin(), plans.end(), [&](const Plan& plan) { return plan.*first <= item; }) - 1);
 }
 
-void prepare_tile(const Plan& plan, Index tile, Byte* prepared) {
+void prepare_tile(const Plan& plan, Index tile, Byte* prepared, float* scratch) {
   const Rows& x = plan.product->x;
-  const Index row = plan.first_row(tile);
-  plan.kernel->prepare({x[row], plan.first_row(tile + 1) - row, x.width, x.stride},
-                       prepared + plan.prepared_start + row * plan.row_bytes);
+  const Index first = plan.first_row(tile), count = plan.first_row(tile + 1) - first;
+  Rows rows{x[first], count, x.width, x.stride};
+  if (plan.copies == 2) {
+    rows = {scratch, 2 * count, x.width, x.width};
+    for (Index row = 0; row < count; ++row) {
+      std::copy_n(x[first + row], x.width, rows[row]);
+      plan.kernel->remainder(rows[row], x.width, rows[count + row]);
+    }
+  }
+  plan.kernel->prepare(rows, prepared + plan.prepared_start + first * plan.row_bytes);
 }
 
 void multiply_band(const Context& context, const Plan& plan, Index item, const Byte* prepared, float* widened) {
@@ -70,52 +79,55 @@ void multiply_band(const Context& context, const Plan& plan, Index item, const B
     const Rows target{out[row] + panels.first_output + column, rows, width, out.stride};
     for (Index j = 0; j < rows; ++j)
       __builtin_prefetch(target[j], 1, 2), __builtin_prefetch(target[j] + width - 1, 1, 2);
-    plan.kernel->multiply({weights, x, plan.blocks, rows, ahead, static_cast<int>(tiles)}, sums);
+    plan.kernel->multiply({weights, x, plan.blocks, rows * plan.copies, ahead, static_cast<int>(tiles)}, sums);
+    const Index count = rows * context.panel_width();
+    if (plan.copies == 2) context.kernels.add_scaled(sums + count, 1, count, sums);
     context.kernels.finish(sums, panels.ending, bias, target);
   }
 }
 
-void multiply_stage(Context& context, const std::vector<Product>& products, bool exact, bool gated_by_out) {
+void multiply_stage(Context& context, const std::vector<Product>& products, Precision precision, bool gated_by_out) {
   std::vector<Plan> plans;
-  Index prepared_bytes = 0, tiles = 0, items = 0, inputs = 0, work = 0, widened_floats = 0;
+  Index prepared_bytes = 0, tiles = 0, items = 0, inputs = 0, work = 0, scratch_floats = 0;
   for (const Product& product : products) {
     const Panels& panels = product.panels;
     if ((panels.ending == Ending::GatedByOut) != gated_by_out || product.x.count == 0 || panels.outputs == 0) continue;
     require(product.x.width == panels.inputs && product.x.count == product.out.count &&
                 panels.first_output + panels.outputs <= product.out.width,
             "the shapes of a matrix product do not match");
-    Plan& plan = plans.emplace_back(plan_product(context, product, exact));
+    Plan& plan = plans.emplace_back(plan_product(context, product, precision));
     plan.prepared_start = prepared_bytes, plan.first_tile = tiles, plan.first_item = items;
     prepared_bytes += round_up(product.x.count * plan.row_bytes, kCacheLine);
     tiles += plan.tiles;
     items += plan.bands * plan.panels;
     inputs += product.x.count * panels.inputs;
     work += divide_up(product.x.count, 4) * panels.inputs * panels.outputs;
-    if (plan.widens) widened_floats = std::max(widened_floats, plan.blocks * kBlock * context.panel_width());
+    if (plan.widens) scratch_floats = std::max(scratch_floats, plan.blocks * kBlock * context.panel_width());
+    if (plan.copies == 2) scratch_floats = std::max(scratch_floats, kMostTileRows * panels.inputs);
   }
   Byte* prepared = context.prepared_inputs.reserve<Byte>(prepared_bytes);
-  const PerThread widened = context.per_thread(widened_floats);
-  context.pool.for_each(tiles, 4 * inputs, [&](Index tile, int) {
+  const PerThread scratch = context.per_thread(scratch_floats);
+  context.pool.for_each(tiles, 4 * inputs, [&](Index tile, int thread) {
     const Plan& plan = find_plan(plans, &Plan::first_tile, tile);
-    prepare_tile(plan, tile - plan.first_tile, prepared);
+    prepare_tile(plan, tile - plan.first_tile, prepared, scratch[thread]);
   });
   context.pool.for_each(items, work, [&](Index item, int thread) {
     const Plan& plan = find_plan(plans, &Plan::first_item, item);
-    multiply_band(context, plan, item - plan.first_item, prepared, widened[thread]);
+    multiply_band(context, plan, item - plan.first_item, prepared, scratch[thread]);
   });
 }
 
 }  // namespace
 
-void multiply(Context& context, const std::vector<Product>& products, bool exact) {
-  multiply_stage(context, products, exact, false);
-  multiply_stage(context, products, exact, true);
+void multiply(Context& context, const std::vector<Product>& products, Precision precision) {
+  multiply_stage(context, products, precision, false);
+  multiply_stage(context, products, precision, true);
 }
 
 void run(Context& context, const Linear& op, const Panels* parts) {
   std::vector<Product> products;
   for (Index part = 0; part < op.parts; ++part) products.push_back({op.x, parts[part], op.out});
-  multiply(context, products, op.exact);
+  multiply(context, products, op.precision);
 }
 
 }  // namespace lightshard

@@ -1,6 +1,7 @@
 """The ops interface on the C++ kernels. Calls are recorded, so that a whole pass is one call into C++."""
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from functools import partial
 
 import torch
@@ -17,11 +18,18 @@ from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Heads, KvCac
 _CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
+class _Precision(IntEnum):
+    ROUNDED = 0
+    REFINED = 1
+    EXACT = 2
+
+
 class CpuOps(Ops[PackedMatrix, PackedMatrix]):
     """Activations are float32, and a row's result is the same to the last bit whatever shares its step.
 
     With a 16-bit `dtype`, products round their input to 8 bits for quantised weights, and to bfloat16 for such weights
-    at the `avx512_bf16` level. With float32 nothing is rounded. One thread at a time may call the ops.
+    at the `avx512_bf16` level; `logits` keeps twice those bits. With float32 nothing is rounded.
+    One thread at a time may call the ops.
     """
 
     captures_any_shape = True
@@ -35,7 +43,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         executor = _kernels.Executor(self.level, self.threads)
         self._execute = partial(_execute, executor)
         self._packer = Packer(dtype, executor.lanes, self._execute)
-        self._exact = dtype == torch.float32
+        self._precision = _Precision.EXACT if dtype == torch.float32 else _Precision.ROUNDED
         self.program = Program()
         self._stretches: list[Callable[[], None]] | None = None  # while capturing
 
@@ -52,7 +60,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
 
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
         """Each head's slots lie together. Beside bfloat16 weights the cache is float16, which is three bits finer."""
-        dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self._exact else torch.float16
+        dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self.dtype == torch.float32 else torch.float16
         data = _map_by_head(dtype, 2 * heads.kv, slots, heads.size)
         return KvCache(data, _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None)
 
@@ -76,9 +84,10 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self.record(OpCode.ADD_NORM, (*program.rows(residual, count, width), *added, scale, float_word(eps), *target))
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
-        source = self.program.rows(x, width=matrix.inputs)
-        target = self.program.rows(out, source[1], matrix.outputs)
-        self.record(OpCode.LINEAR, (*source, *target, self._exact, matrix.parts, *self._panels(matrix)))
+        self._multiply(x, matrix, out, self._precision)
+
+    def logits(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+        self._multiply(x, matrix, out, max(self._precision, _Precision.REFINED))
 
     def gated_linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self.linear(x, matrix, out)  # the packed matrix knows that it is gated
@@ -89,7 +98,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         program = self.program
         source = _, count, width, _ = program.rows(x, width=experts.inputs)
         rows = (*source, *program.rows(router_logits, count, experts.parts // 3), *program.rows(out, count, width))
-        self.record(OpCode.MIX_EXPERTS, (*rows, top_k, normalise, self._exact, *self._panels(experts)))
+        self.record(OpCode.MIX_EXPERTS, (*rows, top_k, normalise, self._precision, *self._panels(experts)))
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
         program = self.program
@@ -177,6 +186,11 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self.program.add(code, fields)
         if self._stretches is None:
             self._end_stretch()()
+
+    def _multiply(self, x: Tensor, matrix: PackedMatrix, out: Tensor, precision: _Precision) -> None:
+        source = self.program.rows(x, width=matrix.inputs)
+        target = self.program.rows(out, source[1], matrix.outputs)
+        self.record(OpCode.LINEAR, (*source, *target, precision, matrix.parts, *self._panels(matrix)))
 
     def _end_stretch(self) -> Callable[[], None]:
         program, self.program = self.program, Program()

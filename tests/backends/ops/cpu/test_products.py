@@ -91,6 +91,19 @@ def test_parts_of_different_formats(make_ops, dtype):
     assert_close(gated(ops, x, *parts[1:3], bias[:38]), gated(REFERENCE, x, *parts[1:3], bias[:38]))
 
 
+@pytest.mark.parametrize("kind", [*FLOATS, "Q8_0", "Q4_K", "Q6_K"], ids=str)
+def test_logits_are_almost_exact_and_the_same_in_any_batch(make_ops, kind):
+    quantised = isinstance(kind, str)
+    weight = block_weight(45, 512, kind) if quantised else float_weight(45, 77, kind)
+    ops, x = make_ops(torch.float16 if quantised else kind), spaced(53, weight.columns)
+    matrix, out, alone = ops.pack([weight]), spaced(53, 45), torch.empty(1, 45)
+    ops.logits(x, matrix, out)
+    ops.logits(x[-1:], matrix, alone)
+    assert_close(out, linear(REFERENCE, x, [weight]), 1e-4)
+    assert torch.equal(alone, out[-1:])
+    assert gaps_are_intact(out)
+
+
 @pytest.mark.parametrize("kind", [*FLOATS, *FACTOR_BYTES], ids=str)
 def test_a_row_is_the_same_in_any_batch(make_ops, kind):
     quantised = isinstance(kind, str)
