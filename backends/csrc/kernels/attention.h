@@ -13,7 +13,7 @@ constexpr int kQueries = 6;
 // sums += a @ b, for `R` rows of a and `V` vectors of columns, which `read_b(k, columns)` gives.
 template <int R, int V, class Read>
 INLINE void accumulate(const float* a, Index a_stride, Index depth, F32 (&sums)[R][V], Read read_b) {
-  _Pragma("GCC unroll 1") for (Index k = 0; k < depth; ++k) {
+  NO_UNROLL for (Index k = 0; k < depth; ++k) {
     F32 columns[V];
     read_b(k, columns);
     UNROLL for (int r = 0; r < R; ++r) {
@@ -109,8 +109,9 @@ class Attention {
     const float scale = kLog2E / __builtin_sqrtf(size_);
     for (Index query = 0; query < count_; ++query) {
       const float* from = op_.qkv[states_[query].row] + states_[query].head * size_;
-      for (Index i = 0; i < size_; i += kLanes)
+      for (Index i = 0; i < size_; i += kLanes) {
         store(queries_ + query * padded_ + i, load_some(from + i, size_ - i) * scale);
+      }
     }
     std::memset(outputs_, 0, count_ * (padded_ + kLanes) * sizeof(float));  // and the totals
   }
@@ -119,8 +120,9 @@ class Attention {
     for (Index query = 0; query < count_; ++query) {
       float* to = op_.out[states_[query].row] + states_[query].head * size_;
       const float inverse = 1 / sum_lanes(load(totals_ + query * kLanes));
-      for (Index i = 0; i < size_; i += kLanes)
+      for (Index i = 0; i < size_; i += kLanes) {
         store_some(to + i, size_ - i, load(outputs_ + query * padded_ + i) * inverse);
+      }
     }
   }
 

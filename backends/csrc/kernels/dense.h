@@ -95,8 +95,9 @@ void prepare_dense(const Rows& x, Byte* prepared) {
   constexpr int kBytes = kBlock * Product::kValueBytes;
   for (Index row = 0; row < x.count; ++row) {
     Byte* to = prepared + row * kBytes;
-    for (Index i = 0; i < x.width; i += kBlock, to += x.count * kBytes)
+    for (Index i = 0; i < x.width; i += kBlock, to += x.count * kBytes) {
       Product::write_block(x[row] + i, x.width - i, to);
+    }
   }
 }
 
@@ -107,7 +108,7 @@ void multiply_rows(const Tile& tile, float* out) {
   Prefetcher<Product::kPairBytes> prefetcher(tile);
   const Byte *pair = tile.panel, *x = tile.x;
   for (Index block = tile.blocks; block > 0; --block, x += (R - 1) * kBlock * Product::kValueBytes) {
-    _Pragma("GCC unroll 1") for (int i = 0; i < kBlock / 2; ++i) {
+    NO_UNROLL for (int i = 0; i < kBlock / 2; ++i) {
       prefetcher.advance();
       Product::add_pair(pair, x, sums);
       pair += Product::kPairBytes;

@@ -48,9 +48,10 @@ constexpr auto spin_bfloat16 = nullptr;
 
 #if defined(LEVEL_VNNI) || defined(LEVEL_DOTPROD)
 inline double spin_int8(Index rounds) {
+  static constexpr std::int8_t kActivations[kBlock] = {1, 2, 3, 4};
   return spin(rounds, 4, [](F32 sum, F32 factor) {
     ByteDot<4> dot{I32(sum)};
-    dot.add(0, U32(factor), U32(factor));
+    dot.add(U32(factor), kActivations, 0);
     return F32(dot.total());
   });
 }

@@ -50,8 +50,9 @@ void prepare_rounded(const Rows& x, Byte* prepared) {
       }
       block->scale = peak * (1.f / 127);
       if constexpr (kLayout.has_minimum) block->sum = sum_lanes(sums[0]) * block->scale;
-      UNROLL for (int i = 0; i < kScales; ++i) block->corrections[i] =
-          kZero ? to_int(splat(sum_lanes(sums[i]) * -kZero))[0] : 0;
+      UNROLL for (int i = 0; i < kScales; ++i) {
+        block->corrections[i] = kZero ? to_int(splat(sum_lanes(sums[i]) * -kZero))[0] : 0;
+      }
     }
   }
 }
@@ -107,7 +108,7 @@ void widen_quantised(const Byte* panel, Index first_block, Index blocks, float* 
     WeightBlock<F> block;
     block.read(panel, first_block + i / 2, i % 2);
     float* to = out + i / 2 * kBlock * kPanel + i % 2 * kLanes;
-    _Pragma("GCC unroll 1") for (int j = 0; j < kWords; ++j) {
+    NO_UNROLL for (int j = 0; j < kWords; ++j) {
       const F32 scale = block.scales[j * kLayout.scales_per_block / kWords];
       UNROLL for (int byte = 0; byte < 4; ++byte, to += kPanel) {
         const F32 weight = scale * to_float(I32(block.words[j] >> 8 * byte & 0xFF) - kLayout.zero);
@@ -125,12 +126,11 @@ INLINE void add_block(const WeightBlock<F> (&weights)[V], const RoundedBlock* x,
   F32 products[R * V];
   UNROLL for (int part = 0; part < kLayout.scales_per_block; ++part) {
     ByteDot<kLayout.bits> dots[R * V];
-    UNROLL for (int i = 0; i < R * V; ++i) dots[i].sum =
-        kLayout.zero ? I32(splat_word(x[i / V].corrections + part)) : I32{};
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-      const int j = part * kSteps + step;
-      UNROLL for (int i = 0; i < R * V; ++i) dots[i].add(step, weights[i % V].ready[j],
-                                                         splat_word(x[i / V].values + 4 * j));
+    UNROLL for (int i = 0; i < R * V; ++i) {
+      dots[i].sum = kLayout.zero ? I32(splat_word(x[i / V].corrections + part)) : I32{};
+    }
+    UNROLL for (int j = part * kSteps; j < (part + 1) * kSteps; ++j) {
+      UNROLL for (int i = 0; i < R * V; ++i) dots[i].add(weights[i % V].ready[j], x[i / V].values, j);
     }
     UNROLL for (int i = 0; i < R * V; ++i) {
       const F32 dot = to_float(dots[i].total()), scale = weights[i % V].scales[part];

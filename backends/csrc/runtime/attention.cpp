@@ -74,8 +74,9 @@ void run(Context& context, const Attend& op) {
   for (std::size_t i = 0; i < tasks.size(); ++i) tasks[i].next = &tasks[std::min(i + 1, tasks.size() - 1)];
 
   Index work = 0;
-  for (const Span& span : spans)
+  for (const Span& span : spans) {
     work += (span.rows * heads.query + 16 * heads.kv) * (span.first_entry + span.rows) * heads.size / 2;
+  }
   const PerThread scratch =
       context.per_thread(context.kernels.attention_scratch_floats(heads.size, most_rows * most_heads));
   context.pool.for_each(tasks.size(), work,

@@ -77,8 +77,10 @@ void multiply_band(const Context& context, const Plan& plan, Index item, const B
     const Byte* ahead = weights + (tiles == 1 ? kPrefetchDistance : plan.panel_bytes + i * plan.panel_bytes / tiles);
     const Byte* x = prepared + plan.prepared_start + row * plan.row_bytes;
     const Rows target{out[row] + panels.first_output + column, rows, width, out.stride};
-    for (Index j = 0; j < rows; ++j)
-      __builtin_prefetch(target[j], 1, 2), __builtin_prefetch(target[j] + width - 1, 1, 2);
+    for (Index j = 0; j < rows; ++j) {
+      __builtin_prefetch(target[j], 1, 2);
+      __builtin_prefetch(target[j] + width - 1, 1, 2);
+    }
     plan.kernel->multiply({weights, x, plan.blocks, rows * plan.copies, ahead, static_cast<int>(tiles)}, sums);
     const Index count = rows * context.panel_width();
     if (plan.copies == 2) context.kernels.add_scaled(sums + count, 1, count, sums);

@@ -54,7 +54,8 @@ struct ByteDot {
   I32 sum;
 
   static INLINE U32 ready(U32 weights) { return weights; }
-  INLINE void add(int, U32 weights, U32 x) {
+  INLINE void add(U32 weights, const std::int8_t* block, int word) {
+    const U32 x = splat_word(block + 4 * word);
     sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
   }
   INLINE I32 total() const { return sum; }

@@ -39,11 +39,17 @@ struct ByteDot {
   I32 sum;
 
   static INLINE U32 ready(U32 weights) { return Bits == 8 ? weights ^ 0x80808080 : weights; }
-  INLINE void add(int, U32 weights, U32 x) {
-    const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
+  INLINE void add(U32 weights, const std::int8_t* block, int word) {
+    const int8x16_t a = int8x16_t(weights);
 #ifdef LEVEL_DOTPROD
-    sum = vdotq_s32(sum, a, b);
+    // The instruction picks its word from a register, and the choice must be a literal.
+    const int8x16_t words = vld1q_s8(block + word / 4 * 16);
+    if (word % 4 == 0) sum = vdotq_laneq_s32(sum, a, words, 0);
+    if (word % 4 == 1) sum = vdotq_laneq_s32(sum, a, words, 1);
+    if (word % 4 == 2) sum = vdotq_laneq_s32(sum, a, words, 2);
+    if (word % 4 == 3) sum = vdotq_laneq_s32(sum, a, words, 3);
 #else
+    const int8x16_t b = int8x16_t(splat_word(block + 4 * word));
     sum = vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #endif
   }

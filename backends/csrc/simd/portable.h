@@ -50,14 +50,15 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
 // Whether `ByteDot<8>` takes 128 off each weight by itself.
 constexpr bool kCentresBytes = false;
 
-// Adds, in each lane, the products of four unsigned weights of `Bits` bits and four activations from -127 to 127.
-// The weights pass through `ready` once, for any number of rows. `step` counts from 0 to 7, or to 3 for six bits.
+// Adds, in each lane, the products of four unsigned weights of `Bits` bits and one word of a block's activations.
+// The weights pass through `ready` once, for any number of rows. Words come in order: all 8, or 4 for six bits.
 template <int Bits>
 struct ByteDot {
   I32 sum;
 
   static INLINE U32 ready(U32 weights) { return weights; }
-  INLINE void add(int, U32 weights, U32 x) {
+  INLINE void add(U32 weights, const std::int8_t* block, int word) {
+    const U32 x = splat_word(block + 4 * word);
     const I16 even = I16(weights & 0x00FF00FF) * (I16(x << 8) >> 8);
     const I16 odd = I16(weights >> 8 & 0x00FF00FF) * (I16(x) >> 8);
     sum += (I32(even) >> 16) + (I32(U32(even) << 16) >> 16) + (I32(odd) >> 16) + (I32(U32(odd) << 16) >> 16);

@@ -14,10 +14,10 @@ struct ByteDot {
   I16 run{};
 
   static INLINE U32 ready(U32 weights) { return weights; }
-  INLINE void add(int step, U32 weights, U32 x) {
+  INLINE void add(U32 weights, const std::int8_t* block, int word) {
     constexpr int kRun = 128 >> Bits;
-    run += multiply_byte_pairs(weights, x);
-    if (step % kRun == kRun - 1) sum += add_short_pairs(run, 1), run = I16{};
+    run += multiply_byte_pairs(weights, splat_word(block + 4 * word));
+    if (word % kRun == kRun - 1) sum += add_short_pairs(run, 1), run = I16{};
   }
   INLINE I32 total() const { return sum; }
 };
@@ -33,7 +33,8 @@ struct ByteDot<8> {
   };
 
   static INLINE Nibbles ready(U32 weights) { return {weights & 0x0F0F0F0F, weights >> 4 & 0x0F0F0F0F}; }
-  INLINE void add(int, const Nibbles& weights, U32 x) {
+  INLINE void add(const Nibbles& weights, const std::int8_t* block, int word) {
+    const U32 x = splat_word(block + 4 * word);
     low += multiply_byte_pairs(weights.low, x);
     high += multiply_byte_pairs(weights.high, x);
   }
