@@ -17,8 +17,8 @@ INLINE void accumulate(const float* a, Index a_stride, Index depth, F32 (&sums)[
     F32 columns[V];
     read_b(k, columns);
     UNROLL for (int r = 0; r < R; ++r) {
-      const F32 value = splat(a[r * a_stride + k]);
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(value, columns[v], sums[r][v]);
+      const float value = a[r * a_stride + k];
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(columns[v], value, sums[r][v]);
     }
   }
 }

@@ -50,7 +50,7 @@ struct WidenedProduct {
     UNROLL for (int input = 0; input < 2; ++input) {
       const F32 left = load_weights<F>(pair, input, 0), right = load_weights<F>(pair, input, 1);
       UNROLL for (int row = 0; row < R; ++row) {
-        const F32 value = splat(load<float>(x + (row * kBlock + input) * kValueBytes));
+        const float value = load<float>(x + (row * kBlock + input) * kValueBytes);
         sums[row][0] = fma(left, value, sums[row][0]);
         sums[row][1] = fma(right, value, sums[row][1]);
       }

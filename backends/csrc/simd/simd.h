@@ -21,6 +21,16 @@ constexpr float kRounder = 0x1.8p23f;
 INLINE Index lesser(Index a, Index b) { return a < b ? a : b; }
 INLINE Index greater(Index a, Index b) { return a > b ? a : b; }
 
+INLINE F32 fma(F32 a, float b, F32 c) {
+#ifdef LEVEL_NEON
+  // GCC would spend an instruction on spreading `b` over a vector.
+  asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+#else
+  return fma(a, splat(b), c);
+#endif
+}
+
 INLINE F32 abs(F32 value) { return F32(U32(value) & 0x7FFFFFFF); }
 INLINE F32 clamp(F32 value, float limit) { return min(splat(limit), max(splat(-limit), value)); }
 INLINE F32 round_to_integer(F32 value) { return (value + kRounder) - kRounder; }
