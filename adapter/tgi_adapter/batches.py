@@ -35,6 +35,10 @@ class Batches:
         self._batches: dict[int, Batch] = {}
         self._lock = threading.Lock()
 
+    @property
+    def count(self) -> int:
+        return len(self._batches)
+
     def merge(self, batch_id: int, others: Iterable[int], entries: Iterable[Entry] = ()) -> Batch:
         """Gather the batches `others` and new `entries` under `batch_id`. Unknown batches are empty."""
         with self._lock:

@@ -43,7 +43,6 @@ class ShardService:
         self._batches = Batches(engine)
         self._engine_ids = itertools.count()
         self._capacity = engine.info.capacity
-        self._last_arrival = 0.0  # of a Prefill or Decode
         # What a router's start-up reveals of its release. One that outlived its shards is taken to be recent.
         self._warmed_up = True
         self._says_special_tokens = True
@@ -103,7 +102,6 @@ class ShardService:
         return response
 
     def Prefill(self, request: pb.PrefillRequest, version: int) -> Any:
-        self._last_arrival = time.monotonic()
         response = v1.PrefillResponse() if version == 1 else pb.PrefillResponse()
         entries = [self._admit(wire, version) for wire in request.batch.requests]
         if request.batch.id == PROBE_ID:
@@ -117,7 +115,6 @@ class ShardService:
         return self._answer(response, request.batch.id, batch, 0.0, version)
 
     def Decode(self, request: pb.DecodeRequest, version: int) -> Any:
-        self._last_arrival = time.monotonic()
         response = v1.DecodeResponse() if version == 1 else pb.DecodeResponse()
         return self._answer(response, *self._merge(request.batches), _DECODE_WAIT, version)
 
@@ -129,7 +126,8 @@ class ShardService:
         while True:
             response.ClearField("batch")
             left = self._answer(response, batch_id, batch, _DECODE_WAIT, version).batch
-            if not batch or self._last_arrival > started or time.monotonic() > started + _FOLLOW_SECONDS:
+            # Another batch gets no more tokens until the router has merged it with this one.
+            if not batch or self._batches.count > 1 or time.monotonic() > started + _FOLLOW_SECONDS:
                 yield response
                 return
             # A request's last token changes the batch's size, and its first the size of the next step.

@@ -280,3 +280,12 @@ def test_follow_ends_so_that_the_router_can_merge_and_cancel(engine, v3, monkeyp
     if cause == "arrival":
         v3.prefill(1, v3.request(1, "b", 4))
     assert [first, *answers][-1].batch.request_ids == [0]
+
+
+def test_follow_ends_for_a_batch_that_arrived_just_before_it(engine, v3, monkeypatch):
+    monkeypatch.setattr("tgi_adapter.service._FOLLOW_SECONDS", 600)
+    batch = v3.prefill(0, v3.request(0, "a", 4)).batch
+    v3.prefill(1, v3.request(1, "b", 4))
+    steps = [Output([token(65)]), Output([token(66)], finish=Finish("length", "AB", 2))]
+    engine.take = lambda ids, *_: {ids[0]: steps.pop(0)}
+    assert [answer.batch.request_ids for answer in v3.follow(batches=[batch])] == [[0]]
