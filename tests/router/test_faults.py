@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -26,10 +26,10 @@ MODEL = ["--tokenizer-name", str(FIXTURES / "llama3-tied"), "--hostname", "127.0
 
 
 @contextmanager
-def scripted(*flags):
+def scripted(*flags, program=IMPATIENT):
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
         shard, port = ScriptedShard(f"{folder}/shard"), free_port()
-        command = [sys.executable, "-c", IMPATIENT, *MODEL, "--master-shard-uds-path", f"{folder}/shard"]
+        command = [sys.executable, "-c", program, *MODEL, "--master-shard-uds-path", f"{folder}/shard"]
         process = subprocess.Popen([*command, "--port", str(port), *flags], stdout=subprocess.PIPE)
         try:
             assert json.loads(process.stdout.readline())["text"].startswith("Connected")
@@ -160,6 +160,16 @@ def test_endless_headers_are_refused(router):
     with socket.create_connection(("127.0.0.1", router.port), timeout=60) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 65_536)
         assert connection.recv(12) == b"HTTP/1.1 400"
+
+
+def test_connections_past_the_limit_get_503():
+    program = "from tgi_router import settings; settings.SPARE_CONNECTIONS = 2;" + IMPATIENT.replace("= 2;", "= 60;")
+    with scripted("--max-concurrent-requests", "2", program=program) as router:
+        with ExitStack() as stack:
+            for _ in range(4):
+                stack.enter_context(socket.create_connection(("127.0.0.1", router.port), timeout=60))
+            assert router.http.get("/info").status_code == 503
+        eventually(lambda: router.http.get("/info").status_code == 200)
 
 
 def test_sigterm_lets_open_requests_finish():
