@@ -2,18 +2,36 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.types import Receive
 
 from tgi_router.errors import BodyError
 from tgi_router.settings import MAX_JSON_STRUCTURES
+from tgi_router.slices import SLICE_ITEMS, slices
 
+
+def _validate_in_slices(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(value, list) or len(value) <= SLICE_ITEMS:
+        return validate(value)
+    valid: list[Any] = []
+    for part in slices(value):
+        try:
+            valid += validate(part)
+        except ValidationError as failure:
+            errors: list[Any] = failure.errors()
+            for error in errors:
+                error["loc"] = (len(valid) + error["loc"][0], *error["loc"][1:])
+            raise ValidationError.from_exception_data(failure.title, errors) from None
+    return valid
+
+
+IN_SLICES = WrapValidator(_validate_in_slices)
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 # Without `fail_fast`, a million wrong items would each get an error of their own.
-TokenIds = Annotated[list[Count], Field(fail_fast=True)]
-Strings = Annotated[list[str], Field(fail_fast=True)]
+TokenIds = Annotated[list[Count], Field(fail_fast=True), IN_SLICES]
+Strings = Annotated[list[str], Field(fail_fast=True), IN_SLICES]
 Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 _BOM = b"\xef\xbb\xbf"
@@ -70,10 +88,14 @@ def read_as(kind: type[B], value: Any) -> B:
     except ValidationError as failure:
         # Of a union's alternatives, the one that got furthest is the one that the sender meant.
         errors = failure.errors(include_url=False, include_input=False)
-        error = max(errors, key=lambda error: len(error["loc"]))
+        error = max(errors, key=lambda error: _progress(error["loc"]))
         place = _locate(value, error["loc"], error["type"] == "missing") or "body"
         reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
         raise BodyError(422, f"Failed to deserialize the JSON body into the target type: {place}: {reason}") from None
+
+
+def _progress(steps: tuple[int | str, ...]) -> tuple[list[int], int]:
+    return [step for step in steps if isinstance(step, int)], len(steps)
 
 
 def _locate(value: Any, steps: tuple[int | str, ...], missing: bool) -> str:

@@ -1,6 +1,7 @@
 """`/embed`, as in Text Embeddings Inference, and `/v1/embeddings`."""
 
 import base64
+from itertools import starmap
 from typing import Annotated, Any, Literal
 
 import grpc
@@ -10,18 +11,20 @@ from pydantic import Field
 from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import Body, Count, TokenIds, read_as
+from tgi_router.bodies import IN_SLICES, Body, Count, TokenIds
 from tgi_router.errors import GenerationFailed, InvalidInput
-from tgi_router.exchange import Exchange
+from tgi_router.exchange import Exchange, json_response
 from tgi_router.prompts import encode_beginning, encode_prompt, too_long
 from tgi_router.service import Service
 from tgi_router.settings import MAX_EMBEDDING_INPUTS
+from tgi_router.slices import serialised
 from tgi_router.validation import require
 
-Inputs = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+Inputs = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True), IN_SLICES]
 
 # A call cannot be withdrawn, so this bounds the work that a departed client leaves, and lets others take turns.
 _INPUTS_PER_CALL = 64
+_VALUES_PER_TOKEN = 128  # take about as long to write as one scored token
 
 
 class EmbedRequest(Body):
@@ -42,26 +45,27 @@ class EmbeddingsRequest(Body):
 
 async def embed(exchange: Exchange, value: Any) -> Response:
     """One vector for each input."""
-    body = read_as(EmbedRequest, value)
+    body = await exchange.read(EmbedRequest, value)
     vectors, tokens = await _embed(exchange, body)
-    return _response(exchange, list(vectors), tokens)
+    rows = await exchange.service.write(vectors.size // _VALUES_PER_TOKEN, lambda: list(map(serialised, vectors)))
+    return _response(exchange, rows, tokens)
 
 
 async def openai_embeddings(exchange: Exchange, value: Any) -> Response:
     """One unit vector for each input."""
-    body = read_as(EmbeddingsRequest, value)
+    body = await exchange.read(EmbeddingsRequest, value)
     vectors, tokens = await _embed(
         exchange, EmbedRequest.model_construct(inputs=body.input, dimensions=body.dimensions)
     )
     packed = body.encoding_format == "base64"
-    data = [
-        {
-            "object": "embedding",
-            "index": index,
-            "embedding": base64.b64encode(row.tobytes()).decode() if packed else row,
-        }
-        for index, row in enumerate(vectors)
-    ]
+
+    def write(index: int, row: np.ndarray) -> orjson.Fragment:
+        embedding = base64.b64encode(row.tobytes()).decode() if packed else row
+        return serialised({"object": "embedding", "index": index, "embedding": embedding})
+
+    data = await exchange.service.write(
+        vectors.size // _VALUES_PER_TOKEN, lambda: list(starmap(write, enumerate(vectors)))
+    )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     model = exchange.service.settings.model_id
     return _response(exchange, {"object": "list", "data": data, "model": model, "usage": usage}, tokens)
@@ -69,7 +73,7 @@ async def openai_embeddings(exchange: Exchange, value: Any) -> Response:
 
 def _response(exchange: Exchange, content: Any, tokens: int) -> Response:
     headers = {"x-compute-type": exchange.service.compute_type, "x-prompt-tokens": str(tokens)}
-    return Response(orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY), 200, headers, "application/json")
+    return json_response(content, headers=headers)
 
 
 async def _embed(exchange: Exchange, body: EmbedRequest) -> tuple[np.ndarray, int]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import orjson
@@ -21,14 +21,25 @@ def event(content: Any) -> bytes:
 
 
 class EventStream(Response):
-    """`write` gives the events for what the job has produced since it was last called."""
+    """`write` gives the events for what the job has produced since it was last called.
 
-    def __init__(self, exchange: Exchange, job: Job, characters: int, write: Callable[[], bytes]) -> None:
+    `write_large` runs before it, and takes those that would hold up other streams.
+    """
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        job: Job,
+        characters: int,
+        write: Callable[[], bytes],
+        write_large: Callable[[], Awaitable[bytes]] | None = None,
+    ) -> None:
         headers = STREAM_HEADERS | exchange.compute_headers(characters)
         self.raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         self._exchange = exchange
         self._job = job
         self._write = write
+        self._write_large = write_large
         self._written_at = time.monotonic()
         self._idle = False
 
@@ -43,9 +54,10 @@ class EventStream(Response):
                     raise job.error
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             while True:
+                large = await self._write_large() if self._write_large else b""
                 # A job that changes during a write has woken already, so `changed` returns at once.
                 last = bool(job.error) or not job.unfinished
-                body = self._write() or (b":\n\n" if self._idle else b"")
+                body = large + self._write() or (b":\n\n" if self._idle else b"")
                 if job.error:
                     body += event(self._exchange.fail(job.error))
                 if last and openai:

@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import parse_json, read_body
+from tgi_router.bodies import B, parse_json, read_as, read_body
 from tgi_router.errors import ApiError, BodyError, InvalidInput, Overloaded
 from tgi_router.jobs import Job
 from tgi_router.service import Service
@@ -68,8 +68,11 @@ class Exchange(Response):
             self.service.metrics.request_count.inc()
 
     def reserve(self, places: int) -> None:
-        """Hold `places` of --max-concurrent-requests in all."""
         self.count()
+        self.hold(places)
+
+    def hold(self, places: int) -> None:
+        """Hold `places` of --max-concurrent-requests in all."""
         limit = self.service.settings.max_concurrent_requests
         if places > limit:
             raise InvalidInput(f"the request needs {places} sequences at once, and the server runs at most {limit}")
@@ -78,8 +81,16 @@ class Exchange(Response):
         self.service.free_places -= places - self._places
         self._places = places
 
+    async def read(self, kind: type[B], value: Any) -> B:
+        return await self.prepare(lambda: read_as(kind, value))
+
     async def prepare(self, work: Callable[[], T]) -> T:
         return await self.service.prepare(self._size, work)
+
+    async def write(self, work: Callable[[], T]) -> T:
+        """Run work that grows with the finished job's answer."""
+        assert self._job
+        return await self.service.write(self._job.answer_tokens(), work)
 
     def start(self, requests: list[pb.Request], streams: bool) -> Job:
         self.reserve(len(requests))

@@ -43,6 +43,14 @@ class Job:
         self.queued_at = time.monotonic()
         self._changed = asyncio.Event()
 
+    def answer_tokens(self) -> int:
+        """The most that the finished job's answer can list, with scored prompts and alternatives."""
+        return sum(
+            (one.result.generated_tokens + one.prompt_length * one.request.prefill_logprobs)
+            * (one.request.top_n_tokens + 1)
+            for one in self.sequences
+        )
+
     def wake(self) -> None:
         self._changed.set()
 

@@ -3,6 +3,7 @@
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.errors import InvalidInput
 from tgi_router.service import Service
+from tgi_router.slices import slices
 
 _FIRST_WINDOW = 32_768  # characters
 _MARGIN = 64  # tokens next to a cut, which may differ from the whole text's
@@ -26,7 +27,7 @@ def encode_prompt(service: Service, prompt: str | list[int], truncate: int | Non
     if not prompt:
         raise InvalidInput("`inputs` cannot be empty")
     if isinstance(prompt, list):
-        if (largest := max(prompt)) >= service.model.vocab_size:
+        if (largest := max(map(max, slices(prompt)))) >= service.model.vocab_size:
             raise InvalidInput(f"token ids must be < {service.model.vocab_size}. Given: {largest}")
         return prompt[-truncate:] if truncate else prompt
     if truncate:

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # Up to here, tokenising costs about as much as a trip to another thread, and must not queue behind a huge prompt.
 _INLINE_BYTES = 2048
+_INLINE_TOKENS = 256  # likewise, for writing an answer
 
 
 class Service:
@@ -38,12 +39,19 @@ class Service:
         compute_type = settings.compute_type or ("cpu" if model.device_type == "cpu" else "gpu+optimized")
         self.compute_type = compute_type.encode("unicode_escape").decode()  # it goes into a header
         self._workers = ThreadPoolExecutor(settings.validation_workers, "validation")
+        self._writers = ThreadPoolExecutor(settings.validation_workers, "answers")
 
     async def prepare(self, size: int, work: Callable[[], T]) -> T:
         """Run work that grows with a body of `size` bytes without holding up anyone's tokens."""
         if size <= _INLINE_BYTES:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+    async def write(self, tokens: int, work: Callable[[], T]) -> T:
+        """The same for an answer of `tokens` tokens, on threads that no prompt waits for."""
+        if tokens <= _INLINE_TOKENS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._writers, work)
 
 
 def _version() -> str:

@@ -48,6 +48,12 @@ def require(condition: object, message: str) -> None:
         raise InvalidInput(message)
 
 
+def check_alternatives(service: Service, field: str, given: int | None) -> None:
+    """For OpenAI's names of `top_n_tokens`."""
+    most = service.settings.max_top_n_tokens
+    require((given or 0) <= most, f"`{field}` must be <= {most}, the server's --max-top-n-tokens. Given: {given}")
+
+
 def build_template(service: Service, options: Options) -> pb.Request:
     """A request that lacks only its prompt, its length and its seed."""
     settings = service.settings

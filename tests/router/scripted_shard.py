@@ -75,7 +75,7 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
                 response.generations.add(request_id=key, error=pb.RequestError(message=text))
             elif what != "vanish":
                 tokens = pb.Tokens(ids=[1], logprobs=[0], texts=[text], is_special=[False])
-                end = pb.GeneratedText(text=text, generated_tokens=1) if what == "end" else None
+                end = pb.GeneratedText(text=text, generated_tokens=len(text)) if what == "end" else None
                 response.generations.add(request_id=key, tokens=tokens, generated_text=end)
         for batch in request.batches:
             del self.batches[batch.id]

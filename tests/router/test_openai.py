@@ -168,6 +168,7 @@ def test_the_other_response_formats(tiny, reference):
         ({"temperature": -1}, "`temperature`"),
         ({"temperature": "hot"}, "temperature: "),
         ({"top_p": 1.1}, "`top_p`"),
+        ({"logprobs": True, "top_logprobs": 20}, "`top_logprobs` must be <= 5, the server's --max-top-n-tokens"),
         ({"n": 0}, "`n` must be"),
         ({"n": 129}, "`n` must be"),
         ({"max_tokens": 0}, "strictly positive"),
@@ -200,6 +201,13 @@ def test_an_invalid_request_gets_its_status_before_any_stream(tiny, options, wor
 def test_completions_keep_tgis_error_types(tiny, options, error_type):
     response = tiny.http.post("/v1/completions", json={"prompt": "a", **options})
     assert (response.status_code, response.json()["error_type"]) == (422, error_type)
+
+
+def test_too_many_alternatives_are_refused_under_the_name_that_was_sent(tiny):
+    with pytest.raises(
+        openai.UnprocessableEntityError, match=r"`logprobs` must be <= 5, the server.*--max-top-n-tokens"
+    ):
+        tiny.openai.completions.create(model="tgi", prompt="a", logprobs=6)
 
 
 def test_template_variables_and_errors(guarded):

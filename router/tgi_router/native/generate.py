@@ -2,45 +2,52 @@
 
 from typing import Any
 
+import orjson
 from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import read_as
 from tgi_router.errors import ApiError
 from tgi_router.events import STREAM_HEADERS, EventStream, event
 from tgi_router.exchange import Exchange
 from tgi_router.jobs import Sequence
 from tgi_router.native.answers import TokenEvents, write_details
-from tgi_router.native.schemas import GenerateRequest, GenerateResponse
+from tgi_router.native.schemas import GenerateRequest
 from tgi_router.prompts import encode_prompt
 from tgi_router.service import Service
+from tgi_router.slices import serialised
 from tgi_router.validation import Options, build_requests, build_template, require
 
 
 async def generate(exchange: Exchange, value: Any) -> Response:
     """Generate text."""
-    return await answer_whole(exchange, read_as(GenerateRequest, value))
+    return await answer_whole(exchange, await exchange.read(GenerateRequest, value))
 
 
 async def generate_stream(exchange: Exchange, value: Any) -> Response:
     """Generate text as a stream of tokens. A refusal comes as the stream's one event."""
-    return await answer_stream(exchange, read_as(GenerateRequest, value))
+    return await answer_stream(exchange, await exchange.read(GenerateRequest, value))
 
 
 async def answer_whole(exchange: Exchange, body: GenerateRequest, in_list: bool = False) -> Response:
     exchange.reserve(1)
     requests, prefix = await exchange.prepare(lambda: (read_requests(exchange.service, body), _prefix(exchange, body)))
     sequences = await exchange.start(requests, streams=False).finished()
-    best, *others = sorted(sequences, key=Sequence.mean_logprob, reverse=True) if len(sequences) > 1 else sequences
-    answer: GenerateResponse = {"generated_text": prefix + best.result.text}
-    if body.parameters.details or body.parameters.decoder_input_details:
-        answer["details"] = {**write_details(best)}
-        if others:
-            answer["details"]["best_of_sequences"] = [
-                {"generated_text": prefix + other.result.text, **write_details(other)} for other in others
-            ]
+    best, answer = await exchange.write(lambda: _write_whole(body, prefix, sequences))
     content = [answer] if in_list else answer
     return exchange.timed_response(content, _characters(body), best.prompt_length, best.result.generated_tokens)
+
+
+def _write_whole(body: GenerateRequest, prefix: str, sequences: list[Sequence]) -> tuple[Sequence, orjson.Fragment]:
+    """Returns the best sequence, and the answer."""
+    best, *others = sorted(sequences, key=Sequence.mean_logprob, reverse=True) if len(sequences) > 1 else sequences
+    answer: dict[str, Any] = {"generated_text": prefix + best.result.text}
+    if body.parameters.details or body.parameters.decoder_input_details:
+        answer["details"] = write_details(best)
+        if others:
+            answer["details"]["best_of_sequences"] = [
+                serialised({"generated_text": prefix + other.result.text, **write_details(other)}) for other in others
+            ]
+    return best, serialised(answer)
 
 
 async def answer_stream(exchange: Exchange, body: GenerateRequest) -> Response:

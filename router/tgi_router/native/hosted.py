@@ -7,7 +7,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import Body, read_as
+from tgi_router.bodies import Body
 from tgi_router.embeddings import embed
 from tgi_router.errors import NoInstances
 from tgi_router.exchange import Exchange, json_response
@@ -36,7 +36,7 @@ async def root(exchange: Exchange, value: Any) -> Response:
     """Generate text, as a list of one answer or as a stream. An embedding model answers as on `/embed`."""
     if exchange.service.model.embeds and isinstance(value, dict) and not {"parameters", "stream"} & value.keys():
         return await embed(exchange, value)
-    body = read_as(CompatGenerateRequest, value)
+    body = await exchange.read(CompatGenerateRequest, value)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = True
     return await (answer_stream(exchange, body) if body.stream else answer_whole(exchange, body, in_list=True))
@@ -52,7 +52,7 @@ async def invocations(exchange: Exchange, value: Any) -> Response:
 
 async def vertex(exchange: Exchange, value: Any) -> Response:
     """Vertex AI's route: one text for each prompt or chat."""
-    instances = read_as(VertexRequest, value).instances
+    instances = (await exchange.read(VertexRequest, value)).instances
     exchange.reserve(len(instances))
     if not instances:
         raise NoInstances

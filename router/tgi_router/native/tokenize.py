@@ -7,7 +7,6 @@ import orjson
 from starlette.responses import Response
 
 from tgi_backends.text.vocabulary import Span
-from tgi_router.bodies import read_as
 from tgi_router.exchange import Exchange
 from tgi_router.native.schemas import SimpleToken, TokenizeRequest
 from tgi_router.openai.conversation import render_conversation
@@ -21,14 +20,16 @@ _TOKENS_AT_ONCE = 2048
 
 async def tokenize(exchange: Exchange, value: Any) -> Response:
     """The tokens of a prompt, with their offsets in UTF-8 bytes."""
-    text, tokenizer = read_as(TokenizeRequest, value).inputs, exchange.service.tokenizer
+    exchange.hold(1)
+    text, tokenizer = (await exchange.read(TokenizeRequest, value)).inputs, exchange.service.tokenizer
     body = await exchange.prepare(lambda: _write_tokens(text, tokenizer.encode_with_offsets(text)))
     return Response(body, media_type="application/json")
 
 
 async def chat_tokenize(exchange: Exchange, value: Any) -> Response:
     """The prompt that a chat request becomes, and its tokens."""
-    body = read_as(ChatRequest, value)
+    exchange.hold(1)
+    body = await exchange.read(ChatRequest, value)
     return Response(await exchange.prepare(lambda: _write_chat(exchange.service, body)), media_type="application/json")
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import read_as
 from tgi_router.events import EventStream
 from tgi_router.exchange import Exchange
 from tgi_router.jobs import Sequence
@@ -14,7 +13,6 @@ from tgi_router.openai.answers import (
     AssistantMessage,
     ChatChoice,
     ChatChunkChoice,
-    ChatCompletion,
     ChatLogprobs,
     Delta,
     TopLogprob,
@@ -26,7 +24,8 @@ from tgi_router.openai.requests import ChatRequest
 from tgi_router.openai.tools import CallParser, ToolPlan, plan_tools
 from tgi_router.prompts import refuse_if_huge
 from tgi_router.service import Service
-from tgi_router.validation import build_requests, build_template
+from tgi_router.slices import serialised
+from tgi_router.validation import build_requests, build_template, check_alternatives
 
 
 class PreparedChat(NamedTuple):
@@ -37,7 +36,7 @@ class PreparedChat(NamedTuple):
 
 async def chat_completions(exchange: Exchange, value: Any) -> Response:
     """Answer a conversation."""
-    body, service = read_as(ChatRequest, value), exchange.service
+    body, service = await exchange.read(ChatRequest, value), exchange.service
     exchange.count()
     choices = body.count_choices()
     exchange.reserve(choices)
@@ -59,11 +58,13 @@ async def chat_completions(exchange: Exchange, value: Any) -> Response:
         return EventStream(exchange, job, characters, write)
     await job.finished()
     used = usage()
-    answer: ChatCompletion = {**envelope, "choices": [writer.whole() for writer in writers], "usage": used}
+    written = await exchange.write(lambda: [serialised(writer.whole()) for writer in writers])
+    answer = {**envelope, "choices": written, "usage": used}
     return exchange.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
 
 
 def read_chat(service: Service, body: ChatRequest, choices: int) -> PreparedChat:
+    check_alternatives(service, "top_logprobs", body.top_logprobs)
     plan = plan_tools(service.chat, body)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     options = body.read_options(max_tokens, body.top_logprobs, plan.grammar() if plan else body.read_format())

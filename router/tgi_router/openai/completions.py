@@ -1,17 +1,17 @@
 """`/v1/completions`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import read_as
 from tgi_router.errors import SuffixGiven, TooManyPrompts
 from tgi_router.events import EventStream
 from tgi_router.exchange import Exchange
 from tgi_router.jobs import Sequence
-from tgi_router.openai.answers import Completion, CompletionChoice, CompletionLogprobs, Usage
+from tgi_router.openai.answers import CompletionChoice, CompletionLogprobs, Usage
 from tgi_router.openai.choices import (
     ChoiceReader,
     ChunkWriter,
@@ -24,12 +24,13 @@ from tgi_router.openai.requests import CompletionRequest
 from tgi_router.prompts import encode_prompt
 from tgi_router.service import Service
 from tgi_router.settings import MAX_CHOICES
-from tgi_router.validation import build_requests, build_template, require
+from tgi_router.slices import serialised
+from tgi_router.validation import build_requests, build_template, check_alternatives, require
 
 
 async def completions(exchange: Exchange, value: Any) -> Response:
     """Continue one or more prompts."""
-    body, service = read_as(CompletionRequest, value), exchange.service
+    body, service = await exchange.read(CompletionRequest, value), exchange.service
     exchange.reserve(1)
     prompts = _read_prompts(service, body)
     choices = body.count_choices()
@@ -51,7 +52,7 @@ async def completions(exchange: Exchange, value: Any) -> Response:
     if not body.stream:
         await job.finished()
     if copies > choices:
-        groups = [sorted(group, key=Sequence.mean_logprob, reverse=True) for group in groups]
+        groups = await exchange.write(lambda: [sorted(one, key=Sequence.mean_logprob, reverse=True) for one in groups])
     chosen = [(sequence, text) for group, text in zip(groups, texts, strict=True) for sequence in group[:choices]]
     writers = [_Choice(service, index, sequence, text, body) for index, (sequence, text) in enumerate(chosen)]
     if body.stream:
@@ -60,10 +61,21 @@ async def completions(exchange: Exchange, value: Any) -> Response:
         def write() -> bytes:
             return chunks.join([chunk for writer in writers for chunk in writer.stream(chunks)])
 
-        return EventStream(exchange, job, characters, write)
+        echoes = partial(_write_echoes, service, list(writers), chunks) if body.echo and _scores(body) else None
+        return EventStream(exchange, job, characters, write, echoes)
     used = usage()
-    answer: Completion = {**envelope, "choices": [writer.whole() for writer in writers], "usage": used}
+    written = await exchange.write(lambda: [serialised(writer.whole()) for writer in writers])
+    answer = {**envelope, "choices": written, "usage": used}
     return exchange.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
+
+
+async def _write_echoes(service: Service, due: list["_Choice"], chunks: ChunkWriter) -> bytes:
+    """The first chunks of the choices that have begun, which leave `due`. None that has begun is left on return."""
+    written = []
+    while begun := next((writer for writer in due if writer.has_tokens), None):
+        due.remove(begun)
+        written.append(await begun.stream_echo(service, chunks))
+    return b"".join(written)
 
 
 def _read_prompts(service: Service, body: CompletionRequest) -> list[str | list[int]]:
@@ -82,6 +94,7 @@ def _read_requests(
     service: Service, body: CompletionRequest, prompts: list[str | list[int]], copies: int
 ) -> tuple[list[pb.Request], list[str]]:
     """Also returns each prompt's text, where the answer needs it."""
+    check_alternatives(service, "logprobs", int(body.logprobs or 0))
     max_tokens = 1 if _only_echoes(body) else body.max_tokens  # the shard always generates
     options = body.read_options(max_tokens, int(body.logprobs or 0), prompt_logprobs=bool(body.echo) and _scores(body))
     template = build_template(service, options)
@@ -120,15 +133,37 @@ class _Choice:
         return self._write(self._reader.whole(), self._sequence.generations[0])
 
     def stream(self, chunks: ChunkWriter) -> Iterator[bytes]:
-        sequence = self._sequence
-        if not sequence.generations:
-            return
-        first = sequence.generations[0]
-        for piece in self._reader.pieces():
-            usage = None
-            if piece.finish_reason and not self._body.includes_usage:  # where TGI's clients look for it
-                usage = new_usage(sequence.prompt_length, _generated(self._body, sequence))
-            yield chunks.chunk(self._write(piece, first), usage)
+        generations = self._sequence.generations
+        if generations:
+            for piece in self._reader.pieces():
+                usage = self._usage() if piece.finish_reason else None
+                yield chunks.chunk(self._write(piece, generations[0]), usage)
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._sequence.generations)
+
+    async def stream_echo(self, service: Service, chunks: ChunkWriter) -> bytes:
+        first = self._sequence.generations[0]
+        pieces = list(self._reader.pieces())  # here, since the batcher goes on adding to the sequence
+
+        def write() -> bytes:
+            return b"".join(
+                chunks.chunk(serialised(self._write(piece, first)), self._usage() if piece.finish_reason else None)
+                for piece in pieces
+            )
+
+        # Counted for all choices, since they tend to begin in the same step.
+        alike = len(self._sequence.job.sequences)
+        return await service.write(
+            alike * self._sequence.prompt_length * (self._sequence.request.top_n_tokens + 1), write
+        )
+
+    def _usage(self) -> Usage | None:
+        """For a choice's last chunk, where TGI's clients look for it."""
+        if self._body.includes_usage:
+            return None
+        return new_usage(self._sequence.prompt_length, _generated(self._body, self._sequence))
 
     def _write(self, piece: Piece, first: pb.Generation) -> CompletionChoice:
         text, scored, reason = piece

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from tgi_router.bodies import Biases, Body, Count, Strings, TokenIds
+from tgi_router.bodies import IN_SLICES, Biases, Body, Count, Strings, TokenIds
 from tgi_router.grammars import Grammar, NamedSchema, RegexGrammar, json_grammar
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 from tgi_router.validation import Options, require
@@ -32,7 +32,7 @@ class SamplingRequest(Body):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Biases | Annotated[list[float], Field(fail_fast=True)] | None = Field(
+    logit_bias: Biases | Annotated[list[float], Field(fail_fast=True), IN_SLICES] | None = Field(
         None, description="Biases by token id. TGI's list form is ignored, as in TGI"
     )
 
@@ -76,7 +76,7 @@ class SamplingRequest(Body):
 
 
 class CompletionRequest(SamplingRequest):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True), IN_SLICES]
     echo: bool | None = None
     logprobs: Count | bool | None = None
     best_of: Count | None = None
