@@ -44,6 +44,8 @@ def check_cases(engine, name):
 
 @pytest.mark.parametrize("name", ["llama3-tied", *(GENERATING if ON_CARD else [])])
 def test_fixture(name):
+    if name.startswith("gguf"):
+        pytest.importorskip("gguf")
     with running_engine(name, **TRITON) as engine:
         check_cases(engine, name)
 

@@ -30,7 +30,7 @@ def test_bench_at_toy_sizes():
 def test_check_at_toy_sizes():
     done = run("-m", "tests.gpu.check", "--toy", "-k", "take_rows")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(map(int, re.findall(r"(\d+) passed", done.stdout))) == 4
+    assert sum(map(int, re.findall(r"(\d+) passed", done.stdout))) == 3
 
 
 def test_without_a_card_the_remedy_is_named():

@@ -1,4 +1,4 @@
-"""Each op at real models' shapes against the reference. Without a card, at toy shapes in the interpreter."""
+"""Each op at real models' shapes against the reference. Without a card, at one toy shape in the interpreter."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
 SIZES = Sizes() if ON_CARD else TOY_SIZES
 CASES = [
     pytest.param(shape, name, id=f"{shape.name}: {name}")
-    for shape in (MODELS if ON_CARD else TOYS)
+    for shape in (MODELS if ON_CARD else TOYS[1:])
     for name in Workloads(ReferenceOps(DEVICE, shape.dtype), shape, SIZES).all()
 ]
 

@@ -3,6 +3,8 @@ import torch
 
 from tgi_backends.ops.interface import Choice
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinities under the interpreter
+
 # temperature, top_k, top_p, typical_p, min_p
 SETTINGS = [
     [0, 0, 1, 1, 0],

@@ -99,6 +99,7 @@ def test_mix_experts(ops, reference, block_format, top_k, normalise, rows):
     assert_matches(out, expected)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
 def test_a_row_of_nan_harms_no_other(ops, reference):
     weights = random_experts(6, None)
     x, logits = activations(ops, 4, 96), torch.randn(4, 7, device=ops.device)[:, :6]
