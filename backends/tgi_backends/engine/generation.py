@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from tgi_backends.text.grammar import Matcher
 
 Ranked = list[tuple[int, float]]  # (id, logprob), best first
+# An output row's token id, logprob and top tokens. A prompt's row has the logprob of the token that really follows.
+Drawn = tuple[int, float, Ranked]
 
 _LONG_WORD = (1 << 64) - 1
 _COLDEST = 1e-10  # a smaller temperature may round to zero on the device
@@ -72,7 +74,8 @@ class Generation:
         if self._prompt_tokens and len(self._prompt_tokens) == index < self.sequence.prompt_length:
             self._prompt_tokens.append(self._alone(self.sequence.tokens[index], logprob, top))
 
-    def accept(self, token_id: int, logprob: float, top: Ranked, output: Output) -> None:
+    def accept(self, drawn: Drawn, output: Output) -> None:
+        token_id, logprob, top = drawn
         if self.error or math.isnan(logprob):
             message = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
             output.finish = self.fail(self.error or message, invalid=bool(self.error))

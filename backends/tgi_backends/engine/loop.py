@@ -2,18 +2,17 @@
 
 from collections.abc import Hashable
 from concurrent.futures import Future
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tgi_backends.engine.adjustments import Adjustments
-from tgi_backends.engine.generation import Generation
+from tgi_backends.engine.generation import Drawn, Generation
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Output
-from tgi_backends.engine.sampler import Drawn, Draws, Sampler
+from tgi_backends.engine.sampler import Draws, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.models.tppart import TpPartModel
@@ -110,36 +109,35 @@ class StepLoop:
             self._deliver_tokens(works, results)
 
     def _deliver_tokens(self, works: list[Work], draws: Draws) -> None:
-        rows, outputs = iter(draws), {}
-        for work in works:
-            sequence = work.sequence
-            scored, sampled = list(islice(rows, work.scored)), list(islice(rows, work.sampled))
+        rows, end, outputs = list(draws), 0, {}
+        for sequence, start, tokens, _, scored, sampled in works:
+            first, end = end, end + scored + sampled
             generation = self._generations.get(sequence.id)
             if generation is None or generation.sequence is not sequence:  # it ended while this step ran
                 continue
-            for index, (_, logprob, top) in enumerate(scored, work.start + 1):
-                generation.score(index, logprob, top)
-            if sampled:
-                outputs[sequence.id] = output = self._accept(generation, work, sampled)
-                if output.finish:
-                    self.remove(sequence.id)
-                elif self._mailbox.is_full(sequence.id) and not sequence.paused:
-                    sequence.paused = True
-                    self._paused.append(sequence)
-        if outputs:
-            self._mailbox.post(outputs)
+            if scored:
+                for index, (_, logprob, top) in enumerate(rows[first : first + scored], start + 1):
+                    generation.score(index, logprob, top)
+            if not sampled:
+                continue
+            sequence.unread -= 1
+            outputs[sequence.id] = output = Output([])
+            generation.accept(rows[first + scored], output)
+            if sampled > 1:
+                self._accept_draft(generation, tokens[1:], rows[first:end], output)
+            if output.finish:
+                self.remove(sequence.id)
+        for request_id in self._mailbox.post(outputs) if outputs else ():
+            if (generation := self._generations.get(request_id)) and not generation.sequence.paused:
+                generation.sequence.paused = True
+                self._paused.append(generation.sequence)
 
-    def _accept(self, generation: Generation, work: Work, sampled: list[Drawn]) -> Output:
+    def _accept_draft(self, generation: Generation, draft: list[int], rows: list[Drawn], output: Output) -> None:
         """Each row was drawn as it would have been alone, so a draft counts for as long as it matches the draws."""
-        sequence, output = work.sequence, Output()
-        sequence.unread -= 1
-        draft = work.tokens[len(work.tokens) - len(sampled) + 1 :]
         accepted = 0
-        generation.accept(*sampled[0], output)
-        while accepted < len(draft) and not output.finish and sampled[accepted].token_id == draft[accepted]:
+        while accepted < len(draft) and not output.finish and rows[accepted][0] == draft[accepted]:
             accepted += 1
-            generation.accept(*sampled[accepted], output)
-        if draft and sequence.drafter:
-            sequence.drafter.learn(len(draft), accepted)
-            self.scheduler.retract(sequence, len(draft) - accepted)
-        return output
+            generation.accept(rows[accepted], output)
+        assert generation.sequence.drafter
+        generation.sequence.drafter.learn(len(draft), accepted)
+        self.scheduler.retract(generation.sequence, len(draft) - accepted)

@@ -33,13 +33,18 @@ class Mailbox:
         with self._changed:
             return list(self._open)
 
-    def post(self, outputs: Mapping[Hashable, Output]) -> None:
+    def post(self, outputs: Mapping[Hashable, Output]) -> list[Hashable]:
+        """Returns the requests that are now too far ahead of their readers."""
+        full = []
         with self._changed:
             for request_id, output in outputs.items():
                 if request_id in self._open and (held := self._ready.setdefault(request_id, output)) is not output:
                     held.tokens += output.tokens
                     held.finish = held.finish or output.finish
+                    if len(held.tokens) >= MOST_UNREAD:
+                        full.append(request_id)
             self._changed.notify_all()
+        return full
 
     def is_full(self, request_id: Hashable) -> bool:
         held = self._ready.get(request_id)

@@ -72,7 +72,7 @@ class Finish(NamedTuple):
     invalid: bool = False  # the error is the request's fault, not the server's
 
 
-@dataclass
+@dataclass(slots=True)
 class Output:
     """What a request has produced since it was last read. Only an error can finish without a token."""
 

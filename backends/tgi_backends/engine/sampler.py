@@ -1,14 +1,13 @@
 """From a step's logits to its tokens, all rows at once and on the device."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tgi_backends.engine.adjustments import Adjustments, Target
-from tgi_backends.engine.generation import Generation, Ranked
+from tgi_backends.engine.generation import Drawn, Generation, Ranked
 from tgi_backends.engine.scheduler import Work
 from tgi_backends.models.runner import Runner
 from tgi_backends.models.transfer import Download, upload
@@ -16,14 +15,6 @@ from tgi_backends.ops.interface import Choice
 
 _MOST_TIES = 16  # reported beyond `top_n`
 _GREEDY = (0.0, 0.0, 1.0, 1.0, 0.0)
-
-
-class Drawn(NamedTuple):
-    """One output row's result. For a row of the prompt, the logprob is that of the token that really follows."""
-
-    token_id: int
-    logprob: float
-    top: Ranked
 
 
 class Draws:
@@ -38,7 +29,7 @@ class Draws:
         ranked: list[Ranked] = [[]] * len(token_ids)
         for row, top_ids, top_logprobs in zip(self._top_rows, *top, strict=True) if top else ():
             ranked[row] = list(zip(top_ids, top_logprobs, strict=True))
-        return map(Drawn, token_ids, logprobs, ranked)
+        return zip(token_ids, logprobs, ranked, strict=True)
 
 
 class Sampler:
@@ -59,16 +50,18 @@ class Sampler:
         top_rows: list[int] = []
         top_n = row = 0
         for sequence, start, tokens, _, scored_rows, sampled_rows in works:
-            generation, end = generations[sequence.id], row + scored_rows + sampled_rows
+            generation, first = generations[sequence.id], row
+            row = end = first + scored_rows + sampled_rows
             if generation.request.top_n:
-                top_rows += range(row, end)
+                top_rows += range(first, end)
                 top_n = max(top_n, generation.request.top_n)
             if scored_rows:
-                scored += enumerate(sequence.tokens[start + 1 : start + 1 + scored_rows], row)
-            assert sequence.table_row is not None
-            for behind in range(sampled_rows, 0, -1):
-                targets.append(Target(end - behind, generation, start + len(tokens) - behind + 1, sequence.table_row))
-            row = end
+                scored += enumerate(sequence.tokens[start + 1 : start + 1 + scored_rows], first)
+            if generation.samples or generation.is_adjusted:
+                assert sequence.table_row is not None
+                for behind in range(sampled_rows, 0, -1):
+                    length = start + len(tokens) - behind + 1
+                    targets.append(Target(end - behind, generation, length, sequence.table_row))
 
         if adjusted := [target for target in targets if target.generation.is_adjusted]:
             self._adjustments.apply(logits, adjusted)
@@ -76,8 +69,9 @@ class Sampler:
         logprobs = torch.empty(rows, device=self._device)
         self._ops.choose(logits, self._choice(rows, targets), token_ids, logprobs)
         if self._feeds_back:
-            table_rows = np.full(rows, self._spare_row)
-            table_rows[[target.row for target in targets]] = [target.table_row for target in targets]
+            table_rows: list[int | None] = []
+            for work in works:
+                table_rows += [self._spare_row] * work.scored + [work.sequence.table_row] * work.sampled
             self._last_tokens[upload(table_rows, np.int64, self._device)] = token_ids
         if scored:
             scored_at, following = upload(scored, np.int64, self._device).unbind(1)

@@ -70,14 +70,21 @@ class Scheduler:
 
     def schedule(self) -> tuple[StepPlan, list[Work]]:
         self._plan, self._works = StepPlan(), []
-        decoding = sum(len(sequence.tokens) - sequence.fed <= 1 and not sequence.paused for sequence in self.running)
+        decoding = any(len(sequence.tokens) - sequence.fed <= 1 and not sequence.paused for sequence in self.running)
         prompt_rows = self._budget.prompt_rows_beside_streams if decoding else self._budget.rows
         # Each running sequence's first row is set aside, so that prompts cannot crowd out streams.
         self._rows_left = min(self._budget.rows - len(self.running), prompt_rows)
         self._outputs_left = self._budget.outputs - len(self.running)
         still_running = len(self.running)
+        steady: list[Sequence] = []
         for sequence in self.running:  # which may shrink from its end meanwhile
-            if not sequence.paused and len(sequence.tokens) + sequence.unread < sequence.longest:
+            known = len(sequence.tokens)
+            if sequence.paused or known + sequence.unread >= sequence.longest:
+                continue
+            is_plain = not (sequence.ratio or sequence.drafter or sequence.scores_prompt)
+            if is_plain and sequence.prompt_length <= sequence.fed >= known - 1 and sequence.fed < len(sequence.slots):
+                steady.append(sequence)
+            else:
                 self._advance(sequence)
         if len(self.running) == still_running:
             while self.waiting and self._rows_left > 0 and self._outputs_left > 0 and self._admit(self.waiting[0]):
@@ -85,12 +92,29 @@ class Scheduler:
                 self._outputs_left -= 1
                 self._advance(self.running[-1])
 
+        steady_works = self._decode(steady)
         self._works.sort(key=lambda work: len(work.tokens) > 1)
         for sequence, _, tokens, position, scored, sampled in self._works:
             assert sequence.table_row is not None
             slots = sequence.slots[position : position + len(tokens)]
             self._plan.add(sequence.table_row, tokens, position, slots, sequence.prompt_length, scored + sampled)
-        return self._plan, self._works
+        return self._plan, steady_works + self._works
+
+    def _decode(self, sequences: list[Sequence]) -> list[Work]:
+        """What `_advance` does for sequences that feed one token into a slot that they have, in bulk."""
+        tokens = [one.tokens[one.fed] if one.fed < len(one.tokens) else LAST_SAMPLED for one in sequences]
+        positions = [one.fed for one in sequences]
+        self._plan.start_with_single_rows(
+            [one.table_row or 0 for one in sequences],
+            tokens,
+            positions,
+            [one.slots[one.fed] for one in sequences],
+            [one.prompt_length for one in sequences],
+        )
+        for one in sequences:
+            one.fed = one.entries = one.fed + 1
+            one.unread += 1
+        return [Work(one, at, [token], at, 0, 1) for one, at, token in zip(sequences, positions, tokens, strict=True)]
 
     def _admit(self, sequence: Sequence) -> bool:
         if sequence.unread or not self._table_rows:

@@ -61,6 +61,16 @@ class StepPlan:
         self.table_rows.append(table_row)
         self.output_rows += range(end - outputs, end)
 
+    def start_with_single_rows(
+        self, table_rows: list[int], tokens: list[int], positions: list[int], slots: list[int], prompts: list[int]
+    ) -> None:
+        """As `add` for each of the first sequences, which all have one token and one output."""
+        self.token_ids, self.positions, self.slots, self.prompt_lengths = tokens[:], positions[:], slots, prompts
+        self.owners, self.table_rows = table_rows, table_rows[:]
+        self.row_starts = list(range(len(tokens) + 1))
+        self.cache_lengths = [position + 1 for position in positions]
+        self.output_rows = self.row_starts[:-1]
+
     def columns(self) -> tuple[list[int], ...]:
         """The fields that go to the device, in the order of their declaration."""
         per_row = (self.token_ids, self.positions, self.slots, self.owners, self.prompt_lengths)
