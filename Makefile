@@ -33,7 +33,7 @@ serve: install
 	exec $(BIN)/text-generation-launcher --model-id "$(or $(MODEL),HuggingFaceTB/SmolLM2-360M-Instruct)" --hostname 127.0.0.1 $(ARGS)
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check
