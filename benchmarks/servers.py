@@ -25,7 +25,10 @@ class Server:
     start_seconds: float | None = None
 
     def processes(self) -> list[psutil.Process]:
-        return [root := psutil.Process(self.pid), *root.children(recursive=True)] if self.pid else []
+        if self.pid is None:
+            return []
+        root = psutil.Process(self.pid)
+        return [root, *root.children(recursive=True)]
 
     def peak_bytes(self) -> int:
         return sum(peak_resident_bytes(process.pid) for process in self.processes())

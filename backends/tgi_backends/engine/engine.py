@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ class Engine:
         self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._compiling: dict[int, Generation] = {}
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._stopped: Future[None] = Future()
+        self._stopped: Future[Any] = Future()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -88,7 +88,7 @@ class Engine:
         results: list[Future[np.ndarray]] = [Future() for _ in sequences]
         self._commands.put(lambda: list(map(self._loop.add_embedding, sequences, results)))
         for result in results:
-            wait([result, self._stopped], return_when="FIRST_COMPLETED")  # type: ignore[misc]
+            wait([result, self._stopped], return_when="FIRST_COMPLETED")
             if not result.done():
                 raise RuntimeError(self._why_stopped())
         return [result.result() for result in results]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from ipaddress import ip_address
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ class Group:
                 f"tp_rank {self.rank} of world_size {self.size} disagrees with the process group, where this is "
                 f"rank {dist.get_rank()} of {dist.get_world_size()}. Pass the group's values."
             )
-        self._host = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        self._host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
         if self.least(int(ops.name.startswith("cpu"))):
             self._share_memory()
 

@@ -64,7 +64,7 @@ class Runner:
         ]
         self.slot_table = torch.empty(capacity.sequences + 1, capacity.entries, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
-        self._rotary = config.rope and Rotary(config.rope, config.head_dim, device)
+        self._rotary = Rotary(config.rope, config.head_dim, device) if config.rope else None
         self._angles = torch.empty(capacity.step_rows, config.head_dim, device=device)
         # Rows are a multiple of 16 bytes apart, as kernels compiled for aligned pointers expect.
         self._staging = np.zeros((len(StepPlan().columns()), capacity.step_rows // 4 * 4 + 4), np.int32)

@@ -189,7 +189,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
         A row that holds a NaN or no finite value gives a valid id and a NaN logprob.
         """
 
-    def collective(self, call: Callable[[], None]) -> None:
+    def collective(self, call: Callable[[], object]) -> None:
         """Run a `torch.distributed` call at this point of the pass."""
         call()
 

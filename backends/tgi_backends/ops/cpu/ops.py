@@ -45,7 +45,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self._packer = Packer(dtype, executor.lanes, self._execute)
         self._precision = _Precision.EXACT if dtype == torch.float32 else _Precision.ROUNDED
         self.program = Program()
-        self._stretches: list[Callable[[], None]] | None = None  # while capturing
+        self._stretches: list[Callable[[], object]] | None = None  # while capturing
 
     def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> PackedMatrix:
         return self._packer.stack(parts, bias)
@@ -161,7 +161,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         )
         self.record(OpCode.CHOOSE, fields)
 
-    def collective(self, call: Callable[[], None]) -> None:
+    def collective(self, call: Callable[[], object]) -> None:
         if self._stretches is None:
             call()
         else:
@@ -215,7 +215,7 @@ def _execute(executor: _kernels.Executor, program: Program) -> None:
     executor.run(*program.words.buffer_info())
 
 
-def _call_each(calls: Sequence[Callable[[], None]]) -> None:
+def _call_each(calls: Sequence[Callable[[], object]]) -> None:
     for call in calls:
         call()
 
