@@ -179,7 +179,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         finally:
             self._stretches = None
             stretches.append(self._end_stretch())
-        return stretches[0] if len(stretches) == 1 else partial(_call_each, stretches)
+        return partial(_call_each, stretches)
 
     def record(self, code: OpCode, fields: Sequence[int]) -> None:
         """Add an op to `program`, and run it at once unless a capture is under way."""
