@@ -18,7 +18,7 @@ dev: .venv/.dev
 	  echo "Lightshard's kernels need a C++ compiler. Install one: 'apt install g++' or 'dnf install gcc-c++'." >&2; exit 1; }
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(PIP) pip
+	$(PIP) 'pip>=25.1'
 	@echo "Installing torch and the other dependencies, and compiling the kernels. The first time takes a few minutes."
 	$(PIP) --editable '.[otlp]'
 	touch $@
