@@ -12,10 +12,6 @@ _BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fro
     ("0", "false", "f", "no", "n", "off"), False
 )
 _OLD_VARIABLES = {"max_input_tokens": "MAX_INPUT_LENGTH", "prefix_caching": "USE_PREFIX_CACHING"}
-_REFUSED = {
-    "quantize": "serve a quantised GGUF file with --model-id instead, or drop the flag",
-    "lora_adapters": "merge the adapter into the model's weights, and serve those",
-}
 
 
 def _boolean(text: str) -> bool:
@@ -36,6 +32,7 @@ _EXPECTED: dict[Callable[[str], Any], str] = {
 # A setting's name is that of its flag and, in capitals, of its variable. Each gives one kvargs key.
 MODEL_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "mode": ("mode", normalise_mode),
+    "quantize": ("quantize", str.lower),
     "dtype": ("data_type", str.lower),
     "kernels": ("kernels", str.lower),
     "kv_cache_dtype": ("kv_cache_dtype", str.lower),
@@ -55,7 +52,7 @@ MODEL_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "master_port": ("master_port", int),
 }
 # Read like the others, but with no key of their own.
-OTHER_SETTINGS = ("max_input_tokens", *_REFUSED)
+OTHER_SETTINGS = ("max_input_tokens", "lora_adapters")
 
 
 @dataclass(frozen=True)
@@ -86,10 +83,6 @@ def _label(name: str) -> str:
 
 def build_kvargs(weight_dir: Path, settings: Settings) -> dict[str, Any]:
     """The mapping that a TpPart model is built from. Limits left as None are fitted to the model and to memory."""
-    for name, alternative in _REFUSED.items():
-        if settings.get(name):
-            raise LoadError(f"{_label(name)} is not supported: {alternative}.")
-
     kvargs: dict[str, Any] = {
         "tp_rank": settings.get("rank", int) or 0,
         "world_size": 1 if (size := settings.get("world_size", int)) is None else size,
@@ -102,6 +95,8 @@ def build_kvargs(weight_dir: Path, settings: Settings) -> dict[str, Any]:
     for name, (key, convert) in MODEL_SETTINGS.items():
         if (value := settings.get(name, convert)) is not None:
             kvargs[key] = value
+    if settings.get("trust_remote_code", _boolean):
+        kvargs["trust_remote_code"] = True
     if settings.get("disable_custom_kernels", _boolean):
         if kvargs.get("kernels", "auto") not in ("auto", "reference"):
             raise LoadError(f"--disable-custom-kernels contradicts --kernels {kvargs['kernels']}: drop one of them.")

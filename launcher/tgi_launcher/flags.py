@@ -30,9 +30,9 @@ class Flags:
     huggingface_hub_cache: Annotated[str | None, _flag("The folder that downloads are kept in.")] = None
     weights_cache_override: Annotated[str | None, _flag("A folder that already holds the model's files.")] = None
     tokenizer_config_path: Annotated[str | None, _flag("Another `tokenizer_config.json`, for its template.")] = None
-    trust_remote_code: Annotated[bool, _flag("No effect: a model's own code is never needed or run.")] = False
-    quantize: Annotated[str | None, _flag("Refused: serve a quantised GGUF file instead.")] = None
-    lora_adapters: Annotated[str | None, _flag("Refused: merge the adapter into the weights instead.")] = None
+    trust_remote_code: Annotated[bool, _flag("Run the code of a model that has no family here.")] = False
+    quantize: Annotated[str | None, _flag("Quantise while loading, such as `eetq` or `bitsandbytes-nf4`.")] = None
+    lora_adapters: Annotated[str | None, _flag("`id`, `id@revision` or `id=folder`, separated by commas.")] = None
 
     # The shards
     num_shard: Annotated[

@@ -12,13 +12,8 @@ from loguru import logger
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags, flag_name
 
-_REFUSED = {
-    "quantize": "serve a quantised GGUF file with --model-id instead, or drop the flag",
-    "lora_adapters": "merge the adapter into the model's weights, and serve those",
-    "ngrok": "run the ngrok agent beside the server, pointed at --port",
-}
+_REFUSED = {"ngrok": "run the ngrok agent beside the server, pointed at --port"}
 _NO_EFFECT = {
-    "trust_remote_code": "a model's own code is never needed or run",
     "enable_prefill_logprobs": "prompt logprobs are always available",
     "enable_cuda_graphs": "graphs are on by default; see --cuda-graphs",
 } | dict.fromkeys(

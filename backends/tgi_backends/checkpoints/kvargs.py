@@ -68,6 +68,8 @@ class Kvargs:
     load_way: str = "HF"
     mode: tuple[str, ...] = ()
     weight_dict: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    lora_adapters: tuple[tuple[str, str], ...] = ()  # each one's id and folder
+    trust_remote_code: bool = False
     vocab_size: int | None = None
     return_all_prompt_logprobs: bool = False
     data_type: DtypeName | None = None  # None keeps the stored type
@@ -115,6 +117,8 @@ class Kvargs:
             max_req_num=given.integer("max_req_num", cls.max_req_num),
             mode=_known_modes(values.get("mode")),
             weight_dict=values.get("weight_dict") or None,
+            lora_adapters=tuple((str(id), str(path)) for id, path in given.section("lora_adapters").values.items()),
+            trust_remote_code=given.flag("trust_remote_code"),
             vocab_size=given.optional_integer("vocab_size"),
             return_all_prompt_logprobs=given.flag("return_all_prompt_logprobs"),
             data_type=_DTYPES[given.choice("data_type", _DTYPES, "auto")],
