@@ -16,7 +16,14 @@ constexpr int kBlocksPerGroup = 8;
 constexpr int kCacheLine = 64;
 
 // Both orders are repeated in `tgi_backends.ops.cpu`.
-enum class Format : Index { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Count };
+// clang-format off
+enum class Format : Index {
+  F32, F16, BF16,
+  Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K,
+  Int4G32, Int4G64, Int4G128, Int8G32, Int8G128, Fp8G32, Fp8G128,
+  Count
+};
+// clang-format on
 enum class CacheFormat : Index { F32, F16, Int8, E4M3, E5M2 };
 
 // A quantised weight is `scale * (q - zero) + minimum`, with q unsigned.
@@ -31,20 +38,31 @@ struct Layout {
   // Scales and minima are bytes, multiplied by float16 factors at the head of every eight blocks. Otherwise float16.
   bool grouped = false;
   int scales_per_block = 1;
+  // In the formats that are not GGUF's, this many blocks share a head: float32 scales, then for integers float16 zero
+  // points. Their minimum is `-scale * zero point`.
+  int span = 0;
+  bool tiny_floats = false;  // see `kernels/tiny_floats.h`
 
   constexpr bool quantised() const { return bits <= 8; }
+  constexpr bool integers() const { return quantised() && !tiny_floats; }
   constexpr int factors() const { return has_minimum ? 2 : 1; }
+  constexpr int blocks_per_head() const { return span ? span : kBlocksPerGroup; }
 
   // Sizes in bytes for one output.
-  constexpr int head_bytes() const { return grouped ? 2 * factors() : 0; }
-  constexpr int scale_bytes() const { return !quantised() ? 0 : grouped ? 2 : 2 * factors(); }
+  constexpr int head_bytes() const { return span ? 2 + 2 * factors() : grouped ? 2 * factors() : 0; }
+  constexpr int scale_bytes() const { return !quantised() || span ? 0 : grouped ? 2 : 2 * factors(); }
   constexpr int block_bytes() const { return scale_bytes() + kBlock * bits / 8; }
   constexpr Index block_start(Index block) const {
-    return block * block_bytes() + (block / kBlocksPerGroup + 1) * head_bytes();
+    return block * block_bytes() + (block / blocks_per_head() + 1) * head_bytes();
   }
-  constexpr Index head_start(Index block) const { return block_start(block - block % kBlocksPerGroup) - head_bytes(); }
+  constexpr Index head_start(Index block) const { return bytes(block - block % blocks_per_head()); }
   constexpr Index bytes(Index blocks) const { return block_start(blocks) - head_bytes(); }
 };
+
+constexpr Layout integer_groups(int bits, int size) {
+  return {bits, bits == 8 ? 128 : 0, true, false, 1, size / kBlock};
+}
+constexpr Layout tiny_float_groups(int size) { return {8, 0, false, false, 1, size / kBlock, true}; }
 
 constexpr Layout layout_of(Format format) {
   switch (format) {
@@ -66,6 +84,20 @@ constexpr Layout layout_of(Format format) {
       return {5, 0, true, true};
     case Format::Q6_K:
       return {6, 32, false, true, 2};
+    case Format::Int4G32:
+      return integer_groups(4, 32);
+    case Format::Int4G64:
+      return integer_groups(4, 64);
+    case Format::Int4G128:
+      return integer_groups(4, 128);
+    case Format::Int8G32:
+      return integer_groups(8, 32);
+    case Format::Int8G128:
+      return integer_groups(8, 128);
+    case Format::Fp8G32:
+      return tiny_float_groups(32);
+    case Format::Fp8G128:
+      return tiny_float_groups(128);
     default:
       return {16};
   }

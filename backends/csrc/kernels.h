@@ -51,6 +51,8 @@ struct Kernels {
 
   void (*add_norm)(const AddNorm& op, Index row);
   void (*add_scaled)(const float* x, float factor, Index count, float* out);
+  void (*add_low_rank)(const AddLowRank& op, const Update& update, const Index* rows, Index count, float* scratch);
+  void (*silu_multiply)(const float* gate, const float* up, Index count, float* out);
   void (*rope_store)(const RopeStore& op, Index row, float* scratch);
   Index (*attention_scratch_floats)(Index head_size, Index queries);
   void (*attend)(const Attend& op, const AttentionTask& task, float* scratch);

@@ -17,7 +17,9 @@ enum class OpCode : Index {
   RopeStore,
   Attend,
   Choose,
-  Exchange
+  Exchange,
+  AddLowRank,
+  SiluMultiply
 };
 
 struct Rows {
@@ -48,6 +50,9 @@ struct Panels {
   Ending ending;
   const float* bias;  // in the panels' order and padded like them, or null
   Index first_output;
+  // For each of the `inputs`, which of the `width` activations it meets, or -1 for none. Null if they match up.
+  const std::int32_t* order;
+  Index width;
 };
 
 struct Heads {
@@ -63,7 +68,7 @@ struct Cache {
 
 struct Pack {
   Panels panels;
-  const Byte* source;  // whole rows, as floats of the panels' format or as GGUF blocks
+  const Byte* source;  // whole rows, as floats of the panels' format or as its blocks
   Index first_row, rows, row_bytes;
   Index vector;  // of a gated pair: 0 for the gate, 1 for the other
 };
@@ -104,6 +109,29 @@ struct MixExperts {
 
 struct AddGated {
   Rows x, gate_logits, out;
+};
+
+constexpr int kUpdateColumns = 32;
+constexpr int kUpdateRows = 4;  // that one call of the kernel takes
+
+// One adapter's change to some columns of a product. The rank is even, and zeros pad both factors.
+struct Update {
+  Index adapter, first_output, outputs, rank;
+  Index down;  // where [rank, inputs rounded up to kUpdateColumns] begins among the weights
+  Index up;    // where [outputs / kUpdateColumns, rank, kUpdateColumns] does
+};
+
+struct AddLowRank {
+  Rows x, out;
+  const std::int32_t* adapters;
+  const Update* updates;
+  Index update_count;
+  const Byte* weights;
+  Index halves;  // the weights are float16, not float32
+};
+
+struct SiluMultiply {
+  Rows gate_up, out;
 };
 
 struct RopeStore {

@@ -2,17 +2,21 @@
 #include "kernels/attention.h"
 #include "kernels/dense.h"
 #include "kernels/limits.h"
+#include "kernels/low_rank.h"
 #include "kernels/quantised.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/tiny_floats.h"
 
 namespace lightshard::LEVEL {
 namespace {
 
 template <Format F>
 constexpr ProductKernel product_kernel() {
-  if constexpr (layout_of(F).quantised()) {
+  if constexpr (layout_of(F).integers()) {
     return quantised_kernel<F>();
+  } else if constexpr (layout_of(F).tiny_floats) {
+    return tiny_float_kernel<F>();
   } else if constexpr (F == Format::BF16) {
     return dense_kernel<Bfloat16Product>();
   } else {
@@ -22,8 +26,10 @@ constexpr ProductKernel product_kernel() {
 
 template <Format F>
 constexpr auto widening() {
-  if constexpr (layout_of(F).quantised()) {
+  if constexpr (layout_of(F).integers()) {
     return widen_quantised<F>;
+  } else if constexpr (layout_of(F).tiny_floats) {
+    return TinyFloatProduct<F>::widen;
   } else {
     return widen_dense<F>;
   }
@@ -37,6 +43,8 @@ constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
           finish,
           add_norm,
           add_scaled,
+          add_low_rank,
+          silu_multiply,
           rope_store,
           Attention::scratch_floats,
           Attention::run,

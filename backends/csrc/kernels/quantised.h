@@ -66,11 +66,16 @@ struct WeightBlock {
   U32 words[kWords];
   decltype(Dot::ready(U32{})) ready[kWords];
   F32 scales[kLayout.scales_per_block];
-  F32 minimum;
+  F32 minimum, zero_point;
 
   INLINE void read(const Byte* panel, Index index, int vector) {
     const Byte* block = panel + kPanel * kLayout.block_start(index);
-    if constexpr (kLayout.grouped) {
+    if constexpr (kLayout.span > 0) {
+      const Byte* head = panel + kPanel * kLayout.head_start(index);
+      scales[0] = load(head + vector * kVectorBytes);
+      zero_point = load_halves(head + 4 * kPanel + 2 * kLanes * vector);
+      minimum = -scales[0] * zero_point;
+    } else if constexpr (kLayout.grouped) {
       const Byte* head = panel + kPanel * kLayout.head_start(index) + 2 * kLanes * vector;
       const Byte* small = block + kLanes * vector;
       const F32 second = to_float(load_signed_bytes(small + kPanel));
@@ -111,8 +116,12 @@ void widen_quantised(const Byte* panel, Index first_block, Index blocks, float* 
     NO_UNROLL for (int j = 0; j < kWords; ++j) {
       const F32 scale = block.scales[j * kLayout.scales_per_block / kWords];
       UNROLL for (int byte = 0; byte < 4; ++byte, to += kPanel) {
-        const F32 weight = scale * to_float(I32(block.words[j] >> 8 * byte & 0xFF) - kLayout.zero);
-        store(to, kLayout.has_minimum ? weight + block.minimum : weight);
+        const F32 code = to_float(I32(block.words[j] >> 8 * byte & 0xFF) - kLayout.zero);
+        if constexpr (kLayout.span > 0) {
+          store(to, scale * (code - block.zero_point));
+        } else {
+          store(to, kLayout.has_minimum ? scale * code + block.minimum : scale * code);
+        }
       }
     }
   }

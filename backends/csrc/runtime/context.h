@@ -81,6 +81,8 @@ void run(Context& context, const AddNorm& op);
 void run(Context& context, const Linear& op, const Panels* parts);
 void run(Context& context, const MixExperts& op, const Panels* experts);
 void run(Context& context, const AddGated& op);
+void run(Context& context, const AddLowRank& op);
+void run(Context& context, const SiluMultiply& op);
 void run(Context& context, const RopeStore& op);
 void run(Context& context, const Attend& op);
 void run(Context& context, const Choose& op);

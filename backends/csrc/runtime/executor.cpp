@@ -53,6 +53,10 @@ void run_op(Context& context, OpCode code, const Index* words, Index count) {
       return run_with_panels<MixExperts>(context, words, count, [](auto& op) { return 3 * op.router_logits.width; });
     case OpCode::AddGated:
       return run_plain<AddGated>(context, words, count);
+    case OpCode::AddLowRank:
+      return run_plain<AddLowRank>(context, words, count);
+    case OpCode::SiluMultiply:
+      return run_plain<SiluMultiply>(context, words, count);
     case OpCode::RopeStore:
       return run_plain<RopeStore>(context, words, count);
     case OpCode::Attend:

@@ -17,16 +17,16 @@ Word word_at(const Byte* from) {
   return word;
 }
 
-// 32 weights of a GGUF row.
+// 32 weights of a row.
 struct Block {
   Word words[8];
-  const Byte* factors;  // float16: the scale, then the minimum if there is one
+  const Byte* factors;  // float16: the scale, then the minimum if there is one. Unused with a span
   Byte small[2];        // K-quants: what the factors multiply
 };
 
 Block read_plain_block(const Layout& layout, const Byte* row, Index index) {
   Block block{};
-  block.factors = row + index * layout.block_bytes();
+  block.factors = row + layout.block_start(index);
   const Byte *upper = block.factors + layout.scale_bytes(), *lower = upper + (layout.bits == 5 ? 4 : 0);
   for (int j = 0; j < 8; ++j) {
     if (layout.bits == 8) {
@@ -77,7 +77,7 @@ struct Lane {
 void write_block(const Layout& layout, const Block& block, Index index, const Lane& lane) {
   Byte* start = lane.panel + lane.width() * layout.block_start(index);
   Byte* factors = layout.grouped ? lane.panel + lane.width() * layout.head_start(index) : start;
-  for (int i = 0; i < layout.factors(); ++i) {
+  for (int i = 0; i < (layout.span ? 0 : layout.factors()); ++i) {
     std::memcpy(factors + 2 * (i * lane.width() + lane.column), block.factors + 2 * i, 2);
   }
   if (layout.grouped) start[lane.column] = block.small[0], start[lane.width() + lane.column] = block.small[1];
@@ -106,6 +106,14 @@ void scatter(const Byte* row, Index first_byte, Index end_byte, const Lane& lane
   if (i < end_byte) std::memcpy(to + i * width, row + i, end_byte - i);
 }
 
+// A row of a format with a span lies as a panel of one output would.
+void write_head(const Layout& layout, const Byte* row, Index index, const Lane& lane) {
+  const Byte* from = row + layout.head_start(index);
+  Byte* head = lane.panel + lane.width() * layout.head_start(index);
+  std::memcpy(head + 4 * lane.column, from, 4);
+  if (layout.has_minimum) std::memcpy(head + 4 * lane.width() + 2 * lane.column, from + 4, 2);
+}
+
 // One group of blocks at a time, so that the lines being filled stay in the cache from row to row.
 template <Format F>
 void pack_group(const Byte* row, Index inputs, Index group, const Lane& lane) {
@@ -115,6 +123,11 @@ void pack_group(const Byte* row, Index inputs, Index group, const Lane& lane) {
     scatter<F == Format::F16 ? 2 : 4>(row, first * kLayout.bits / 8, end * kLayout.bits / 8, lane);
   } else {
     for (Index index = first / kBlock; index < end / kBlock; ++index) {
+      if (kLayout.span && index % kLayout.blocks_per_head() == 0) write_head(kLayout, row, index, lane);
+      if constexpr (kLayout.tiny_floats) {
+        scatter<2>(row, kLayout.block_start(index), kLayout.block_start(index) + kBlock, lane);
+        continue;
+      }
       const Block block = F == Format::Q6_K ? read_q6k_block(row, index)
                           : kLayout.grouped ? read_q4k_or_q5k_block(kLayout, row, index)
                                             : read_plain_block(kLayout, row, index);

@@ -27,7 +27,7 @@ Plan plan_product(const Context& context, const Product& product, Precision prec
   const Panels& panels = product.panels;
   Plan plan{};
   plan.product = &product;
-  plan.widens = precision == Precision::Exact && layout_of(panels.format).quantised();
+  plan.widens = precision == Precision::Exact && layout_of(panels.format).integers();
   plan.kernel = &context.kernels.products[static_cast<int>(plan.widens ? Format::F32 : panels.format)];
   plan.blocks = divide_up(panels.inputs, kBlock);
   plan.copies = precision == Precision::Refined && plan.kernel->remainder ? 2 : 1;
@@ -43,15 +43,20 @@ const Plan& find_plan(const std::vector<Plan>& plans, Index Plan::* first, Index
   return *(std::partition_point(plans.begin(), plans.end(), [&](const Plan& plan) { return plan.*first <= item; }) - 1);
 }
 
+void gather_inputs(const Panels& panels, const float* x, float* out) {
+  if (!panels.order) return void(std::copy_n(x, panels.inputs, out));
+  for (Index i = 0; i < panels.inputs; ++i) out[i] = panels.order[i] < 0 ? 0 : x[panels.order[i]];
+}
+
 void prepare_tile(const Plan& plan, Index tile, Byte* prepared, float* scratch) {
   const Rows& x = plan.product->x;
   const Index first = plan.first_row(tile), count = plan.first_row(tile + 1) - first;
   Rows rows{x[first], count, x.width, x.stride};
-  if (plan.copies == 2) {
-    rows = {scratch, 2 * count, x.width, x.width};
+  if (const Panels& panels = plan.product->panels; plan.copies == 2 || panels.order) {
+    rows = {scratch, plan.copies * count, panels.inputs, panels.inputs};
     for (Index row = 0; row < count; ++row) {
-      std::copy_n(x[first + row], x.width, rows[row]);
-      plan.kernel->remainder(rows[row], x.width, rows[count + row]);
+      gather_inputs(panels, x[first + row], rows[row]);
+      if (plan.copies == 2) plan.kernel->remainder(rows[row], rows.width, rows[count + row]);
     }
   }
   plan.kernel->prepare(rows, prepared + plan.prepared_start + first * plan.row_bytes);
@@ -94,7 +99,7 @@ void multiply_stage(Context& context, const std::vector<Product>& products, Prec
   for (const Product& product : products) {
     const Panels& panels = product.panels;
     if ((panels.ending == Ending::GatedByOut) != gated_by_out || product.x.count == 0 || panels.outputs == 0) continue;
-    require(product.x.width == panels.inputs && product.x.count == product.out.count &&
+    require(product.x.width == panels.width && product.x.count == product.out.count &&
                 panels.first_output + panels.outputs <= product.out.width,
             "the shapes of a matrix product do not match");
     Plan& plan = plans.emplace_back(plan_product(context, product, precision));
@@ -105,7 +110,7 @@ void multiply_stage(Context& context, const std::vector<Product>& products, Prec
     inputs += product.x.count * panels.inputs;
     work += divide_up(product.x.count, 4) * panels.inputs * panels.outputs;
     if (plan.widens) scratch_floats = std::max(scratch_floats, plan.blocks * kBlock * context.panel_width());
-    if (plan.copies == 2) scratch_floats = std::max(scratch_floats, kMostTileRows * panels.inputs);
+    if (plan.copies == 2 || panels.order) scratch_floats = std::max(scratch_floats, kMostTileRows * panels.inputs);
   }
   Byte* prepared = context.prepared_inputs.reserve<Byte>(prepared_bytes);
   const PerThread scratch = context.per_thread(scratch_floats);

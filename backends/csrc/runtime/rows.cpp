@@ -29,13 +29,16 @@ void run(Context& context, const Embed& op) {
   for_each_row(context, op.out, width, [&](Index row, int) {
     const Index id = op.ids[row] - op.first_id;
     float* out = op.out[row];
-    if (id < 0 || id >= panels.outputs) return std::fill(out, out + panels.inputs, 0.f);
+    if (id < 0 || id >= panels.outputs) return std::fill(out, out + panels.width, 0.f);
     alignas(kCacheLine) float block[kBlock * kWidestPanel];
     for (Index first = 0; first < panels.inputs; first += kBlock) {
       context.kernels.widen[static_cast<int>(panels.format)](panels.data + id / width * panel_bytes, first / kBlock, 1,
                                                              block);
       const Index count = std::min<Index>(kBlock, panels.inputs - first);
-      for (Index i = 0; i < count; ++i) out[first + i] = block[i * width + id % width];
+      for (Index i = 0; i < count; ++i) {
+        const Index column = panels.order ? panels.order[first + i] : first + i;
+        if (column >= 0) out[column] = block[i * width + id % width];
+      }
     }
   });
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tgi_backends.checkpoints.adapters import Adapter, read_adapter
 from tgi_backends.checkpoints.config import DtypeName, ModelConfig
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.families.registry import FAMILIES, configure
@@ -37,6 +38,11 @@ class Checkpoint:
     config: ModelConfig
     weights: Mapping[str, WeightSpec]  # by role
     tensors: Tensors  # by stored name
+    adapter_folders: tuple[tuple[str, str], ...] = ()
+
+    @cached_property
+    def adapters(self) -> list[Adapter]:
+        return [read_adapter(name, folder, self.config, self.tensors) for name, folder in self.adapter_folders]
 
     @cached_property
     def findings(self) -> Findings:
@@ -67,6 +73,10 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False) -> Checkpoint:
     A tied model may store a head all the same, which is used if it differs from the embedding.
     With `quick` only their first and last rows are compared, which is enough for an estimate of memory.
     """
+    return replace(_open_model(kvargs, quick), adapter_folders=kvargs.lora_adapters)
+
+
+def _open_model(kvargs: Kvargs, quick: bool) -> Checkpoint:
     path = as_path(kvargs.weight_dir)
     if gguf_path := find_gguf(path):
         if kvargs.weight_dict:
@@ -90,7 +100,7 @@ def _read_settings(folder: Path) -> Settings:
     path = folder / "config.json"
     if not is_present(path):
         if is_present(folder / "adapter_config.json"):
-            raise LoadError(f"{folder} holds an adapter and no config.json. Merge it into its base model first.")
+            raise LoadError(f"{folder} is an adapter. Give its base model as --model-id, and it in --lora-adapters.")
         raise LoadError(f"{folder} has no config.json and no GGUF file. Set --model-id to the model's own folder.")
     return Settings(read_json(path), str(path))
 

@@ -8,6 +8,8 @@ from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.files import is_present, read_json, some_of, stays_inside
 
 INDEX = ".index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)", re.DOTALL)
 _NOT_WEIGHTS = re.compile(r"^(\.|adapter_|consolidated)|training_args|arguments|optimizer|scheduler|rng_state|openvino")

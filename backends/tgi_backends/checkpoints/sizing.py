@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from tgi_backends.checkpoints.adapters import adapter_size
 from tgi_backends.checkpoints.beacon import entries_for_prompts, longest_sequence
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.checkpoints.config import DtypeName, ModelConfig
@@ -87,7 +88,8 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     config = checkpoint.config
     dtype = kvargs.data_type or config.stored_dtype
     share = checkpoint.share(rank, kvargs.world_size)
-    weights = 0
+    adapted = sum(adapter_size(adapter, share, config.head_dim) for adapter in checkpoint.adapters)
+    weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)
         held_as = FLOAT_TYPES[dtype] if part.dtype in FLOAT_TYPES.values() else part.dtype

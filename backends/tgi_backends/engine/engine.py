@@ -39,6 +39,7 @@ class EngineInfo:
     capacity: int  # in tokens seen, which with Activation Beacon are more than the slots
     max_seq_length: int
     speculate: int
+    adapter_ids: tuple[str, ...] = ()
 
 
 class Engine:
@@ -187,4 +188,5 @@ def _describe(model: TpPartModel) -> EngineInfo:
         capacity=max(int(limits.slots * tokens_per_slot), limits.max_seq_length),
         max_seq_length=limits.max_seq_length,
         speculate=model.kvargs.speculate,
+        adapter_ids=model.adapter_ids,
     )

@@ -15,8 +15,9 @@ from tgi_backends.models.tppart import TpPartModel
 def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     if model.config.task != "generate":
         raise RequestError("This model computes embeddings and cannot generate text. Use /embed or /v1/embeddings.")
-    if request.adapter_id:
-        raise RequestError(f"No adapter named {request.adapter_id!r} is loaded. Leave out `adapter_id`.")
+    if request.adapter_id and request.adapter_id not in model.adapter_ids:
+        choices = f"choose from {', '.join(model.adapter_ids)}" if model.adapter_ids else "load it with --lora-adapters"
+        raise RequestError(f"No adapter named {request.adapter_id[:100]!r} is loaded. Leave it out or {choices}.")
     if request.max_new_tokens <= len(request.generated_ids):
         raise RequestError("`max_new_tokens` must be strictly positive, and more than the tokens generated so far.")
     if request.top_n < 0:
@@ -51,8 +52,9 @@ def _sequence(model: TpPartModel, key: Hashable, prompt: Tokens[int], longest: i
     # The last token is never fed. A mild ratio may fill the pool before the longest sequence is reached.
     longest = bisect_right(range(longest), model.limits.slots, key=lambda fed: peak_entries(config, fed, ratio))
     stretched = len(prompt) > (length_threshold(config.rope) or math.inf)
-    scope = (adapter_id, len(prompt) if stretched else 0)
-    return Sequence(key, list(prompt), len(prompt), longest, ratio, scope)
+    adapter = model.adapter_ids.index(adapter_id) + 1 if adapter_id else 0
+    scope = (adapter, len(prompt) if stretched else 0)
+    return Sequence(key, list(prompt), len(prompt), longest, ratio, scope, adapter)
 
 
 def _check_room(sequence: Sequence) -> None:

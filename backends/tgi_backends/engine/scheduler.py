@@ -126,6 +126,7 @@ class Scheduler:
             return False
         self.running.append(self.waiting.popleft())
         sequence.table_row = self._table_rows.pop()
+        self._plan.adapters[sequence.table_row] = sequence.adapter
         if sequence.shared:
             self._plan.prefixes.append(CachedPrefix(sequence.table_row, sequence.slots[:]))
         self.admitted_tokens += len(sequence.tokens)

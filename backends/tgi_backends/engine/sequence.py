@@ -16,6 +16,7 @@ class Sequence:
     ratio: int = 0  # Activation Beacon's; 0 never condenses
     # Sequences share cache entries only if this is equal: it holds all else that the entries depend on.
     cache_scope: Hashable = None
+    adapter: int = 0  # 0 is the base model
     scores_prompt: bool = False  # wants the logits of its prompt's rows
     drafter: Drafter | None = None
     paused: bool = False  # its reader is far behind

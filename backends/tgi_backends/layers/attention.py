@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.positions import alibi_slopes
 from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, Step
@@ -37,22 +38,30 @@ class Attention:
             self._norm = HeadNorm(builder.vector(role("q_norm")), builder.vector(role("k_norm")), config.norm_eps)
         self._qkv_matrix = builder.matrix(role("q"), role("k"), role("v"))
         self._output_matrix = builder.summed_matrix(role("o"))
+        self._qkv_updates = load_updates(builder, role("q"), role("k"), role("v"))
+        self._output_updates = load_updates(builder, role("o"))
         self._qkv = builder.buffer("qkv", (heads.query + 2 * heads.kv) * heads.size)
         self._mixed, self._own_mixed = builder.input_of(role("o"), "mixed")
         self._wanted = builder.buffer("wanted", self._mixed.shape[1])
+        first_own = self._own_mixed.storage_offset()
+        self._own_columns = slice(first_own, first_own + self._own_mixed.shape[1])
 
     def forward(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache, out: Tensor) -> None:
         """If `out` is shorter than `x`, it gets only the step's output rows."""
         ops, rows = self._ops, x.shape[0]
-        qkv, mixed = self._qkv[:rows], self._mixed[:rows]
+        qkv, mixed, adapters = self._qkv[:rows], self._mixed[:rows], step.adapters
         ops.linear(x, self._qkv_matrix, qkv)
+        if self._qkv_updates:
+            self._qkv_updates.add(x, adapters, qkv)
         ops.rope_store(qkv, rotation.angles, step.slots, cache, self._heads, self._norm)
         if out.shape[0]:
             ops.attend(qkv, step, cache, self._heads, self._slopes, self._window, self._own_mixed[:rows])
             if out.shape[0] < rows:
                 wanted = self._wanted[: out.shape[0]]
                 ops.take_rows(mixed, step.output_rows, wanted)
-                mixed = wanted
+                mixed, adapters = wanted, step.output_adapters
             ops.linear(mixed, self._output_matrix, out)
+            if self._output_updates:
+                self._output_updates.add(mixed[:, self._own_columns], adapters, out)
         if rotation.stored_angles is not None:
             ops.rope_store(qkv, rotation.stored_angles, step.slots, cache, self._heads, self._norm)

@@ -23,6 +23,7 @@ class Builder:
         self.shares = [checkpoint.share(rank, group.size) for rank in range(group.size)]
         self.share = self.shares[group.rank]
         self.ops = ops
+        self.adapters = checkpoint.adapters
         self._checkpoint = checkpoint
         self._is_first = group.rank == 0
         self._step_rows = step_rows

@@ -8,6 +8,7 @@ from torch import Tensor
 from tgi_backends.layers.attention import Attention, Rotation, local_heads
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.mlp import Mlp, SparseMlp
+from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
 from tgi_backends.layers.vocabulary import Embedding, Head
 from tgi_backends.ops.interface import KvCache, Step
@@ -21,12 +22,13 @@ class Layer:
     mlp: Mlp | SparseMlp
 
 
-class Decoder:
+class Decoder(Network):
     def __init__(self, builder: Builder, group: Group, output_rows: int) -> None:
         self.config = config = builder.config
         self.ops = builder.ops
         self.group = group
-        self.heads = local_heads(builder)
+        self.cached_heads = [local_heads(builder)] * config.layers
+        self.adapter_count = len(builder.adapters)
         self._embedding = Embedding(builder, group)
         self._layers = [_load_layer(builder, index) for index in range(config.layers)]
         self._norm = builder.vector("norm")
@@ -34,7 +36,6 @@ class Decoder:
         self._residual, self._wanted, self._normed, self._delta = (
             builder.buffer(name, config.hidden_size) for name in ("residual", "wanted residual", "normed", "delta")
         )
-        # What `forward` leaves for each output row: logits, or for an embedding model the final state.
         self.outputs = self._head.logits if self._head else self._normed
         if config.beacon:
             self._beacon_embedding = builder.matrix("beacon_embed")
@@ -44,7 +45,7 @@ class Decoder:
         self._embedding.forward(step.token_ids, self._residual[: step.token_ids.shape[0]])
         self._run_layers(self._layers, step, rotation, caches)
         if self._head and (outputs := step.output_rows.shape[0]):
-            self._head.forward(self._normed[:outputs])
+            self._head.forward(self._normed[:outputs], step.output_adapters)
 
     def forward_beacons(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
         """Compute the cache entries of beacons, whose token ids are 0."""
@@ -67,7 +68,7 @@ class Decoder:
                 residual, normed, delta = self._wanted[:outputs], normed[:outputs], delta[:outputs]
             self.group.sum_into(delta)
             ops.add_norm(residual, delta, layer.mlp_norm, eps, normed)
-            layer.mlp.forward(normed, delta)
+            layer.mlp.forward(normed, step.output_adapters if narrows else step.adapters, delta)
             self.group.sum_into(delta)
         ops.add_norm(residual, delta, self._norm, eps, normed)
 

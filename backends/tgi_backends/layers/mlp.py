@@ -6,20 +6,36 @@ import torch
 from torch import Tensor
 
 from tgi_backends.checkpoints.config import MoeConfig
+from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
 
 
 class Mlp:
     def __init__(self, builder: Builder, role: Callable[[str], str]) -> None:
         self._ops = builder.ops
-        self._gate_up = builder.gated_matrix(role("gate"), role("up"))
-        self._down = builder.summed_matrix(role("down"))
         self._inner, self._own_inner = builder.input_of(role("down"), "inner")
+        self._gate_up_updates = load_updates(builder, role("gate"), role("up"))
+        self._down_updates = load_updates(builder, role("down"))
+        if self._gate_up_updates:  # they come between the product and the gate, which then cannot be fused
+            self._gate_up = builder.matrix(role("gate"), role("up"))
+            self._ungated = builder.buffer("ungated", 2 * self._own_inner.shape[1])
+        else:
+            self._gate_up = builder.gated_matrix(role("gate"), role("up"))
+        self._down = builder.summed_matrix(role("down"))
 
-    def forward(self, x: Tensor, out: Tensor) -> None:
-        rows = x.shape[0]
-        self._ops.gated_linear(x, self._gate_up, self._own_inner[:rows])
-        self._ops.linear(self._inner[:rows], self._down, out)
+    def forward(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
+        ops, rows = self._ops, x.shape[0]
+        inner = self._own_inner[:rows]
+        if self._gate_up_updates:
+            ungated = self._ungated[:rows]
+            ops.linear(x, self._gate_up, ungated)
+            self._gate_up_updates.add(x, adapters, ungated)
+            ops.silu_multiply(ungated, inner)
+        else:
+            ops.gated_linear(x, self._gate_up, inner)
+        ops.linear(self._inner[:rows], self._down, out)
+        if self._down_updates:
+            self._down_updates.add(inner, adapters, out)
 
 
 class SparseMlp:
@@ -37,12 +53,12 @@ class SparseMlp:
         self._experts = self._ops.pack_experts(gates, ups, downs)
         self._shared = SharedExpert(builder, role) if moe.shared_expert_size else None
 
-    def forward(self, x: Tensor, out: Tensor) -> None:
+    def forward(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
         moe, router_logits = self._moe, self._router_logits[: x.shape[0]]
         self._ops.linear(x, self._router, router_logits)
         self._ops.mix_experts(x, router_logits, self._experts, moe.experts_per_token, moe.normalise_top_k, out)
         if self._shared:
-            self._shared.add_to(x, out)
+            self._shared.add_to(x, adapters, out)
 
 
 class SharedExpert:
@@ -53,8 +69,8 @@ class SharedExpert:
         self._gate_logits = builder.buffer("shared gate", 1, torch.float32)
         self._result = builder.buffer("shared", builder.config.hidden_size)
 
-    def add_to(self, x: Tensor, out: Tensor) -> None:
+    def add_to(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
         result, gate_logits = self._result[: x.shape[0]], self._gate_logits[: x.shape[0]]
-        self._mlp.forward(x, result)
+        self._mlp.forward(x, adapters, result)
         self._ops.linear(x, self._gate, gate_logits)
         self._ops.add_gated(result, gate_logits, out)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.parallel import Group
 
@@ -29,17 +30,19 @@ class Head:
             self._matrix = embedding.matrix
         else:
             self._matrix = self._ops.pack([builder.unit_rows("head")]) if config.norm_head else builder.matrix("head")
+        self._updates = load_updates(builder, "head")
         self.logits = builder.buffer("logits", config.vocab_size, torch.float32, rows)
         if group.size > 1:
             widest = max(map(len, self._shares))
             self._own = builder.buffer("own logits", widest, torch.float32, rows)
             self._gathered = builder.buffer("gathered logits", widest, torch.float32, group.size * rows)
 
-    def forward(self, x: Tensor) -> None:
-        rows = x.shape[0]
-        if self._group.size == 1:
-            self._ops.logits(x, self._matrix, self.logits[:rows])
-            return
-        own = self._own[:rows]
-        self._ops.logits(x, self._matrix, own[:, : len(self._shares[self._group.rank])])
-        self._group.gather_columns(own, self._shares, self._gathered[: self._group.size * rows], self.logits[:rows])
+    def forward(self, x: Tensor, adapters: Tensor | None) -> None:
+        group, rows = self._group, x.shape[0]
+        own = (self._own if group.size > 1 else self.logits)[:rows]
+        logits = own[:, : len(self._shares[group.rank])]
+        self._ops.logits(x, self._matrix, logits)
+        if self._updates:
+            self._updates.add(x, adapters, logits)
+        if group.size > 1:
+            group.gather_columns(own, self._shares, self._gathered[: group.size * rows], self.logits[:rows])

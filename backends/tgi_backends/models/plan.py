@@ -41,7 +41,8 @@ class StepPlan:
     table_rows: list[int] = field(default_factory=list)
 
     output_rows: list[int] = field(default_factory=list)
-    # Both take effect before the rows run.
+    # These take effect before the rows run.
+    adapters: dict[int, int] = field(default_factory=dict)  # of the sequences that start, by table row
     prefixes: list[CachedPrefix] = field(default_factory=list)
     condensations: list[Condensation] = field(default_factory=list)
 
@@ -79,6 +80,8 @@ class StepPlan:
     def encode(self) -> np.ndarray:
         lists = [
             [len(self.prefixes), len(self.condensations)],
+            list(self.adapters),
+            list(self.adapters.values()),
             *self.columns(),
             *([row, *slots] for row, slots in self.prefixes),
             *([row, condensed, ratio, *slots] for row, condensed, ratio, slots in self.condensations),
@@ -91,7 +94,7 @@ class StepPlan:
         lengths = list(islice(words, next(words)))
         lists = (list(islice(words, length)) for length in lengths)
         prefixes, condensations = next(lists)
-        plan = cls()
+        plan = cls(adapters=dict(zip(next(lists), next(lists), strict=True)))
         for column in plan.columns():
             column[:] = next(lists)
         plan.prefixes = [CachedPrefix(words[0], words[1:]) for words in islice(lists, prefixes)]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.decoder import Decoder
+from tgi_backends.layers.network import Network
 from tgi_backends.layers.positions import Rotary
 from tgi_backends.models.condensing import condense
 from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
@@ -53,17 +54,17 @@ class _Pass(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, capacity: Capacity, kv_format: str | None, buckets: Sequence[int]) -> None:
+    def __init__(self, decoder: Network, capacity: Capacity, kv_format: str | None, buckets: Sequence[int]) -> None:
         self.decoder = decoder
         self.capacity = capacity
         config, self._ops = decoder.config, decoder.ops
         self._device = device = self._ops.device
         # Padding rows write to one slot and one table row past those in use.
-        self.caches = [
-            self._ops.allocate_cache(capacity.slots + 1, decoder.heads, kv_format) for _ in range(config.layers)
-        ]
+        self.caches = [self._ops.allocate_cache(capacity.slots + 1, heads, kv_format) for heads in decoder.cached_heads]
         self.slot_table = torch.empty(capacity.sequences + 1, capacity.entries, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
+        self._adapters = torch.zeros_like(self.last_tokens)
+        self._step_adapters = torch.zeros(2, capacity.step_rows, dtype=torch.int32, device=device)
         self._rotary = Rotary(config.rope, config.head_dim, device) if config.rope else None
         self._angles = torch.empty(capacity.step_rows, config.head_dim, device=device)
         # Rows are a multiple of 16 bytes apart, as kernels compiled for aligned pointers expect.
@@ -78,7 +79,11 @@ class Runner:
         """Queue the step, and give the buffer that will hold its outputs until the next one."""
         for table_row, slots in plan.prefixes:
             self.slot_table[table_row, : len(slots)] = upload(slots, np.int32, self._device)
+        if self.decoder.adapter_count and plan.adapters:
+            table_rows, adapters = upload([list(plan.adapters), list(plan.adapters.values())], np.int32, self._device)
+            self._adapters.index_put_((table_rows,), adapters)
         for condensation in plan.condensations:
+            assert isinstance(self.decoder, Decoder)
             condense(self.decoder, self.caches, self.slot_table, self._rotary, condensation, self.capacity.step_rows)
         outputs = self.decoder.outputs[: len(plan.output_rows)]
         if not plan.token_ids:
@@ -146,6 +151,10 @@ class Runner:
             output_rows=output_rows[: shape.outputs],
             decode_count=shape.decode_count,
             longest_query=shape.longest_query,
+            positions=positions,
+            prompt_lengths=prompt_lengths,
+            adapters=self._step_adapters[0, : shape.rows] if self.decoder.adapter_count else None,
+            output_adapters=self._step_adapters[1, : shape.outputs] if self.decoder.adapter_count else None,
         )
         angles = self._angles[: shape.rows]
         forward = partial(self.decoder.forward, step, Rotation(angles if self._rotary else None), self.caches)
@@ -159,6 +168,9 @@ class Runner:
         self.slot_table.index_put_((views.owners, views.positions), step.slots)
         if self._rotary:
             self._rotary.fill(views.positions, views.prompt_lengths, views.angles)
+        if step.adapters is not None and step.output_adapters is not None:
+            torch.index_select(self._adapters, 0, views.owners, out=step.adapters)
+            torch.index_select(step.adapters, 0, step.output_rows, out=step.output_adapters)
         if feeds_back:
             step.token_ids.copy_(torch.where(step.token_ids < 0, self.last_tokens[views.owners], step.token_ids))
             if self.decoder.group.size > 1:

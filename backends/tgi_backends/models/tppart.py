@@ -28,6 +28,7 @@ class TpPartModel:
             raise LoadError(f"{checkpoint.origin} is a {found} model, not a {type(self).__name__}. Use TpPartModel.")
         checkpoint.verify_load()
         self.vocab_size = config.vocab_size
+        self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
         self.runner, self.limits = load_runner(checkpoint, self.kvargs)
         self.mem_manager = MemoryManager(self.limits.slots, [cache.data for cache in self.runner.caches])

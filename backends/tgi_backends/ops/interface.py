@@ -7,7 +7,7 @@ Every op writes into a buffer that the caller owns and reads nothing back to the
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,13 +27,34 @@ class WeightRows:
     columns: int
     # `read(start, stop)` gives those rows on the CPU: floats of any width, or with a `block_format` their raw bytes.
     read: Callable[[int, int], Tensor]
-    block_format: str | None = None  # a GGUF block type such as "Q8_0"
+    block_format: str | None = None  # a GGUF block type such as "Q8_0", or one of `GROUP_FORMATS`
+    # If blocks hold the columns padded or in another order: int32 on the CPU, the column at each place, or -1.
+    order: Tensor | None = None
+
+    @property
+    def held_columns(self) -> int:
+        return self.columns if self.order is None else len(self.order)
+
+    @property
+    def layout(self) -> tuple[str | None, bytes | None]:
+        """Equal for weights that can be stacked into one."""
+        return self.block_format, None if self.order is None else self.order.numpy().tobytes()
 
     def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Yield `(first row, rows)` in order. Every first row is a multiple of `multiple`."""
         count = max(_WEIGHTS_PER_READ // (self.columns * multiple), 1) * multiple
         for start in range(0, self.rows, count):
             yield start, self.read(start, min(start + count, self.rows))
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """One adapter adds `x @ down.T @ up.T` to a product's columns from `first_output` on. Float32, on the CPU."""
+
+    adapter: int  # from 1; rows of the base model have 0
+    first_output: int
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,11 @@ class Step:
     output_rows: Tensor  # [outputs] the rows whose logits are wanted, ascending
     decode_count: int  # this many leading sequences have exactly one row
     longest_query: int  # the most rows of any sequence
+    # For the layers, not the kernels.
+    positions: Tensor | None = None  # [rows]
+    prompt_lengths: Tensor | None = None  # [rows]
+    adapters: Tensor | None = None  # [rows], if any are loaded
+    output_adapters: Tensor | None = None  # [outputs]
 
 
 @dataclass(frozen=True)
@@ -118,6 +144,10 @@ class Ops(ABC, Generic[Matrix, Experts]):
     ) -> Experts:
         """Prepare one sparse layer for `mix_experts`."""
 
+    @abstractmethod
+    def pack_low_rank(self, updates: Sequence[LowRank]) -> Any:
+        """Prepare all adapters' changes to one matrix for `add_low_rank`."""
+
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
         """Make one layer's cache, in `self.dtype` or one of `KV_DTYPES`. Unwritten slots may hold anything."""
         dtype = KV_DTYPES[kv_format] if kv_format else self.dtype
@@ -148,6 +178,14 @@ class Ops(ABC, Generic[Matrix, Experts]):
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = silu(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def add_low_rank(self, x: Tensor, adapters: Tensor, updates: Any, out: Tensor) -> None:
+        """Add to each row of `out` the updates of its own entry of the int32 `adapters`."""
+
+    @abstractmethod
+    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
+        """out = silu(the first half of each row) * the second half."""
 
     @abstractmethod
     def mix_experts(

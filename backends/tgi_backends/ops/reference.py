@@ -1,14 +1,15 @@
 """Every op in plain PyTorch: the oracle for the other implementations, and the fall-back on any device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
 from tgi_backends.ops import reference_sampling
-from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, Ops, Step, WeightRows
+from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
 
 _QUERIES_PER_BLOCK = 256
 
@@ -23,17 +24,45 @@ Expert = tuple[DenseMatrix, DenseMatrix]
 
 
 def dequantise(raw: Tensor, block_format: str) -> Tensor:
-    """Turn rows of GGUF blocks into float32."""
+    """Turn rows of blocks into float32."""
+    if block_format in GROUP_FORMATS:
+        return _dequantise_groups(raw.reshape(-1, SIZES[block_format][1]), block_format).view(len(raw), -1)
     import gguf
 
-    return torch.from_numpy(gguf.dequantize(raw.numpy(), gguf.GGMLQuantizationType[block_format]))
+    return torch.from_numpy(gguf.dequantize(raw.cpu().numpy(), gguf.GGMLQuantizationType[block_format]))
+
+
+def _dequantise_groups(blocks: Tensor, block_format: str) -> Tensor:
+    def field(start: int, stop: int | None, dtype: torch.dtype) -> Tensor:
+        return blocks[:, start:stop].clone(memory_format=torch.contiguous_format).view(dtype).float()
+
+    kind, scales = GROUP_FORMATS[block_format][0], field(0, 4, torch.float32)
+    if kind == "FP8":
+        return scales * field(4, None, torch.float8_e4m3fn)
+    if kind == "INT8":
+        codes = field(6, None, torch.int8)
+    else:
+        runs = blocks[:, 6:].unflatten(1, (-1, 16))
+        codes = torch.cat([runs & 15, runs >> 4], dim=2).flatten(1)
+    return scales * (codes - field(4, 6, torch.float16))
+
+
+def as_floats(weight: WeightRows) -> WeightRows:
+    """The same weight, read as floats with its columns in their own order."""
+
+    def read(start: int, stop: int) -> Tensor:
+        held = weight.read(start, stop)
+        held = dequantise(held, weight.block_format) if weight.block_format else held
+        return held if weight.order is None else held[:, weight.order.argsort()[len(weight.order) - weight.columns :]]
+
+    return WeightRows(weight.rows, weight.columns, read)
 
 
 def stack_dense(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.device) -> Tensor:
     weight = torch.empty(sum(part.rows for part in parts), parts[0].columns, dtype=dtype, device=device)
     for part, target in zip(parts, weight.split([part.rows for part in parts]), strict=True):
-        for start, piece in part.pieces():
-            target[start : start + len(piece)] = dequantise(piece, part.block_format) if part.block_format else piece
+        for start, piece in as_floats(part).pieces():
+            target[start : start + len(piece)] = piece
     return weight
 
 
@@ -83,6 +112,9 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
             (self.pack_gated(gate, up), self.pack([down])) for gate, up, down in zip(gates, ups, downs, strict=True)
         ]
 
+    def pack_low_rank(self, updates: Sequence[LowRank]) -> list[LowRank]:
+        return [replace(one, down=one.down.to(self.device), up=one.up.to(self.device)) for one in updates]
+
     def embed(self, token_ids: Tensor, matrix: DenseMatrix, first_id: int, out: Tensor) -> None:
         rows = token_ids - first_id
         held = rows.clamp(0, len(matrix.weight) - 1)
@@ -101,6 +133,15 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
 
     def gated_linear(self, x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
         out.copy_(_gated(x, matrix))
+
+    def add_low_rank(self, x: Tensor, adapters: Tensor, updates: list[LowRank], out: Tensor) -> None:
+        for update in updates:
+            change = torch.where((adapters == update.adapter)[:, None], x.float() @ update.down.T @ update.up.T, 0)
+            out[:, update.first_output : update.first_output + len(update.up)] += change
+
+    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
+        gate, up = gate_up.chunk(2, dim=-1)
+        out.copy_(functional.silu(gate) * up)
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: list[Expert], top_k: int, normalise: bool, out: Tensor

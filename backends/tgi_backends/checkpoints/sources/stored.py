@@ -11,7 +11,7 @@ import numpy as np
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.files import FETCH_AGAIN
 
-# The types that the kernels compute with: (weights, bytes) of one block.
+# The stored types that the kernels compute with: (weights, bytes) of one block.
 BLOCKS = {
     "F32": (1, 4),
     "F16": (1, 2),
@@ -25,11 +25,35 @@ BLOCKS = {
     "Q5_K": (256, 176),
     "Q6_K": (256, 210),
 }
+# Our own block formats, for weights that GGUF's cannot hold exactly: (kind of code, weights) of one block.
+# A block is a float32 scale, for integers a float16 zero point, and the codes; a weight is scale x (code - zero point).
+# Integer codes lie as in Q4_0 and Q8_0, and FP8 is E4M3.
+GROUP_FORMATS = {
+    f"{kind}_G{size}": (kind, size)
+    for kind, sizes in {"INT4": (32, 64, 128), "INT8": (32, 128), "FP8": (32, 128)}.items()
+    for size in sizes
+}
+# The other types that quantised checkpoints are made of, as safetensors and torch name them, and as numpy reads them.
+PLAIN_TYPES = {
+    **dict.fromkeys(("I8", "int8"), "i1"),
+    **dict.fromkeys(("I16", "int16"), "i2"),
+    **dict.fromkeys(("I32", "int32"), "i4"),
+    **dict.fromkeys(("I64", "int64"), "i8"),
+    **dict.fromkeys(("F8_E4M3", "float8_e4m3fn"), "u1"),
+}
+SIZES = {
+    **BLOCKS,
+    **{name: (1, np.dtype(code).itemsize) for name, code in PLAIN_TYPES.items()},
+    **{
+        name: (size, {"INT4": 6 + size // 2, "INT8": 6 + size, "FP8": 4 + size}[kind])
+        for name, (kind, size) in GROUP_FORMATS.items()
+    },
+}
 FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def bytes_of(dtype: str, weights: int) -> int:
-    block, size = BLOCKS[dtype]
+    block, size = SIZES[dtype]
     return weights // block * size
 
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from tgi_backends.ops.cpu import _kernels
+from tgi_backends.ops.cpu.low_rank import PackedUpdates, pack_updates
 from tgi_backends.ops.cpu.machine import available_levels, default_threads
 from tgi_backends.ops.cpu.memory import map_zeros
 from tgi_backends.ops.cpu.packing import PackedMatrix, Packer
 from tgi_backends.ops.cpu.program import NO_ROWS, OpCode, Program, float_word
-from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Heads, KvCache, Ops, Step, WeightRows
+from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
 
 # In the order of the C++ `CacheFormat`.
 _CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -58,6 +59,9 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
     ) -> PackedMatrix:
         return self._packer.experts(gates, ups, downs)
 
+    def pack_low_rank(self, updates: Sequence[LowRank]) -> PackedUpdates:
+        return pack_updates(updates, torch.float32 if self.dtype == torch.float32 else torch.float16)
+
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
         """Each head's slots lie together. Beside bfloat16 weights the cache is float16, which is three bits finer."""
         dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self.dtype == torch.float32 else torch.float16
@@ -91,6 +95,17 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
 
     def gated_linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self.linear(x, matrix, out)  # the packed matrix knows that it is gated
+
+    def add_low_rank(self, x: Tensor, adapters: Tensor, updates: PackedUpdates, out: Tensor) -> None:
+        program, (inputs, table, weights) = self.program, updates
+        source = program.rows(x, width=inputs)
+        rows = (*source, *program.rows(out, source[1]), program.address(adapters, torch.int32, source[1]))
+        addresses = (program.address(table, torch.int64, 0), len(table), program.address(weights, weights.dtype, 0))
+        self.record(OpCode.ADD_LOW_RANK, (*rows, *addresses, weights.dtype == torch.float16))
+
+    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
+        target = _, count, width, _ = self.program.rows(out)
+        self.record(OpCode.SILU_MULTIPLY, (*self.program.rows(gate_up, count, 2 * width), *target))
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, top_k: int, normalise: bool, out: Tensor

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_backends.checkpoints.sources.stored import BLOCKS
+from tgi_backends.checkpoints.sources.stored import BLOCKS, GROUP_FORMATS, SIZES, bytes_of
 from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.memory import Arena
 from tgi_backends.ops.cpu.program import OpCode, Program
 from tgi_backends.ops.interface import WeightRows
 
 # In the order of the C++ `Format`.
-_FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+_FORMATS = [*BLOCKS, *GROUP_FORMATS]
 _FLOAT_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_NO_PANELS = (0,) * 7
+_NO_PANELS = (0,) * 9
 
 
 class _Ending(IntEnum):
@@ -51,17 +51,17 @@ class Packer:
         self._arena = Arena()
 
     def stack(self, parts: Sequence[WeightRows], bias: Tensor | None) -> PackedMatrix:
-        """Neighbours of one format share their panels."""
+        """Neighbours of one layout share their panels."""
         matrices, first = [], 0
-        for _, same_format in groupby(parts, key=lambda part: part.block_format):
-            group = list(same_format)
+        for _, alike in groupby(parts, key=lambda part: part.layout):
+            group = list(alike)
             stop = first + sum(part.rows for part in group)
             matrices.append(self._pack(group, None if bias is None else bias[first:stop], _Ending.STORE, first))
             first = stop
         return _join(matrices, first)
 
     def gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None) -> PackedMatrix:
-        if gate.block_format == up.block_format:
+        if gate.layout == up.layout:
             return self._pack([gate, up], bias, _Ending.GATED_PAIR)
         gate_bias, up_bias = (None, None) if bias is None else bias.view(2, -1)
         halves = [self._pack([gate], gate_bias, _Ending.STORE), self._pack([up], up_bias, _Ending.GATED_BY_OUT)]
@@ -82,8 +82,8 @@ class Packer:
     def _pack(
         self, parts: Sequence[WeightRows], bias: Tensor | None, ending: _Ending, first_output: int = 0
     ) -> PackedMatrix:
-        name, inputs = parts[0].block_format or self._float_format, parts[0].columns
-        if name not in _FORMATS or inputs % BLOCKS[name][0]:
+        name, inputs = parts[0].block_format or self._float_format, parts[0].held_columns
+        if name not in _FORMATS or inputs % SIZES[name][0]:
             raise ValueError(f"The C++ kernels cannot hold rows of {inputs} weights as {name}")
         paired = ending == _Ending.GATED_PAIR
         outputs = parts[0].rows if paired else sum(part.rows for part in parts)
@@ -94,9 +94,11 @@ class Packer:
             halves = 2 if paired else 1
             padded = functional.pad(bias.float().view(halves, outputs), (0, panels * per_panel - outputs))
             bias = padded.view(halves, panels, per_panel).transpose(0, 1).contiguous()
-        bias_address = 0 if bias is None else bias.data_ptr()
-        fields = (data.data_ptr(), format_number, outputs, inputs, ending, bias_address, first_output)
-        matrix = PackedMatrix(outputs, inputs, 1, fields, (data,) if bias is None else (data, bias))
+        order, width = parts[0].order, parts[0].columns
+        bias_at, order_at = (0 if tensor is None else tensor.data_ptr() for tensor in (bias, order))
+        fields = (data.data_ptr(), format_number, outputs, inputs, ending, bias_at, first_output, order_at, width)
+        tensors = tuple(tensor for tensor in (data, bias, order) if tensor is not None)
+        matrix = PackedMatrix(outputs, width, 1, fields, tensors)
         first_row = 0
         for index, part in enumerate(parts if inputs else ()):
             self._fill(matrix, name, part, 0 if paired else first_row, index if paired else 0)
@@ -104,12 +106,11 @@ class Packer:
         return matrix
 
     def _fill(self, matrix: PackedMatrix, name: str, part: WeightRows, first_row: int, vector: int) -> None:
-        weights, size = BLOCKS[name]
-        row_bytes = matrix.inputs // weights * size
+        row_bytes = bytes_of(name, part.held_columns)
         for start, piece in part.pieces(2 * self._lanes):
             raw = (piece if part.block_format else piece.to(self._dtype)).contiguous().flatten().view(torch.uint8)
             if len(raw) != len(piece) * row_bytes:
-                raise ValueError(f"Rows of {len(raw) // len(piece)} bytes are not {matrix.inputs} weights of {name}")
+                raise ValueError(f"Rows of {len(raw) // len(piece)} bytes are not {part.held_columns} weights of {name}")
             program = Program()
             program.tensors += matrix.tensors
             source = program.address(raw, torch.uint8, len(raw))

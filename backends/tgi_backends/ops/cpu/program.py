@@ -23,6 +23,8 @@ class OpCode(IntEnum):
     ATTEND = 8
     CHOOSE = 9
     EXCHANGE = 10
+    ADD_LOW_RANK = 11
+    SILU_MULTIPLY = 12
 
 
 class Program:

@@ -8,9 +8,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, Ops, Step, WeightRows
+from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
 from tgi_backends.ops.reference import DenseMatrix
-from tgi_backends.ops.triton import embedding, rope, rowwise, sampling
+from tgi_backends.ops.triton import embedding, low_rank, rope, rowwise, sampling
 from tgi_backends.ops.triton.decode_attention import attend_decoding
 from tgi_backends.ops.triton.experts import Experts, mix_experts
 from tgi_backends.ops.triton.graphs import GraphPool
@@ -55,6 +55,9 @@ class TritonOps(Ops[Matrix, Experts]):
     ) -> Experts:
         return Experts(gated(self._stack(gates), self._stack(ups)), Factor(self._stack(downs)))
 
+    def pack_low_rank(self, updates: Sequence[LowRank]) -> low_rank.StackedUpdates:
+        return low_rank.stack_updates(updates, self.dtype, self.device)
+
     def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
         embedding.embed(token_ids, matrix.factors[0].weight, first_id, out)
 
@@ -79,6 +82,12 @@ class TritonOps(Ops[Matrix, Experts]):
             rowwise.silu_multiply(gate_up, out)
         else:
             multiply(x, matrix.factors[0], out)
+
+    def add_low_rank(self, x: Tensor, adapters: Tensor, updates: low_rank.StackedUpdates, out: Tensor) -> None:
+        low_rank.add_low_rank(x, adapters, updates, out)
+
+    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
+        rowwise.silu_multiply(gate_up, out)
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
