@@ -1,0 +1,47 @@
+// LoRA: rows are sorted by adapter, so that a few at a time share each read of its weights.
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/context.h"
+
+namespace lightshard {
+
+void run(Context& context, const AddLowRank& op) {
+  struct Item {
+    const Update* update;
+    const Index* rows;
+    Index count;
+  };
+  std::vector<Index> rows(op.x.count);
+  std::iota(rows.begin(), rows.end(), 0);
+  std::stable_sort(rows.begin(), rows.end(), [&](Index a, Index b) { return op.adapters[a] < op.adapters[b]; });
+
+  std::vector<Item> items;
+  Index work = 0, rank = 0;
+  for (const Index *first = rows.data(), *end = first + rows.size(); first < end;) {
+    const Index adapter = op.adapters[*first];
+    const Index* last = std::find_if(first, end, [&](Index row) { return op.adapters[row] != adapter; });
+    for (const Update* update = op.updates; update < op.updates + op.update_count; ++update) {
+      if (update->adapter != adapter) continue;
+      require(update->first_output + update->outputs <= op.out.width, "an adapter is wider than its product");
+      for (Index done = 0; done < last - first; done += kUpdateRows) {
+        items.push_back({update, first + done, std::min<Index>(kUpdateRows, last - first - done)});
+        work += update->rank * (op.x.width + update->outputs);
+      }
+      rank = std::max(rank, update->rank);
+    }
+    first = last;
+  }
+  const PerThread thin = context.per_thread(rank * kUpdateRows);
+  context.pool.for_each(items.size(), work, [&](Index item, int thread) {
+    context.kernels.add_low_rank(op, *items[item].update, items[item].rows, items[item].count, thin[thread]);
+  });
+}
+
+void run(Context& context, const SiluMultiply& op) {
+  context.pool.for_each(op.out.count, 8 * op.out.count * op.out.width, [&](Index row, int) {
+    context.kernels.silu_multiply(op.gate_up[row], op.gate_up[row] + op.out.width, op.out.width, op.out[row]);
+  });
+}
+
+}  // namespace lightshard

@@ -1,0 +1,25 @@
+"""What a runner needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tgi_backends.checkpoints.config import ModelConfig
+from tgi_backends.layers.attention import Rotation
+from tgi_backends.layers.parallel import Group
+from tgi_backends.ops.interface import Heads, KvCache, Ops, Step
+
+
+class Network(ABC):
+    config: ModelConfig
+    ops: Ops[Any, Any]
+    group: Group
+    cached_heads: list[Heads]  # of each KV cache that `forward` takes
+    adapter_count: int = 0
+    outputs: Tensor  # what `forward` leaves for each output row: logits, or for an embedding model the final state
+
+    @abstractmethod
+    def forward(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        """Reads the step only through `ops`, so that the pass can be replayed."""
