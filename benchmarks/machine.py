@@ -29,7 +29,7 @@ class ModelCost:
         layers = [checkpoint.slice(role, share) for role in checkpoint.weights if role.startswith("layers.")]
         quantised = any(part.dtype not in FLOAT_TYPES.values() for part in layers)
         return cls(
-            sum(part.rows * bytes_of(part.dtype, part.columns) for part in [*layers, head]),
+            sum(part.rows * bytes_of(part.held_as, part.held_columns) for part in [*layers, head]),
             sum(part.rows * part.columns for part in layers),
             head.rows * head.columns,
             "int8" if quantised else checkpoint.config.stored_dtype,

@@ -1,6 +1,7 @@
 """Memory: a rank's peak while it loads, and the KV slots that Activation Beacon saves."""
 
 import json
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -22,41 +23,50 @@ from tgi_backends.models import TpPartModel
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 _HIDDEN, _MLP, _HEADS, _VOCABULARY, _LAYERS = 5120, 13696, 40, 64000, 4
 _SHARDS = 2
+_LAYER_SHAPES: dict[str, tuple[int, ...]] = {
+    "input_layernorm": (_HIDDEN,),
+    "post_attention_layernorm": (_HIDDEN,),
+    "self_attn.W_pack": (3 * _HIDDEN, _HIDDEN),
+    "self_attn.o_proj": (_HIDDEN, _HIDDEN),
+    "mlp.gate_proj": (_MLP, _HIDDEN),
+    "mlp.up_proj": (_MLP, _HIDDEN),
+    "mlp.down_proj": (_HIDDEN, _MLP),
+}
+_END_SHAPES: dict[str, tuple[int, ...]] = {
+    "model.embed_tokens": (_VOCABULARY, _HIDDEN),
+    "lm_head": (_VOCABULARY, _HIDDEN),
+    "model.norm": (_HIDDEN,),
+}
 
 
-def write_wide_baichuan(folder: Path, suffix: str) -> int:
-    """Baichuan-13B's widths with four layers of random weights. Returns their bytes."""
+def write_wide_baichuan(folder: Path, suffix: str, layers: int = _LAYERS) -> int:
+    """Baichuan-13B's widths with random weights, a file for each layer. Returns their bytes."""
     shutil.copytree(FIXTURES / "baichuan-13b", folder, ignore=shutil.ignore_patterns("pytorch_model*"))
     config = json.loads((folder / "config.json").read_text())
     config.update(hidden_size=_HIDDEN, intermediate_size=_MLP, num_attention_heads=_HEADS)
-    (folder / "config.json").write_text(json.dumps({**config, "vocab_size": _VOCABULARY, "num_hidden_layers": _LAYERS}))
-    layer = {
-        "input_layernorm": (_HIDDEN,),
-        "post_attention_layernorm": (_HIDDEN,),
-        "self_attn.W_pack": (3 * _HIDDEN, _HIDDEN),
-        "self_attn.o_proj": (_HIDDEN, _HIDDEN),
-        "mlp.gate_proj": (_MLP, _HIDDEN),
-        "mlp.up_proj": (_MLP, _HIDDEN),
-        "mlp.down_proj": (_HIDDEN, _MLP),
-    }
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(_LAYERS) for name, shape in layer.items()}
-    shapes |= {
-        "model.embed_tokens": (_VOCABULARY, _HIDDEN),
-        "lm_head": (_VOCABULARY, _HIDDEN),
-        "model.norm": (_HIDDEN,),
-    }
+    (folder / "config.json").write_text(json.dumps({**config, "vocab_size": _VOCABULARY, "num_hidden_layers": layers}))
     noise = (0.02 * torch.randn(_VOCABULARY, _MLP // 64)).half()  # tiled, since drawing every weight takes a minute
-    tensors = {
-        f"{name}.weight": noise[: shape[0]].repeat(1, 64)[:, : shape[1]].contiguous()
-        if len(shape) == 2
-        else torch.ones(shape, dtype=torch.float16)
-        for name, shape in shapes.items()
-    }
-    if suffix == ".bin":
-        torch.save(tensors, folder / "pytorch_model.bin")
-    else:
-        save_file(tensors, folder / "model.safetensors")
-    return sum(tensor.nbytes for tensor in tensors.values())
+
+    def draw(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
+        return {
+            f"{name}.weight": noise[: shape[0]].repeat(1, -(-shape[1] // noise.shape[1]))[:, : shape[1]].contiguous()
+            if len(shape) == 2
+            else torch.ones(shape, dtype=torch.float16)
+            for name, shape in shapes.items()
+        }
+
+    layer = draw(_LAYER_SHAPES)
+    parts = [{f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()} for index in range(layers)]
+    parts.append(draw(_END_SHAPES))
+    stem, save = ("pytorch_model", torch.save) if suffix == ".bin" else ("model", save_file)
+    for number, tensors in enumerate(parts, 1):
+        save(tensors, folder / f"{stem}-{number:05}-of-{len(parts):05}{suffix}")
+    return sum(tensor.nbytes for tensors in parts for tensor in tensors.values())
+
+
+def layers_that_fit(free_bytes: int) -> int:
+    layer, ends = (2 * sum(map(math.prod, shapes.values())) for shapes in (_LAYER_SHAPES, _END_SHAPES))
+    return (free_bytes - ends) // layer
 
 
 def rank_peaks(model: Path) -> list[int]:

@@ -1,12 +1,15 @@
 """Random weights and steps for the kernels' tests and benchmarks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
 
-from tgi_backends.ops.interface import Step, WeightRows
+from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
+from tgi_backends.ops.interface import LowRank, Step, WeightRows
+from tgi_backends.ops.reference import as_floats
 
 # Weights and bytes per block, where its float16 fields are, and about the spread of its weights when those are 1.
 _BLOCKS = {
@@ -20,6 +23,7 @@ _BLOCKS = {
     "Q6_K": (256, 210, [208], 1370),
 }
 BLOCK_FORMATS = tuple(_BLOCKS)
+_GROUP_SPREADS = {"INT4": 7, "INT8": 105, "FP8": 100}
 
 
 def random_weight(
@@ -28,6 +32,8 @@ def random_weight(
     """A matrix that keeps the size of what it multiplies. Every bit of a quantised one's codes is random."""
     if block_format is None:
         data = (torch.randn(rows, columns, device=device) * columns**-0.5).bfloat16()
+    elif block_format in GROUP_FORMATS:
+        data = _random_groups(rows, columns, block_format, device)
     else:
         size, block_bytes, scale_offsets, spread = _BLOCKS[block_format]
         data = torch.randint(256, (rows, columns // size, block_bytes), dtype=torch.uint8, device=device)
@@ -37,12 +43,33 @@ def random_weight(
     return WeightRows(rows, columns, lambda start, stop: data[start:stop].flatten(1), block_format)
 
 
+def _random_groups(rows: int, columns: int, block_format: str, device: torch.device | None) -> Tensor:
+    kind, (size, block_bytes) = GROUP_FORMATS[block_format][0], SIZES[block_format]
+    shape = (rows, columns // size)
+    data = torch.randint(256, (*shape, block_bytes), dtype=torch.uint8, device=device)
+    if kind == "FP8":
+        data = data.where(data & 0x7F != 0x7F, 0)  # that code is a NaN
+    else:
+        lowest, end = (0, 16) if kind == "INT4" else (-128, 128)
+        data[..., 4:6] = torch.randint(lowest, end, (*shape, 1), device=device).half().view(torch.uint8)
+    data[..., :4] = (torch.randn(*shape, 1, device=device) * columns**-0.5 / _GROUP_SPREADS[kind]).view(torch.uint8)
+    return data
+
+
+def shuffled(weight: WeightRows, columns: int) -> WeightRows:
+    """The same blocks as a matrix of `columns` in random places among them, as act-order and padding leave it."""
+    order = torch.randperm(weight.columns, dtype=torch.int32)
+    return replace(weight, columns=columns, order=order.where(order < columns, -1))
+
+
 def dequantised(weight: WeightRows) -> WeightRows:
     """The weight in float32, worked out without the `gguf` package, which a card's machine may lack."""
     from tgi_backends.ops.triton import block_formats
 
     if weight.block_format is None:
         return weight
+    if weight.block_format in GROUP_FORMATS:
+        return as_floats(weight)
     layout = block_formats.BLOCK_FORMATS[weight.block_format]
     fields = layout.split(weight.read(0, weight.rows).reshape(-1, layout.block_bytes))
     zero = 2 ** (layout.bits - 1) if fields.offsets is None and layout.bits < 8 else 0
@@ -77,3 +104,13 @@ def scattered_step(sequences: Sequence[tuple[int, int]], device: torch.device, f
         decode_count=len(list(takewhile(lambda count: count == 1, rows))),
         longest_query=max(rows),
     )
+
+
+def random_updates(inputs: int, outputs: int) -> list[LowRank]:
+    """Adapter 1 changes both halves of a matrix at unlike ranks, 2 nothing, 3 the second half and 4 all of it."""
+    half = outputs // 2
+    places = ((1, 0, half, 3), (1, half, outputs, 18), (3, half, outputs, 8), (4, 0, outputs, 1))
+    return [
+        LowRank(adapter, start, torch.randn(rank, inputs) / inputs**0.5, torch.randn(stop - start, rank) / rank**0.5)
+        for adapter, start, stop, rank in places
+    ]

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.shapes import Shape
-from benchmarks.gpu.synthetic import BLOCK_FORMATS, dequantised, random_weight, scattered_step
+from benchmarks.gpu.synthetic import BLOCK_FORMATS, dequantised, random_updates, random_weight, scattered_step, shuffled
 from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Ops, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, write_cache
+
+_ACT_ORDER = "act-order"  # stands where a block format may
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,16 @@ class Workloads:
             yield f"Q4_K gate and up, {rows} rows", partial(self._gated_linear, rows, "Q4_K")
             for name in BLOCK_FORMATS:
                 yield f"{name} down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate, name)
+        # The kinds of code in our own formats, whose other group sizes differ only in a constant.
+        for rows, name in ((one, "FP8_G128"), (few, "INT8_G128"), (batch, "FP8_G128"), (one, "INT4_G128")):
+            yield f"{name} down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate, name)
+        yield f"act-order down, {few} rows", partial(self._linear, few, shape.hidden, shape.intermediate, _ACT_ORDER)
+        yield f"act-order embed, {batch} rows", partial(self._embed, batch, _ACT_ORDER)
+        yield f"act-order experts, {few} rows", partial(self._mix_experts, few, _ACT_ORDER)
         for rows in (few, batch):
             yield f"experts, {rows} rows", partial(self._mix_experts, rows)
         yield f"add_gated, {batch} rows", partial(self._add_gated, batch)
+        yield f"LoRA of qkv, {batch} rows", partial(self._add_low_rank, batch)
 
     def _embed(self, rows: int, block_format: str | None = None) -> Work:
         ops, shape = self._ops, self._shape
@@ -107,6 +116,13 @@ class Workloads:
             lambda: functional.rms_norm(residual.add_(delta), weight.shape, weight, 1e-5),
         )
 
+    def _add_low_rank(self, rows: int) -> Work:
+        ops, shape = self._ops, self._shape
+        x, out = self._random(rows, shape.hidden), self._random(rows, shape.qkv_width)
+        updates = ops.pack_low_rank(random_updates(shape.hidden, shape.qkv_width))
+        adapters = torch.arange(1, rows + 1, dtype=torch.int32, device=ops.device) % 5
+        return Work(lambda: ops.add_low_rank(x, adapters, updates, out), out)
+
     def _add_gated(self, rows: int) -> Work:
         (x, out), gate_logits = self._random(2, rows, self._shape.hidden), self._random(rows, 1).float()
         return Work(lambda: self._ops.add_gated(x, gate_logits, out), out)
@@ -128,10 +144,10 @@ class Workloads:
         x, out = self._random(rows, shape.hidden), self._random(rows, shape.intermediate)
         return Work(lambda: self._ops.gated_linear(x, matrix, out), out)
 
-    def _mix_experts(self, rows: int) -> Work:
+    def _mix_experts(self, rows: int, block_format: str | None = None) -> Work:
         hidden, inner, count = self._shape.hidden, self._shape.intermediate // 4, self._sizes.experts
         sizes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-        experts = self._ops.pack_experts(*([self._weight(*size) for _ in range(count)] for size in sizes))
+        experts = self._ops.pack_experts(*([self._weight(*size, block_format) for _ in range(count)] for size in sizes))
         (x, out), logits = self._random(2, rows, hidden), torch.randn(rows, count, device=self._ops.device)
         return Work(lambda: self._ops.mix_experts(x, logits, experts, 2, True, out), out)
 
@@ -181,5 +197,8 @@ class Workloads:
         return torch.randn(size, dtype=self._ops.dtype, device=self._ops.device)
 
     def _weight(self, rows: int, columns: int, block_format: str | None = None) -> WeightRows:
-        weight = random_weight(rows, columns, block_format, self._ops.device)
+        if block_format == _ACT_ORDER:
+            weight = shuffled(random_weight(rows, columns, "INT4_G32", self._ops.device), columns)
+        else:
+            weight = random_weight(rows, columns, block_format, self._ops.device)
         return dequantised(weight) if isinstance(self._ops, ReferenceOps) else weight

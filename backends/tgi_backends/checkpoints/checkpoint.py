@@ -11,18 +11,22 @@ import numpy as np
 from tgi_backends.checkpoints.adapters import Adapter, read_adapter
 from tgi_backends.checkpoints.config import DtypeName, ModelConfig
 from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.families.registry import FAMILIES, configure
+from tgi_backends.checkpoints.families.registry import FAMILIES, configure, has_family
 from tgi_backends.checkpoints.files import as_path, is_present, read_json, read_optional_json
+from tgi_backends.checkpoints.foreign import float_weights, foreign_config
 from tgi_backends.checkpoints.gguf_model import gguf_config, gguf_weights
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
+from tgi_backends.checkpoints.quantised.detection import declared_settings, gather_matrices, settle_scheme
+from tgi_backends.checkpoints.quantised.schemes import Scheme, block_format
 from tgi_backends.checkpoints.rope import override_rope
 from tgi_backends.checkpoints.settings import Settings
-from tgi_backends.checkpoints.slices import TensorSlice
+from tgi_backends.checkpoints.slices import TensorSlice, spans_of
 from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
-from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
+from tgi_backends.checkpoints.sources.stored import BLOCKS, SIZES, StoredTensor
 from tgi_backends.checkpoints.verification import Findings, compare
 from tgi_backends.checkpoints.weights import Axis, Share, Weights, WeightSpec, divide
 
@@ -38,6 +42,8 @@ class Checkpoint:
     config: ModelConfig
     weights: Mapping[str, WeightSpec]  # by role
     tensors: Tensors  # by stored name
+    scheme: Scheme | None = None  # what float matrices are rounded to while they load
+    quantisation: str | None = None  # that, or how they are stored, in words
     adapter_folders: tuple[tuple[str, str], ...] = ()
 
     @cached_property
@@ -55,16 +61,26 @@ class Checkpoint:
 
     def share(self, rank: int, world_size: int) -> Share:
         block_sizes: dict[Axis, int] = {}
-        for spec in self.weights.values():
-            if spec.columns_by and (tensor := self.tensors.get(spec.name)) and tensor.dtype in BLOCKS:
-                block_sizes[spec.columns_by] = max(block_sizes.get(spec.columns_by, 1), BLOCKS[tensor.dtype][0])
+        for role, spec in self.weights.items():
+            if spec.columns_by and (tensor := self.tensors.get(spec.name)):
+                if isinstance(tensor, CodedTensor):
+                    size = tensor.block_size
+                else:
+                    size = SIZES.get(self._rounded_to(role) or tensor.dtype, (1,))[0]
+                block_sizes[spec.columns_by] = max(block_sizes.get(spec.columns_by, 1), size)
         return divide(self.config, rank, world_size, block_sizes)
 
-    def slice(self, role: str, share: Share) -> TensorSlice:
+    def slice(self, role: str, share: Share) -> TensorSlice | CodedSlice:
         if self.findings.missing or self.findings.misshapen or self.findings.unusable:
             self.verify_load()
         spec = self.weights[role]
-        return TensorSlice(self.tensors[spec.name], spec, share, self.config.head_dim)
+        tensor, head_dim = self.tensors[spec.name], self.config.head_dim
+        if isinstance(tensor, CodedTensor):
+            return CodedSlice(tensor, *spans_of(spec, share, head_dim))
+        return TensorSlice(tensor, spec, share, head_dim, self._rounded_to(role))
+
+    def _rounded_to(self, role: str) -> str | None:
+        return self.scheme and block_format(self.scheme, role, self.weights[role])
 
 
 def open_checkpoint(kvargs: Kvargs, *, quick: bool = False) -> Checkpoint:
@@ -83,20 +99,27 @@ def _open_model(kvargs: Kvargs, quick: bool) -> Checkpoint:
             raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {gguf_path} is a GGUF file.")
         file = read_gguf(gguf_path)
         config = _with_overrides(gguf_config(gguf_path, file), kvargs)
-        return _assemble(str(gguf_path), config, gguf_weights(config, file), file.tensors, quick)
+        return _assemble(str(gguf_path), config, gguf_weights(config, file), file.tensors, kvargs, quick)
 
-    settings = _read_settings(path)
+    settings = read_settings(path)
+    if not has_family(settings):
+        config = foreign_config(settings, kvargs)
+        weights, floats = float_weights(read_folder(path))
+        config = replace(config, stored_dtype=_commonest_dtype(config, weights, floats))
+        return Checkpoint(str(path), config, weights, floats)
     config = _with_overrides(configure(settings), kvargs)
     if _pools_last_token(path):
         config = replace(config, task="embed")
+    quantisation = declared_settings(settings, path)
     tensors = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
     weights = FAMILIES[config.family].weights(config, settings, tensors.keys())
     if not any(name.startswith("model.layers.") for name in tensors) and "norm.weight" in tensors:
         weights = {role: replace(spec, name=spec.name.removeprefix("model.")) for role, spec in weights.items()}
-    return _assemble("weight_dict" if kvargs.weight_dict else str(path), config, weights, tensors, quick)
+    origin = "weight_dict" if kvargs.weight_dict else str(path)
+    return _assemble(origin, config, weights, gather_matrices(quantisation, weights, tensors, origin), kvargs, quick)
 
 
-def _read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path) -> Settings:
     path = folder / "config.json"
     if not is_present(path):
         if is_present(folder / "adapter_config.json"):
@@ -123,7 +146,9 @@ def _with_overrides(config: ModelConfig, kvargs: Kvargs) -> ModelConfig:
     return replace(override_rope(config, kvargs), vocab_size=kvargs.vocab_size or config.vocab_size)
 
 
-def _assemble(origin: str, config: ModelConfig, weights: Weights, tensors: Tensors, quick: bool) -> Checkpoint:
+def _assemble(
+    origin: str, config: ModelConfig, weights: Weights, tensors: Tensors, kvargs: Kvargs, quick: bool
+) -> Checkpoint:
     embed, head = weights["embed"], weights["head"]
     if config.tied_head and head.name in tensors:
         if embed.name not in tensors:  # of two tied tensors, safetensors may keep either
@@ -133,11 +158,19 @@ def _assemble(origin: str, config: ModelConfig, weights: Weights, tensors: Tenso
     if config.tied_head or config.task == "embed":
         del weights["head"]
 
+    stored_dtype = _commonest_dtype(config, weights, tensors)
+    scheme, quantisation = settle_scheme(kvargs, tensors, origin)
+    if scheme and stored_dtype == "float32":  # which would make the kernels widen every weight at every step
+        stored_dtype = "float16"
+    return Checkpoint(origin, replace(config, stored_dtype=stored_dtype), weights, tensors, scheme, quantisation)
+
+
+def _commonest_dtype(config: ModelConfig, weights: Weights, tensors: Tensors) -> DtypeName:
     sizes: Counter[DtypeName] = Counter()
     for name in {spec.name for spec in weights.values()} & tensors.keys():
-        sizes[_STORED_DTYPES.get(tensors[name].dtype, "float16")] += tensors[name].size
-    stored_dtype = max(sorted(sizes), key=sizes.__getitem__, default=config.stored_dtype)
-    return Checkpoint(origin, replace(config, stored_dtype=stored_dtype), weights, tensors)
+        if not isinstance(tensors[name], CodedTensor):
+            sizes[_STORED_DTYPES.get(tensors[name].dtype, "float16")] += tensors[name].size
+    return max(sorted(sizes), key=sizes.__getitem__, default=config.stored_dtype)
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor, quick: bool) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tgi_backends.checkpoints.config import DtypeName
 from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.quantised.schemes import GROUP_MODE, WEIGHT_MODES, Scheme, chosen_scheme, read_quantize
 from tgi_backends.checkpoints.settings import Settings
 
 # In order of precedence: the first that is given decides the format of the KV cache.
@@ -20,7 +21,6 @@ MODES = (
     "triton_gqa_attention",
     "triton_gqa_flashdecoding",
 )
-_WEIGHT_MODE = re.compile(r"(triton|lmdeploy|ppl)_int[48](_activation_)?weight|g\d+")
 _DTYPES: dict[str, DtypeName | None] = {
     "float32": "float32",
     "float16": "float16",
@@ -36,6 +36,8 @@ _FLAGS = {
     "max_total_token_num": "--max-batch-total-tokens",
     "max_seq_length": "--max-total-tokens",
     "max_step_tokens": "--max-batch-prefill-tokens",
+    "nnodes": "--nnodes",
+    "quantize": "--quantize",
     "data_type": "--dtype",
     "mem_fraction": "--cuda-memory-fraction",
     "kernels": "--kernels",
@@ -62,11 +64,13 @@ class Kvargs:
     weight_dir: str
     tp_rank: int = 0
     world_size: int = 1
+    nnodes: int = 1  # hosts, which share the ranks equally and in order
     max_total_token_num: int | None = None  # KV slots; None fits them to memory
     max_seq_length: int | None = 5120  # None fits it to the model and to memory
     max_req_num: int = 1000
     load_way: str = "HF"
     mode: tuple[str, ...] = ()
+    quantize: str | None = None
     weight_dict: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     lora_adapters: tuple[tuple[str, str], ...] = ()  # each one's id and folder
     trust_remote_code: bool = False
@@ -90,6 +94,16 @@ class Kvargs:
     overlap: bool | None = None
 
     @property
+    def local_size(self) -> int:
+        """The ranks on each host."""
+        return self.world_size // self.nnodes
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """What `quantize` or `mode` asks float weights to be rounded to."""
+        return chosen_scheme(self.quantize, self.mode)
+
+    @property
     def kv_format(self) -> str | None:
         """How the KV cache is stored, if not in the model's own type."""
         leading = next((mode for mode in MODES if mode in self.mode), "")
@@ -108,14 +122,20 @@ class Kvargs:
         if given.has("weight_dict") and not isinstance(values["weight_dict"], Mapping):
             given.refuse("weight_dict", "set it to a mapping from tensor names to tensors")
         world_size = given.integer("world_size", cls.world_size)
+        nnodes = given.integer("nnodes", cls.nnodes)
+        if world_size % nnodes:
+            given.refuse("nnodes", f"it must divide the number of shards, {world_size}")
+        modes = _known_modes(values.get("mode"))
         kvargs = cls(
             weight_dir=str(values["weight_dir"]),
             tp_rank=given.integer("tp_rank", cls.tp_rank, least=0, most=world_size - 1),
             world_size=world_size,
+            nnodes=nnodes,
             max_total_token_num=given.optional_integer("max_total_token_num"),
             max_seq_length=given.optional_integer("max_seq_length"),
             max_req_num=given.integer("max_req_num", cls.max_req_num),
-            mode=_known_modes(values.get("mode")),
+            mode=modes,
+            quantize=read_quantize(given, modes),
             weight_dict=values.get("weight_dict") or None,
             lora_adapters=tuple((str(id), str(path)) for id, path in given.section("lora_adapters").values.items()),
             trust_remote_code=given.flag("trust_remote_code"),
@@ -157,13 +177,8 @@ def _respelled(mapping: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _known_modes(value: Any) -> tuple[str, ...]:
-    modes = normalise_mode(value)
+    modes, known = normalise_mode(value), (*MODES, *WEIGHT_MODES)
     for mode in modes:
-        if _WEIGHT_MODE.fullmatch(mode):
-            raise LoadError(
-                f"--mode {mode} quantises weights while loading, which is not supported. "
-                "Leave it out, and serve a quantised GGUF file of the model instead."
-            )
-        if mode not in MODES:
-            raise LoadError(f"Unknown --mode {mode!r}. Leave it empty or choose from: {', '.join(MODES)}.")
+        if mode not in known and not GROUP_MODE.fullmatch(mode):
+            raise LoadError(f"Unknown --mode {mode!r}. Leave it empty or choose from: {', '.join(known)}.")
     return tuple(modes)

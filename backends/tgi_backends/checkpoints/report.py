@@ -15,6 +15,7 @@ from tgi_backends.checkpoints.sizing import (
     available_memory,
     fit_cache,
     fit_limits,
+    heaviest_host,
     rank_memory,
     readable_size,
 )
@@ -40,6 +41,7 @@ class Report:
     kvargs: Kvargs
     config: ModelConfig | None = None
     findings: Findings | None = None
+    quantisation: str | None = None
     device: str | None = None
     ranks: list[RankMemory] = field(default_factory=list)
     free_bytes: int | None = None  # of the host, or of the card that has the least
@@ -53,6 +55,7 @@ class Report:
             {
                 **{name: getattr(config, name, None) for name in _MODEL_FIELDS},
                 "dtype": config and (self.kvargs.data_type or config.stored_dtype),
+                "quantisation": self.quantisation,
                 "kvargs": self._kvargs(),
                 "tensors": self.findings and asdict(self.findings),
                 "device": self.device,
@@ -73,6 +76,8 @@ class Report:
                 ("Shape", f"{config.layers} layers, {config.heads} heads, {config.kv_heads} KV heads, {positions}"),
                 ("Type", self.kvargs.data_type or config.stored_dtype),
             ]
+        if self.quantisation:
+            rows.append(("Weights", self.quantisation))
         rows.append(("kvargs", json.dumps(self._kvargs())))
         if self.findings:
             rows.append(("Tensors", ", ".join(f"{len(names)} {kind}" for kind, names in asdict(self.findings).items())))
@@ -98,6 +103,7 @@ def check_model(kvargs: Kvargs) -> Report:
     try:
         checkpoint = open_checkpoint(kvargs, quick=True)
         report.config, report.findings = checkpoint.config, checkpoint.findings
+        report.quantisation = checkpoint.quantisation
         report.problems += checkpoint.findings.problems(checkpoint.origin)
         if not report.problems:
             _check_memory(report, checkpoint, kvargs)
@@ -107,8 +113,8 @@ def check_model(kvargs: Kvargs) -> Report:
 
 
 def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> None:
-    report.ranks = ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
-    cards = free_on_cards(kvargs)[: kvargs.world_size]
+    report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
+    ranks, cards = heaviest_host(report.ranks, kvargs), free_on_cards(kvargs)[: kvargs.local_size]
     report.device = "cuda" if cards or kvargs.device == "cuda" else "cpu"
     if report.device == "cpu":
         report.free_bytes = available_memory()

@@ -92,21 +92,29 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)
-        held_as = FLOAT_TYPES[dtype] if part.dtype in FLOAT_TYPES.values() else part.dtype
-        weights += part.rows * bytes_of("F32" if part.columns == 1 else held_as, part.columns)
+        held_as = FLOAT_TYPES[dtype] if part.held_as in FLOAT_TYPES.values() else part.held_as
+        weights += part.rows * bytes_of("F32" if part.held_columns == 1 else held_as, part.held_columns)
     row = 3 * config.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * config.head_dim + len(share.mlp)
     buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * config.vocab_size)
     return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(config, share, dtype, kvargs.kv_format))
 
 
+def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
+    """Every rank must arrive at the same limits, so all go by the ranks of one host."""
+    hosts = (ranks[first : first + kvargs.local_size] for first in range(0, len(ranks), kvargs.local_size))
+    return max(hosts, key=lambda host: sum(rank.weights for rank in host))
+
+
 def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = None) -> Limits:
-    """The limits on the CPU, with every rank on this host and no weight loaded yet."""
+    """The limits on the CPU, with no weight loaded yet."""
     free = available_memory() if free_bytes is None else free_bytes
-    ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
+    ranks = heaviest_host([rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)], kvargs)
     fixed = sum(rank.weights + rank.working for rank in ranks)
     slots = (free - fixed) // sum(rank.per_slot for rank in ranks)
     if slots < _FEWEST_TOKENS:
         remedies = ["free some memory", "serve a smaller model or a quantised GGUF file"]
+        if smaller := _smaller_weights(checkpoint):
+            remedies.insert(0, smaller)
         if (kvargs.data_type or checkpoint.config.stored_dtype) == "float32":
             remedies.insert(0, "set --dtype bfloat16")
         if kvargs.world_size > 1:
@@ -127,9 +135,17 @@ def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Li
     if slots_that_fit < _FEWEST_TOKENS:
         raise LoadError(
             f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
-            "lower --max-batch-prefill-tokens, or serve a quantised GGUF file."
+            f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
         )
     return _fit(checkpoint.config, kvargs, slots_that_fit, slots_that_fit)
+
+
+def _smaller_weights(checkpoint: Checkpoint) -> str | None:
+    if any(tensor.dtype not in FLOAT_TYPES.values() for tensor in checkpoint.tensors.values()):
+        return None
+    if checkpoint.scheme:
+        return None if checkpoint.scheme == "int4" else "set --quantize bitsandbytes-nf4"
+    return "set --quantize eetq"
 
 
 def _fit(config: ModelConfig, kvargs: Kvargs, most_slots: int, default_slots: int) -> Limits:

@@ -2,35 +2,53 @@
 
 import numpy as np
 
-from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor, bytes_of
+from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor, bytes_of
 from tgi_backends.checkpoints.weights import Axis, Share, WeightSpec
 
 _BYTES_PER_READ = 4 << 20
+
+
+def spans_of(spec: WeightSpec, share: Share, head_dim: int) -> tuple[range, range]:
+    """A rank's rows and columns of the tensor that stores a weight."""
+
+    def span(axis: Axis | None, size: int) -> range:
+        if axis is None:
+            return range(size)
+        part, unit = getattr(share, axis), head_dim if axis in ("heads", "kv_heads") else 1
+        return range(part.start * unit, part.stop * unit)
+
+    rows = span(spec.rows_by, spec.shape[0])
+    columns = span(spec.columns_by, spec.shape[1] if len(spec.shape) > 1 else 1)
+    return range(spec.first_row + rows.start, spec.first_row + rows.stop), columns
 
 
 class TensorSlice:
     """`[rows, columns]` of type `dtype`; a vector is one column.
 
     A cut through quantised columns keeps the whole blocks that cover it; `used_columns` says which are this rank's.
+    Floats that are to be `held_as` blocks are read in whole blocks too, so that they round alike however they are cut.
+    Then `order` places this rank's columns among the `held_columns`, as in `WeightRows`.
     """
 
-    def __init__(self, tensor: StoredTensor, spec: WeightSpec, share: Share, head_dim: int) -> None:
-        def span(axis: Axis | None, size: int) -> range:
-            if axis is None:
-                return range(size)
-            part, unit = getattr(share, axis), head_dim if axis in ("heads", "kv_heads") else 1
-            return range(part.start * unit, part.stop * unit)
-
-        rows, columns = span(spec.rows_by, spec.shape[0]), span(spec.columns_by, tensor.columns)
-        block = BLOCKS[tensor.dtype][0]
+    def __init__(
+        self, tensor: StoredTensor, spec: WeightSpec, share: Share, head_dim: int, held_as: str | None = None
+    ) -> None:
+        rows, columns = spans_of(spec, share, head_dim)
+        self.held_as = held_as or tensor.dtype
+        block = SIZES[self.held_as][0]
         first, last = columns.start // block * block, -(-columns.stop // block) * block
         self.dtype = tensor.dtype
         self.rows = len(rows)
-        self.columns = last - first
+        self.columns = self.held_columns = last - first
         self.used_columns = range(columns.start - first, columns.stop - first)
+        self.order: np.ndarray | None = None
+        if held_as and len(columns) < self.held_columns:
+            self.order = np.full(self.held_columns, -1, np.int32)
+            self.order[columns.start - first : columns.stop - first] = np.arange(len(columns))
+            self.columns, self.used_columns = len(columns), range(len(columns))
         self._tensor = tensor
-        self._first_row = spec.first_row + rows.start
-        self._bytes = slice(bytes_of(self.dtype, first), bytes_of(self.dtype, last))
+        self._first_row = rows.start
+        self._bytes = slice(bytes_of(self.dtype, first), bytes_of(self.dtype, min(last, tensor.columns)))
         self._paired_head = head_dim if spec.paired_rows else 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -47,7 +65,7 @@ class TensorSlice:
 
     def _read_stored(self, start: int, stop: int) -> np.ndarray:
         start, stop = start + self._first_row, stop + self._first_row
-        if self.columns == self._tensor.columns:
+        if self._bytes == slice(0, self._tensor.row_bytes):
             return self._tensor.read(start, stop)
         rows = np.empty((stop - start, self._bytes.stop - self._bytes.start), np.uint8)
         step = max(_BYTES_PER_READ // self._tensor.row_bytes, 1)

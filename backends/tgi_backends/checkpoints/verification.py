@@ -8,6 +8,7 @@ from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.checkpoints.families.blocks import is_sparse
 from tgi_backends.checkpoints.files import some_of
 from tgi_backends.checkpoints.gguf_model import ROPE_DIVISORS
+from tgi_backends.checkpoints.quantised.coded import CodedTensor
 from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
 from tgi_backends.checkpoints.weights import WeightSpec
 
@@ -51,7 +52,7 @@ def compare(config: ModelConfig, weights: Mapping[str, WeightSpec], tensors: Map
 
 
 def _is_usable(tensor: StoredTensor) -> bool:
-    return tensor.dtype in BLOCKS and tensor.columns % BLOCKS[tensor.dtype][0] == 0
+    return isinstance(tensor, CodedTensor) or (tensor.dtype in BLOCKS and tensor.columns % BLOCKS[tensor.dtype][0] == 0)
 
 
 def _is_harmless(config: ModelConfig, name: str) -> bool:

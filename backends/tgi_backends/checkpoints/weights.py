@@ -61,8 +61,8 @@ def divide(config: ModelConfig, rank: int, world_size: int, block_sizes: Mapping
         )
 
     def part(size: int, unit: int = 1) -> range:
-        units = size // unit
-        return range(units * rank // world_size * unit, units * (rank + 1) // world_size * unit)
+        units = -(-size // unit)
+        return range(units * rank // world_size * unit, min(units * (rank + 1) // world_size * unit, size))
 
     def part_of_width(axis: Axis) -> range:
         size, block = widths[axis], block_sizes.get(axis, 1)

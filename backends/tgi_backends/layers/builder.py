@@ -11,6 +11,8 @@ from torch.nn import functional
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.layers.parallel import Group
 from tgi_backends.ops.interface import Ops, WeightRows
+from tgi_backends.ops.reference import as_floats
+from tgi_backends.ops.rounding import rounded
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -32,19 +34,18 @@ class Builder:
     def has(self, role: str) -> bool:
         return role in self._checkpoint.weights
 
-    def rows(self, role: str) -> WeightRows:
+    def rows(self, role: str, *, unit_length: bool = False) -> WeightRows:
         part = self._checkpoint.slice(role, self.share)
         dtype = _FLOATS.get(part.dtype)
-        return WeightRows(
+        stored = WeightRows(
             part.rows,
             part.columns,
             lambda start, stop: torch.from_numpy(part.read(start, stop)).view(dtype or torch.uint8),
             None if dtype else part.dtype,
+            None if part.order is None else torch.from_numpy(part.order),
         )
-
-    def unit_rows(self, role: str) -> WeightRows:
-        stored = self.rows(role)
-        return replace(stored, read=lambda start, stop: functional.normalize(stored.read(start, stop).float()))
+        weight = _unit_rows(stored if dtype else as_floats(stored)) if unit_length else stored
+        return weight if part.held_as == part.dtype else rounded(weight, part.held_as, self.ops)
 
     def vector(self, role: str) -> Tensor:
         stored = self.rows(role)
@@ -91,3 +92,7 @@ class Builder:
                 for role in roles
             ]
         )
+
+
+def _unit_rows(weight: WeightRows) -> WeightRows:
+    return replace(weight, read=lambda start, stop: functional.normalize(weight.read(start, stop).float()))

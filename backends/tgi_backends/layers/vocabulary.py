@@ -29,7 +29,7 @@ class Head:
         if config.tied_head:
             self._matrix = embedding.matrix
         else:
-            self._matrix = self._ops.pack([builder.unit_rows("head")]) if config.norm_head else builder.matrix("head")
+            self._matrix = self._ops.pack([builder.rows("head", unit_length=config.norm_head)])
         self._updates = load_updates(builder, "head")
         self.logits = builder.buffer("logits", config.vocab_size, torch.float32, rows)
         if group.size > 1:

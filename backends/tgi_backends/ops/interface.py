@@ -124,6 +124,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
     name: str
     # Capturing is cheap enough to do for every shape of step, so none needs padding to a bucket.
     captures_any_shape = False
+    threads = 1  # of its own, which leave torch only one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

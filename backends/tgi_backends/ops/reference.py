@@ -53,7 +53,7 @@ def as_floats(weight: WeightRows) -> WeightRows:
     def read(start: int, stop: int) -> Tensor:
         held = weight.read(start, stop)
         held = dequantise(held, weight.block_format) if weight.block_format else held
-        return held if weight.order is None else held[:, weight.order.argsort()[len(weight.order) - weight.columns :]]
+        return held if weight.order is None else held[:, weight.order.argsort()[-weight.columns :]]
 
     return WeightRows(weight.rows, weight.columns, read)
 
@@ -179,6 +179,7 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
         slopes: Tensor | None,
         window: int | None,
         out: Tensor,
+        score_cap: float | None = None,
     ) -> None:
         queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query].float() * heads.size**-0.5
         kv_head = (torch.arange(heads.query, device=self.device) + heads.offset) // heads.group
@@ -193,6 +194,8 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
                 distance = indices[length - stop + rows.start : length - stop + rows.stop, None] - indices
                 scores = torch.einsum("qhd,khd->hqk", queries[rows], keys)
+                if score_cap:  # only models served through transformers have one
+                    scores = score_cap * (scores / score_cap).tanh()
                 if slopes is not None:
                     scores -= slopes[:, None, None] * distance
                 scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)

@@ -26,10 +26,22 @@ def test_an_unknown_mode_lists_the_known_ones():
     assert all(name in message for name in ("'triton_flashdecodin'", "--mode", *MODES))
 
 
-@pytest.mark.parametrize("mode", ["triton_int8weight", "lmdeploy_int4weight", "ppl_int8_activation_weight", "g64"])
-def test_weight_modes_point_to_gguf(mode):
-    message = refusal(parse, mode=[mode])
-    assert mode in message and "GGUF" in message
+@pytest.mark.parametrize(
+    ("mode", "scheme"),
+    [("ppl_int8_activation_weight", "int8"), ("g64,triton_int4weight", "int4"), ("triton_int8kv", None)],
+)
+def test_weight_modes_choose_a_scheme(mode, scheme):
+    assert parse(mode=mode).scheme == scheme
+
+
+def test_quantize_chooses_a_scheme():
+    names = ("EETQ", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "fp8", "gptq", "")
+    assert [parse(quantize=name).scheme for name in names] == ["int8", "int8", "int4", "int4", "fp8", None, None]
+
+
+def test_hosts_share_the_ranks_equally():
+    assert parse(world_size=6, nnodes=2).local_size == 3
+    assert "--nnodes" in refusal(parse, world_size=3, nnodes=2)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,15 @@ _CLASSES = {
 }
 
 
+def has_family(settings: Settings) -> bool:
+    """A config that names no type at all counts, so that `configure` says what is missing."""
+    classes = [str(name).strip().lower() for name in settings.items("architectures")]
+    if not settings.has("model_type"):
+        return True
+    has_other_code = classes and settings.section("auto_map").has("AutoModelForCausalLM")
+    return settings.word("model_type") in FAMILIES and (not has_other_code or any(name in _CLASSES for name in classes))
+
+
 def configure(settings: Settings) -> ModelConfig:
     classes = [str(name).strip().lower() for name in settings.items("architectures")]
     implied, task = next((_CLASSES[name] for name in classes if name in _CLASSES), ("", _TASKS["ForCausalLM"]))
@@ -38,8 +47,6 @@ def configure(settings: Settings) -> ModelConfig:
     if classes and not implied:
         known = ", ".join(family.class_prefix + suffix for suffix in _TASKS)
         settings.refuse("architectures", f"only {known} are supported. If it computes what one does, name that one")
-    if settings.section("quantization_config").values:
-        settings.refuse("quantization_config", "serve the model's unquantised weights or a GGUF file of it instead")
     if not settings.flag("is_causal", True):
         settings.refuse("is_causal", "only models with causal attention are supported")
 

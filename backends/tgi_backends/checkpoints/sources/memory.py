@@ -25,7 +25,7 @@ class MemoryTensor(StoredTensor):
         rows = self.fetch().reshape(-1, self.columns)[start:stop]
         if not isinstance(rows, np.ndarray):
             torch = importlib.import_module("torch")
-            rows = rows.detach().cpu().view(torch.int32 if self.dtype == "F32" else torch.int16).numpy()
+            rows = rows.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
         return np.array(rows, order="C").reshape(-1).view(np.uint8).reshape(stop - start, self.row_bytes)
 
 

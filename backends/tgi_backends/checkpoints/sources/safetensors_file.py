@@ -6,7 +6,7 @@ from typing import Any
 
 from tgi_backends.checkpoints.files import open_binary
 from tgi_backends.checkpoints.sources.stored import (
-    BLOCKS,
+    SIZES,
     FileTensor,
     StoredTensor,
     bytes_of,
@@ -40,7 +40,7 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     end = 0
     for start, stop, shape, dtype, name in entries:
         tensors[name] = tensor = FileTensor(shape, dtype, path, data_start + start)
-        if start < end or (dtype in BLOCKS and stop - start != bytes_of(dtype, tensor.size)):
+        if start < end or (dtype in SIZES and stop - start != bytes_of(dtype, tensor.size)):
             raise corrupt_header(path, f"the offsets of {name} do not fit its shape or its neighbours")
         end = stop
     require_length(path, length, data_start + end)

@@ -110,7 +110,9 @@ class Packer:
         for start, piece in part.pieces(2 * self._lanes):
             raw = (piece if part.block_format else piece.to(self._dtype)).contiguous().flatten().view(torch.uint8)
             if len(raw) != len(piece) * row_bytes:
-                raise ValueError(f"Rows of {len(raw) // len(piece)} bytes are not {part.held_columns} weights of {name}")
+                raise ValueError(
+                    f"Rows of {len(raw) // len(piece)} bytes are not {part.held_columns} weights of {name}"
+                )
             program = Program()
             program.tensors += matrix.tensors
             source = program.address(raw, torch.uint8, len(raw))

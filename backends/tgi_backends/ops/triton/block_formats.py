@@ -1,6 +1,6 @@
-"""GGUF's block formats, taken apart into the fields that they have in common.
+"""The block formats, GGUF's and our own, taken apart into the fields that they have in common.
 
-In each, a weight is `scale x (code - zero) + offset`, with one scale and offset for a group of 16 or 32 weights.
+In each, a weight is `scale x (code - zero) + offset`, with one scale and offset for a group of 16 to 128 weights.
 """
 
 from collections.abc import Callable
@@ -9,13 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
+
 
 class Fields(NamedTuple):
     """Each is `[blocks, any]`."""
 
     codes: Tensor  # one byte for each weight, in order
     scales: Tensor  # float32, one for each group
-    offsets: Tensor | None = None  # without them, unsigned codes have their zero half way up
+    offsets: Tensor | None = None
+    zeros: Tensor | None = None  # with neither, unsigned codes have their zero half way up
 
 
 class BlockFormat(NamedTuple):
@@ -59,6 +62,15 @@ def _q6_k(blocks: Tensor) -> Fields:
     return Fields(codes, _half(blocks, 208) * blocks[:, 192:208].view(torch.int8))
 
 
+def _single(blocks: Tensor) -> Tensor:
+    return blocks[:, :4].clone(memory_format=torch.contiguous_format).view(torch.float32)
+
+
+_GROUP_SPLITS: dict[str, Callable[[Tensor], Fields]] = {
+    "INT4": lambda b: Fields(_spread(b[:, 6:], 4, 16), _single(b), zeros=_half(b, 4)),
+    "INT8": lambda b: Fields(b[:, 6:].view(torch.int8), _single(b), zeros=_half(b, 4)),
+    "FP8": lambda b: Fields(b[:, 4:], _single(b)),
+}
 BLOCK_FORMATS = {
     "Q8_0": BlockFormat(8, 32, 34, lambda b: Fields(b[:, 2:].view(torch.int8), _half(b, 0))),
     "Q4_0": BlockFormat(4, 32, 18, lambda b: Fields(_spread(b[:, 2:], 4, 16), _half(b, 0))),
@@ -68,4 +80,7 @@ BLOCK_FORMATS = {
     "Q4_K": BlockFormat(4, 32, 144, _q4_k),
     "Q5_K": BlockFormat(5, 32, 176, _q5_k),
     "Q6_K": BlockFormat(6, 16, 210, _q6_k),
+    **{
+        name: BlockFormat(int(kind[-1]), *SIZES[name], _GROUP_SPLITS[kind]) for name, (kind, _) in GROUP_FORMATS.items()
+    },
 }

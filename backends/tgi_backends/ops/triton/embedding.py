@@ -9,7 +9,7 @@ from tgi_backends.ops.triton.weights import Weight, load_weights
 
 
 def embed(token_ids: Tensor, weight: Weight, first_id: int, out: Tensor) -> None:
-    grid, shape = tile_over(out)
+    grid, shape = tile_over(out if weight.order is None else weight.order[0].expand(len(out), -1))
     _embed[grid](token_ids, weight, first_id, weight.data.shape[0], out, out.stride(0), *shape)
 
 
@@ -30,4 +30,7 @@ def _embed(
     source = tl.reshape(tl.load(token_ids + row, row < count, 0), (ROWS,)).to(tl.int64) - first_id
     is_held = (source >= 0) & (source < held)
     tile = load_weights(weight, tl.where(is_held, source, 0), tl.program_id(1) * COLUMNS, WIDTH, COLUMNS)
+    if weight.order is not None:
+        column = tl.load(weight.order + column, column < WIDTH, -1)
+        inside &= column >= 0
     tl.store(out + row * out_stride + column, tl.where(is_held[:, None], tile, 0.0), inside)

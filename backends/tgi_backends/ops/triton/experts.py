@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tgi_backends.ops.triton.launch import ceil_div, fit_tile, power_of_two
 from tgi_backends.ops.triton.products import Factor, choose_tiling, multiply_tile
-from tgi_backends.ops.triton.rowwise import locate_tile, tile_over
+from tgi_backends.ops.triton.rowwise import locate_tile, silu_multiply, tile_over
 
 
 class Experts(NamedTuple):
@@ -20,6 +20,7 @@ class Experts(NamedTuple):
 
     gated: Factor
     down: Factor
+    up: Factor | None = None  # if it orders its inputs otherwise than the gate, which is then all of `gated`
 
 
 def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor) -> None:
@@ -43,7 +44,13 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, 
     )
     inner = x.new_empty(count * top_k, experts.gated.weight.data.shape[0] // expert_count)
     results = x.new_empty(count * top_k, out.shape[1])
-    _multiply_pairs(x, top_k, experts.gated, loads, queues, inner)
+    if experts.up is None:
+        _multiply_pairs(x, top_k, experts.gated, loads, queues, inner)
+    else:
+        gate_up = x.new_empty(len(inner), 2 * inner.shape[1])
+        for factor, half in zip((experts.gated, experts.up), gate_up.chunk(2, dim=1), strict=True):
+            _multiply_pairs(x, top_k, factor, loads, queues, half)
+        silu_multiply(gate_up, inner)
     _multiply_pairs(inner, 1, experts.down, loads, queues, results)
     grid, shape = tile_over(out)
     _sum_pairs[grid](results, shares, top_k, out, out.stride(0), *shape)
@@ -61,12 +68,13 @@ def _multiply_pairs(x: Tensor, pairs_per_row: int, factor: Factor, loads: Tensor
         loads,
         queues,
         out,
+        out.stride(0),
         count,
         outputs,
         pairs_per_row,
         expert_count,
         power_of_two(expert_count),
-        x.shape[1],
+        x.shape[1] if factor.weight.order is None else factor.weight.order.shape[1],
         *tiling[:3],
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -118,6 +126,7 @@ def _multiply_grouped(
     loads: tl.tensor,
     queues: tl.tensor,
     out: tl.tensor,
+    out_stride: tl.tensor,
     count: tl.tensor,
     outputs: tl.tensor,
     PAIRS_PER_ROW: tl.constexpr,
@@ -137,8 +146,9 @@ def _multiply_grouped(
         position = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
         wanted = position < tl.load(loads + expert)
         pair = tl.load(queues + expert * count + position, wanted, 0).to(tl.int64)
-        inputs, targets = x + pair // PAIRS_PER_ROW * stride, out + pair * outputs
-        multiply_tile(inputs, factor, expert * outputs, targets, wanted, outputs, WIDTH, OUTPUTS, COLUMNS)
+        inputs, targets = x + pair // PAIRS_PER_ROW * stride, out + pair * out_stride
+        order = None if factor.weight.order is None else factor.weight.order + expert * WIDTH
+        multiply_tile(inputs, order, factor, expert * outputs, targets, wanted, outputs, WIDTH, OUTPUTS, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["count"])

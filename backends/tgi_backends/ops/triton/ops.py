@@ -23,7 +23,7 @@ from tgi_backends.ops.triton.weights import Weight, stack_weight
 
 @dataclass(frozen=True)
 class Matrix:
-    factors: tuple[Factor, ...]  # one for each run of parts that share a format
+    factors: tuple[Factor, ...]  # one for each run of parts that share a layout
     dense: DenseMatrix | None = None  # the same memory as cuBLAS sees it, if no part is quantised
 
 
@@ -38,7 +38,7 @@ class TritonOps(Ops[Matrix, Experts]):
         self._graphs = GraphPool(device) if device.type == "cuda" else None
 
     def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
-        runs = [list(run) for _, run in groupby(parts, key=lambda part: part.block_format)]
+        runs = [list(run) for _, run in groupby(parts, key=lambda part: part.layout)]
         weights = [self._stack(run) for run in runs]
         biases = self._split_bias(bias, [len(weight.data) for weight in weights])
         factors = tuple(map(Factor, weights, biases))
@@ -46,6 +46,8 @@ class TritonOps(Ops[Matrix, Experts]):
         return Matrix(factors, DenseMatrix(weights[0].data, biases[0]) if is_dense else None)
 
     def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
+        if not _same_order(gate, up):
+            return self.pack([gate, up], bias)
         dense = None if gate.block_format or up.block_format else self.pack([gate, up], bias).dense
         first, second = map(Weight, dense.weight.chunk(2)) if dense else (self._stack([gate]), self._stack([up]))
         return Matrix((gated(first, second, *self._split_bias(bias, [gate.rows, up.rows])),), dense)
@@ -53,7 +55,11 @@ class TritonOps(Ops[Matrix, Experts]):
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
     ) -> Experts:
-        return Experts(gated(self._stack(gates), self._stack(ups)), Factor(self._stack(downs)))
+        gate, up, down = map(self._stack, (gates, ups, downs))
+        # Experts of mixed formats are widened, and lose their order.
+        if all(map(_same_order, gates, ups)) and (gate.order is None) == (up.order is None):
+            return Experts(gated(gate, up), Factor(down))
+        return Experts(Factor(gate), Factor(down), Factor(up))
 
     def pack_low_rank(self, updates: Sequence[LowRank]) -> low_rank.StackedUpdates:
         return low_rank.stack_updates(updates, self.dtype, self.device)
@@ -76,9 +82,9 @@ class TritonOps(Ops[Matrix, Experts]):
             multiply(x, factor, columns)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if matrix.dense is not None and x.shape[0] != 1:
+        if (matrix.dense is not None and x.shape[0] != 1) or len(matrix.factors) > 1:
             gate_up = x.new_empty(x.shape[0], 2 * out.shape[1])
-            _multiply_dense(x, matrix.dense, gate_up)
+            self.linear(x, matrix, gate_up)
             rowwise.silu_multiply(gate_up, out)
         else:
             multiply(x, matrix.factors[0], out)
@@ -129,6 +135,10 @@ class TritonOps(Ops[Matrix, Experts]):
 
     def _split_bias(self, bias: Tensor | None, sizes: list[int]) -> tuple[Tensor | None, ...]:
         return (None,) * len(sizes) if bias is None else bias.to(self.dtype).split(sizes)
+
+
+def _same_order(first: WeightRows, second: WeightRows) -> bool:
+    return first.layout[1] == second.layout[1]
 
 
 def _multiply_dense(x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:

@@ -7,14 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_backends.ops.triton.launch import ceil_div, fit_tile, power_of_two
-from tgi_backends.ops.triton.rowwise import silu
+from tgi_backends.ops.triton.rowwise import silu, take_columns
 from tgi_backends.ops.triton.weights import Weight, load_weights
 
 _FEW_ROWS = 48
 
 
 class Factor(NamedTuple):
-    """What rows are multiplied by. If `GATED`, the result is silu(x @ weight.T) * (x @ up.T)."""
+    """What rows are multiplied by. If `GATED`, the result is silu(x @ weight.T) * (x @ up.T), for one `order`."""
 
     weight: Weight
     bias: Tensor | None = None
@@ -47,6 +47,8 @@ def choose_tiling(rows: int, x: Tensor, factor: Factor) -> Tiling:
 
 
 def multiply(x: Tensor, factor: Factor, out: Tensor) -> None:
+    if factor.weight.order is not None:
+        x = take_columns(x, factor.weight.order[0])
     (count, width), outputs = x.shape, out.shape[1]
     if count == 1:
         rows, columns = fit_tile(max(width, 8), 1024, 4096)
@@ -114,12 +116,13 @@ def _multiply_rows(
 ) -> None:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     inputs = x + tl.minimum(row, count - 1) * stride
-    multiply_tile(inputs, factor, 0, out + row * out_stride, row < count, outputs, WIDTH, OUTPUTS, COLUMNS)
+    multiply_tile(inputs, None, factor, 0, out + row * out_stride, row < count, outputs, WIDTH, OUTPUTS, COLUMNS)
 
 
 @triton.jit
 def multiply_tile(
     inputs: tl.tensor,
+    order: tl.tensor,
     factor: Factor,
     first_source: tl.tensor,
     targets: tl.tensor,
@@ -131,6 +134,7 @@ def multiply_tile(
 ) -> None:
     """Multiply the rows at `inputs` by the matrix that starts at row `first_source`, and store the `wanted` ones.
 
+    `order` is None if the rows are already in the matrix's order.
     The weights are the left operand, since Hopper's tensor cores want at least 64 rows of that but only 8 of x.
     """
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -139,7 +143,11 @@ def multiply_tile(
     up_sums = tl.full((OUTPUTS, inputs.shape[0]), 0.0, tl.float32)
     for first in range(0, WIDTH, COLUMNS):
         column = (first + tl.arange(0, COLUMNS))[:, None]
-        x = tl.load(inputs[None, :] + column, (column < WIDTH) | (WIDTH % COLUMNS == 0), 0.0)
+        inside = (column < WIDTH) | (WIDTH % COLUMNS == 0)
+        if order is not None:
+            column = tl.load(order + column, inside, -1)
+            inside = column >= 0
+        x = tl.load(inputs[None, :] + column, inside, 0.0)
         weights = load_weights(factor.weight, source, first, WIDTH, COLUMNS)
         sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
         if factor.GATED:

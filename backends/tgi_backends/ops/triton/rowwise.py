@@ -42,6 +42,14 @@ def take_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
     _take_rows[grid](x, x.stride(0), rows, out, out.stride(0), *shape)
 
 
+def take_columns(x: Tensor, columns: Tensor) -> Tensor:
+    """x[:, columns], with zeros for those that are -1."""
+    out = x.new_empty(len(x), len(columns))
+    grid, shape = tile_over(out)
+    _take_columns[grid](x, x.stride(0), columns, out, *shape)
+    return out
+
+
 def tile_over(out: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
     """The grid that covers `out`, and the arguments of `locate_tile`."""
     count, width = out.shape
@@ -140,3 +148,19 @@ def _take_rows(
     row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
     source = tl.load(sources + row, row < count, 0).to(tl.int64)
     tl.store(out + row * out_stride + column, tl.load(x + source * stride + column, inside), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _take_columns(
+    x: tl.tensor,
+    stride: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    source = tl.load(columns + column, column < WIDTH, -1)
+    tl.store(out + row * WIDTH + column, tl.load(x + row * stride + source, inside & (source >= 0), 0.0), inside)

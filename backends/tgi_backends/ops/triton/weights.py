@@ -1,4 +1,4 @@
-"""Weights as kernels see them. GGUF blocks stay quantised, with each field in an aligned plane of its own."""
+"""Weights as kernels see them. Blocks stay quantised, with each field in an aligned plane of its own."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 from tgi_backends.ops.interface import WeightRows
 from tgi_backends.ops.reference import stack_dense
 from tgi_backends.ops.triton.block_formats import BLOCK_FORMATS, BlockFormat
@@ -16,12 +17,16 @@ from tgi_backends.ops.triton.block_formats import BLOCK_FORMATS, BlockFormat
 class Weight(NamedTuple):
     """Contiguous planes with one row for each of the matrix's. See `block_formats` for their meaning."""
 
-    data: Tensor  # floats, int8 codes, or the low four bits of eight codes in each int32
+    data: Tensor  # floats, int8 codes, the bytes of E4M3, or the low four bits of eight codes in each int32
     high_bits: Tensor | None = None  # the other bits of those eight codes
     scales: Tensor | None = None
     offsets: Tensor | None = None
+    zeros: Tensor | None = None
+    order: Tensor | None = None  # `WeightRows.order` of each part that was stacked
     BITS: tl.constexpr = tl.constexpr(0)  # 0 for floats
-    GROUP: tl.constexpr = tl.constexpr(0)
+    GROUP: tl.constexpr = tl.constexpr(0)  # the columns that are unpacked together, which no tile is narrower than
+    SPAN: tl.constexpr = tl.constexpr(1)  # this many of those share a scale
+    TINY_FLOATS: tl.constexpr = tl.constexpr(False)
 
 
 def stack_weight(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.device) -> Weight:
@@ -30,21 +35,33 @@ def stack_weight(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.
     if name not in BLOCK_FORMATS or any(part.block_format != name for part in parts):
         return Weight(stack_dense(parts, dtype, device))
     layout = BLOCK_FORMATS[name]
-    rows = sum(part.rows for part in parts)
+    rows, width = sum(part.rows for part in parts), max(part.held_columns for part in parts)
     # The product of a K-quant's two scales is rounded to float16, which is no worse than 16-bit arithmetic does anyway.
-    scale_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+    scale_dtype = torch.float32 if dtype == torch.float32 or name in GROUP_FORMATS else torch.float16
+    dtypes = {"scales": scale_dtype, "offsets": scale_dtype, "zeros": torch.float16}
     planes: dict[str, Tensor] = {}
     done = 0
     for part in parts:
         for _, piece in part.pieces():
             for field, plane in _split_planes(piece.to(device), layout).items():
                 if field not in planes:
-                    planes[field] = plane.new_empty(
-                        rows, plane.shape[1], dtype=scale_dtype if plane.is_floating_point() else None
-                    )
-                planes[field][done : done + len(piece)] = plane
+                    columns = plane.shape[1] * width // part.held_columns
+                    planes[field] = plane.new_zeros(rows, columns, dtype=dtypes.get(field))
+                planes[field][done : done + len(piece), : plane.shape[1]] = plane
             done += len(piece)
-    return Weight(**planes, BITS=tl.constexpr(layout.bits), GROUP=tl.constexpr(layout.group))
+    if any(part.order is not None for part in parts):
+        planes["order"] = _stack_orders(parts, width).to(device)
+    group = min(layout.group, 32)
+    sizes = {"BITS": layout.bits, "GROUP": group, "SPAN": layout.group // group, "TINY_FLOATS": name.startswith("FP8")}
+    return Weight(**planes, **{key: tl.constexpr(value) for key, value in sizes.items()})
+
+
+def _stack_orders(parts: Sequence[WeightRows], width: int) -> Tensor:
+    """Each expert has an order of its own, and so perhaps less padding than the widest."""
+    orders = torch.full((len(parts), width), -1, dtype=torch.int32)
+    for order, part in zip(orders, parts, strict=True):
+        order[: part.held_columns] = torch.arange(part.columns) if part.order is None else part.order
+    return orders
 
 
 def _split_planes(raw: Tensor, layout: BlockFormat) -> dict[str, Tensor]:
@@ -85,16 +102,27 @@ def _dequantise(
     column_group = (tl.arange(0, COLUMNS // weight.GROUP) + first // weight.GROUP)[None, :, None]
     inside = (column_group < GROUPS) | (WIDTH % COLUMNS == 0)
     group = row[:, None, None] * GROUPS + column_group
-    scale = tl.load(weight.scales + group, inside, 0.0).to(tl.float32)
+    scale = tl.load(weight.scales + group // weight.SPAN, inside, 0.0).to(tl.float32)
+    offset = 0.0  # or with `zeros`, the zero point
+    if weight.offsets is not None:
+        offset = tl.load(weight.offsets + group, inside, 0.0).to(tl.float32)
+    if weight.zeros is not None:
+        offset = tl.load(weight.zeros + group // weight.SPAN, inside, 0.0).to(tl.float32)
 
     if weight.BITS == 8:
         member = tl.arange(0, weight.GROUP)[None, None, :]
-        tile = tl.load(weight.data + group * weight.GROUP + member, inside, 0).to(tl.float32) * scale
+        codes = tl.load(weight.data + group * weight.GROUP + member, inside, 0)
+        if weight.TINY_FLOATS:
+            # Cards before Ada cannot convert E4M3. These bits are the float16 that is 256 times smaller.
+            wide = codes.to(tl.int32)
+            halves = ((wide + (wide & 0x80)) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+            tile = halves.to(tl.float32) * (256 * scale)
+        else:
+            tile = (codes.to(tl.float32) - offset) * scale
     else:
         word = group * (weight.GROUP // 8) + tl.arange(0, weight.GROUP // 8)[None, None, :]
         words = tl.load(weight.data + word, inside, 0)
         high_bits = words if weight.BITS == 4 else tl.load(weight.high_bits + word, inside, 0).to(tl.int32) << 4
-        offset = 0.0 if weight.offsets is None else tl.load(weight.offsets + group, inside, 0.0).to(tl.float32)
         tile = _unpack(weight, words, high_bits, scale, offset, 0, 1)
     return tile
 
@@ -122,7 +150,9 @@ def _unpack(
             codes |= (high_bits >> ((weight.BITS - 4) * PLACE)) & (2**weight.BITS - 16)
         # The code becomes the low bits of the float 2^23, which is cheaper than a conversion.
         raised = (codes | 0x4B000000).to(tl.float32, bitcast=True)
-        if weight.offsets is None:
+        if weight.zeros is not None:
+            weights = (raised - (2**23 + offset)) * scale
+        elif weight.offsets is None:
             weights = (raised - (2**23 + 2 ** (weight.BITS - 1))) * scale
         else:
             weights = tl.fma(raised - 2**23, scale, offset)

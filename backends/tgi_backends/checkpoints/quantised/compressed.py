@@ -1,0 +1,102 @@
+"""compressed-tensors, and FP8 checkpoints that are laid out like it: `[outputs, inputs]` codes beside scales."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tgi_backends.checkpoints.quantised.coded import CodedTensor, as_slice, read_values, split_words
+from tgi_backends.checkpoints.quantised.parts import BYTES, FLOATS, INDICES, TINY_FLOATS, WORDS, Parts, words_for
+from tgi_backends.checkpoints.quantised.schemes import ALTERNATIVES
+from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.checkpoints.sources.stored import StoredTensor
+
+PARTS = ("weight_packed", "weight_shape", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx")
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_KINDS = (("int", 4), ("int", 8), ("float", 8))
+
+
+@dataclass(frozen=True)
+class CompressedTensor(CodedTensor):
+    """Integers are signed, and are raised by half their range where words pack them."""
+
+    codes: StoredTensor
+    scales: StoredTensor
+    zeros: StoredTensor | None
+    rows_per_scale: int
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        codes = self.codes.read(start, stop)
+        if self.codes.dtype in WORDS:
+            return split_words(codes, self.bits)[:, : self.columns]
+        return codes if self.dtype == "FP8" else codes ^ 0x80
+
+    def factors(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
+        bands = np.array(rows) // self.rows_per_scale
+        scales, middle = read_values(self.scales)[bands], 1 << (self.bits - 1)
+        if self.zeros is None:
+            return scales, np.full(scales.shape, middle)
+        zeros = read_values(self.zeros)
+        if self.zeros.dtype in WORDS:
+            return scales, split_words(zeros.T, self.bits).T[as_slice(rows)]
+        return scales, zeros[bands].astype(np.int16) + middle
+
+
+class CompressedReader:
+    """The config says what may occur. Which matrices are quantised, and how, is read off their tensors."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._group_sizes: list[int] = []
+        self._blocks = [settings.integers("weight_block_size")]
+        if settings.word("format", "dense") not in _FORMATS:
+            settings.refuse("format", f"only its int4, int8 and FP8 forms are supported. Instead, {ALTERNATIVES}")
+        if settings.section("sparsity_config").word("format", "dense") != "dense":
+            settings.refuse("sparsity_config", f"sparse storage is not supported. Instead, {ALTERNATIVES}")
+        if settings.section("transform_config").values:
+            settings.refuse("transform_config", f"rotated weights are not supported. Instead, {ALTERNATIVES}")
+        groups = settings.section("config_groups")
+        for name, group in groups.values.items():
+            # A list stands for a preset, such as W8A8.
+            if not isinstance(group, list) and (weights := groups.section(name).section("weights")).values:
+                self._allow(weights)
+
+    def _allow(self, weights: Settings) -> None:
+        if (weights.word("type", "int"), weights.integer("num_bits", 8)) not in _KINDS:
+            weights.refuse("num_bits", f"only int4, int8 and FP8 are supported. Instead, {ALTERNATIVES}")
+        weights.choice("strategy", ("tensor", "channel", "group", "block"))
+        self._group_sizes.append(weights.integer("group_size", -1, least=-1))
+        sides = weights.word("block_structure").split("x")  # once written as "128x128"
+        is_text = all(map(str.isdecimal, sides))
+        self._blocks.append(tuple(map(int, sides)) if is_text else weights.integers("block_structure"))
+
+    def find(self, parts: Parts) -> CodedTensor | None:
+        rows, columns = shape = parts.rows, parts.columns
+        if parts.has("weight_packed"):
+            codes = parts.get("weight_packed", WORDS, (rows, words_for(columns, 4)), (rows, words_for(columns, 8)))
+            kind = "INT4" if codes.columns == words_for(columns, 4) else "INT8"
+        elif parts.has("weight", [*BYTES, *TINY_FLOATS]):
+            codes = parts.get("weight", [*BYTES, *TINY_FLOATS], shape)
+            kind = "INT8" if codes.dtype in BYTES else "FP8"
+        else:
+            return None
+        # Despite its name, the second also multiplies.
+        name = "weight_scale_inv" if parts.has("weight_scale_inv") else "weight_scale"
+        scales = parts.get(name, FLOATS)
+        height, size = self._extent_of_a_scale(parts, name, scales)
+        zeros = None
+        if kind != "FP8" and parts.has("weight_zero_point", WORDS):
+            zeros = parts.get("weight_zero_point", WORDS, (words_for(rows, int(kind[-1])), scales.columns))
+        elif kind != "FP8":
+            zeros = parts.optional("weight_zero_point", BYTES, scales.shape)
+        index = parts.optional("weight_g_idx", INDICES, (columns,))
+        return CompressedTensor(shape, kind, parts.stem, size, index, codes, scales, zeros, height)
+
+    def _extent_of_a_scale(self, parts: Parts, name: str, scales: StoredTensor) -> tuple[int, int]:
+        if scales.size == 1:
+            return parts.rows, parts.columns
+        for block in self._blocks:
+            if len(block) == 2 and all(block):
+                height, size = block
+                if scales.shape == (-(-parts.rows // height), -(-parts.columns // size)):
+                    return height, size
+        parts.get(name, FLOATS, (parts.rows, scales.columns), (parts.rows,))
+        return 1, parts.group_size(name, scales.columns, self._group_sizes)

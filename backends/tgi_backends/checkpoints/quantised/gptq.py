@@ -1,0 +1,93 @@
+"""GPTQ and AWQ. Both store a matrix transposed, as int32 words of codes, beside `[groups, outputs]` factors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values, split_words
+from tgi_backends.checkpoints.quantised.parts import FLOATS, INDICES, WORDS, Parts, words_for
+from tgi_backends.checkpoints.quantised.schemes import ALTERNATIVES
+from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.checkpoints.sources.stored import StoredTensor
+
+PARTS = ("qweight", "qzeros", "scales", "g_idx")
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word keeps each of its eight outputs
+
+
+@dataclass(frozen=True)
+class GptqTensor(CodedTensor):
+    """A word holds consecutive inputs of one output; in `zeros`, consecutive outputs."""
+
+    words: StoredTensor
+    scales: StoredTensor
+    zeros: StoredTensor
+    zero_offset: int  # the first checkpoint format stores each zero point less one
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return split_words(read_values(self.words, columns=range(start, stop)).T, self.bits)[:, : self.columns]
+
+    def factors(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
+        zeros = (self._by_output(self.zeros, rows) + np.uint8(self.zero_offset)) & ((1 << self.bits) - 1)
+        return read_values(self.scales, columns=rows).T, zeros
+
+    def _by_output(self, packed: StoredTensor, outputs: range) -> np.ndarray:
+        """`[outputs, any]`, from a tensor whose rows pack the outputs."""
+        per_word = 32 // self.bits
+        words = read_values(packed, columns=range(outputs.start // per_word, words_for(outputs.stop, self.bits)))
+        words = np.ascontiguousarray(words.T)
+        codes = np.empty((len(words), per_word, words.shape[1]), np.uint8)
+        for output in range(per_word):
+            codes[:, output] = words >> (self.bits * self._place(output))
+        codes &= (1 << self.bits) - 1
+        return codes.reshape(-1, words.shape[1])[outputs.start % per_word :][: len(outputs)]
+
+    def _place(self, output: int) -> int:
+        return output
+
+
+@dataclass(frozen=True)
+class AwqTensor(GptqTensor):
+    """Every word holds eight outputs, the even ones first."""
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._by_output(self.words, range(start, stop))
+
+    def _place(self, output: int) -> int:
+        return _AWQ_NIBBLES[output]
+
+
+class GptqReader:
+    """Takes the settings of either method. The shape of each matrix's words tells the two apart."""
+
+    def __init__(self, settings: Settings) -> None:
+        def require(key: str, *supported: str) -> None:
+            if settings.word(key, supported[0]).rpartition(".")[2] not in supported:
+                settings.refuse(key, f"only {' or '.join(supported)} is supported. Instead, {ALTERNATIVES}")
+
+        is_awq = settings.word("quant_method") == "awq" or settings.has("w_bit")
+        require(settings.first_of("bits", "w_bit"), *(("4",) if is_awq else ("4", "8")))
+        require("is_marlin_format", "false")
+        layout = settings.first_of("checkpoint_format", "format")
+        require(layout, "gptq", "gptq_v2", "gemm")
+        if is_awq:
+            require("version", "gemm")
+        self._zero_offset = 0 if settings.word(layout) == "gptq_v2" else 1
+        self._group_size = settings.integer(settings.first_of("group_size", "q_group_size"), -1, least=-1)
+
+    def find(self, parts: Parts) -> CodedTensor | None:
+        if not parts.has("qweight"):
+            return None
+        rows, columns = shape = parts.rows, parts.columns
+        layouts = {
+            (words_for(columns, 4), rows): (GptqTensor, 4, self._zero_offset),
+            (words_for(columns, 8), rows): (GptqTensor, 8, self._zero_offset),
+            (columns, words_for(rows, 4)): (AwqTensor, 4, 0),
+        }
+        words = parts.get("qweight", WORDS, *layouts)
+        kind, bits, zero_offset = layouts[words.shape[0], words.shape[1]]
+        groups = (*parts.get("scales", FLOATS).shape, 1)[0]
+        scales = parts.get("scales", FLOATS, (groups, rows))
+        size = parts.group_size("scales", groups, [self._group_size])
+        zeros = parts.get("qzeros", WORDS, (groups, words_for(rows, bits)))
+        index = parts.optional("g_idx", INDICES, (columns,))
+        return kind(shape, f"INT{bits}", parts.stem, size, index, words, scales, zeros, zero_offset)

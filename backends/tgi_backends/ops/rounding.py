@@ -1,0 +1,118 @@
+"""Quantising float weights while they load, a few rows at a time."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_backends.checkpoints.sources.stored import SIZES
+from tgi_backends.ops.interface import Ops, WeightRows
+
+_WEIGHTS_PER_PASS = 1 << 18  # on a CPU, so that the many passes over them stay in its cache
+_LARGEST_TINY_FLOAT = 448
+# Where the 4-bit search puts a block's least and greatest weights, in steps beyond codes 0 and 15.
+_MARGINS = ((0.0, 0.0), (0.35, 0.35), (0.5, 0.0), (0.0, 0.5), (-0.35, 0.1), (0.1, -0.35))
+
+
+def rounded(weight: WeightRows, block_format: str, ops: Ops[Any, Any]) -> WeightRows:
+    """The weight as blocks, from one that reads as floats. Those may stop short of its last block's end."""
+    size, round_blocks = SIZES[block_format][0], _ROUNDERS[block_format]
+
+    def convert(rows: Tensor) -> Tensor:
+        rows = rows.to(ops.device).float()
+        if missing := weight.held_columns - rows.shape[1]:
+            rows = functional.pad(rows, (0, missing))
+        return round_blocks(rows.reshape(-1, size)).view(len(rows), -1)
+
+    def read(start: int, stop: int) -> Tensor:
+        rows = weight.read(start, stop)
+        if ops.device.type != "cpu":
+            return convert(rows)
+        with ThreadPoolExecutor(ops.threads) as pool:
+            return torch.cat(list(pool.map(convert, rows.split(max(_WEIGHTS_PER_PASS // weight.held_columns, 1)))))
+
+    return WeightRows(weight.rows, weight.columns, read, block_format, weight.order)
+
+
+def _join(*fields: Tensor) -> Tensor:
+    return torch.cat([field.contiguous().flatten().view(torch.uint8).view(len(field), -1) for field in fields], dim=1)
+
+
+def _inverse(scales: Tensor) -> Tensor:
+    return scales.float().reciprocal().nan_to_num_(posinf=0)
+
+
+def _q8_0(blocks: Tensor) -> Tensor:
+    scales = (blocks.abs().amax(1, keepdim=True) / 127).half()
+    return _join(scales, (blocks * _inverse(scales)).round_().clamp_(-127, 127).to(torch.int8))
+
+
+def _fp8(blocks: Tensor) -> Tensor:
+    scales = blocks.abs().amax(1, keepdim=True) / _LARGEST_TINY_FLOAT
+    codes = (blocks * _inverse(scales)).clamp_(-_LARGEST_TINY_FLOAT, _LARGEST_TINY_FLOAT)
+    return _join(scales, codes.to(torch.float8_e4m3fn))
+
+
+def _nibbles(columns: Tensor, scales: Tensor, minima: Tensor) -> Tensor:
+    """The nearest codes, as floats. A block is a column, so that sums over it are plain vector additions."""
+    inverse = _inverse(scales)
+    return torch.addcmul(-minima * inverse, columns, inverse).round_().clamp_(0, 15)
+
+
+def _fit_nibbles(columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block's scale and minimum: of several ways to round it, the one whose least-squares line fits best."""
+    mean = columns.mean(0)
+    centred = columns - mean
+    least, greatest = centred.amin(0), centred.amax(0)
+    best_scales, best_middle, best_gain = (torch.zeros_like(mean) for _ in range(3))
+    for below, above in _MARGINS:
+        step = (greatest - least) / (15 + below + above)
+        codes = _nibbles(centred, step, least + below * step)
+        middle, covariance = codes.mean(0), (codes * centred).mean(0)
+        scales = covariance / (codes.square_().mean(0) - middle.square()).clamp_min_(1e-3)
+        gain = scales * covariance  # what the line takes off the squared error
+        better = gain > best_gain
+        best_scales, best_middle = scales.where(better, best_scales), middle.where(better, best_middle)
+        best_gain = torch.maximum(gain, best_gain)
+    return best_scales, mean - best_scales * best_middle
+
+
+def _q4_1(blocks: Tensor) -> Tensor:
+    columns = blocks.T.contiguous()
+    scales, minima = (factors.half() for factors in _fit_nibbles(columns))
+    codes = _nibbles(columns, scales, minima.float())
+    return _join(scales, minima, codes[:16].add(codes[16:], alpha=16).to(torch.uint8).T)
+
+
+def _six_bits(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Eight values as multiples of one float16."""
+    factors = (values.amax(1, keepdim=True) / 63).half()
+    return factors, (values * _inverse(factors)).round_().clamp_(0, 63)
+
+
+def _q4_k(blocks: Tensor) -> Tensor:
+    columns = blocks.view(-1, 32).T.contiguous()
+    scales, minima = _fit_nibbles(columns)
+    # The format has no minimum above zero, so such a block's codes must reach further.
+    fitted_middle = minima + 7.5 * scales
+    scale_factors, scale_steps = _six_bits((scales + minima.clamp_min(0) / 15).view(-1, 8))
+    scales = (scale_factors * scale_steps).flatten()
+    depth_factors, depth_steps = _six_bits(
+        (7.5 * scales - fitted_middle).where(minima < 0, 0).clamp_min_(0).view(-1, 8)
+    )
+    codes = _nibbles(columns, scales, -(depth_factors * depth_steps).flatten()).view(32, -1, 2)
+    pairs = codes[..., 0].add(codes[..., 1], alpha=16).to(torch.uint8).T.reshape(len(blocks), -1)
+    (a, b), (c, d) = (steps.to(torch.uint8).chunk(2, dim=1) for steps in (scale_steps, depth_steps))
+    return _join(scale_factors, depth_factors, a | b >> 4 << 6, c | d >> 4 << 6, b & 15 | d << 4, pairs)
+
+
+_ROUNDERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q8_0": _q8_0,
+    "Q4_1": _q4_1,
+    "Q4_K": _q4_k,
+    "FP8_G32": _fp8,
+    "FP8_G128": _fp8,
+}

@@ -1,0 +1,131 @@
+"""Random GPTQ, AWQ and compressed-tensors checkpoints, laid out as AutoGPTQ, AutoAWQ and compressed-tensors do it."""
+
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.backends.checkpoints.folders import edit_json
+
+
+def pack_rows(codes, bits, places=None):
+    """Each row's unsigned codes in int32 words, lowest bits first unless `places` lists which goes where."""
+    per_word = 32 // bits
+    runs = torch.nn.functional.pad(codes.long(), (0, -codes.shape[1] % per_word)).unflatten(1, (-1, per_word))
+    return (runs[..., places or slice(None)] << torch.arange(0, 32, bits)).sum(-1).to(torch.int32)
+
+
+@dataclass(frozen=True)
+class Form:
+    method: str
+    bits: int = 4
+    group: int = -1  # -1 is a whole row, and 0 the whole matrix
+    symmetric: bool = False
+    act_order: bool = False
+    height: int = 1  # rows that share a scale
+    layout: str = ""
+    scale_dtype: torch.dtype = torch.float16
+
+    def draw(self, rows, columns):
+        """Codes, scales, zero points and each column's group, and the float32 matrix that they stand for."""
+        size, height = self.group if self.group > 0 else columns, self.height if self.group else rows
+        groups, bands = torch.arange(columns) // size, torch.arange(rows) // height
+        groups = groups[torch.randperm(columns)] if self.act_order else groups
+        shape, top = (-(-rows // height), -(-columns // size)), 1 << self.bits
+        zeros = torch.full(shape, top // 2) if self.symmetric else torch.randint(top, shape)
+        if self.layout == "float-quantized":
+            codes = (torch.randn(rows, columns) * 10 ** (4.3 * torch.rand(rows, columns) - 2.3)).to(torch.float8_e4m3fn)
+            steps = codes.float().nan_to_num()
+            codes = steps.to(codes.dtype)
+        else:
+            codes = torch.randint(top, (rows, columns))
+            steps = (codes - zeros[bands][:, groups]).float()
+        scales = ((0.5 + torch.rand(shape)) * 0.1 / steps.std()).to(self.scale_dtype)
+        return codes, scales, zeros, groups, steps * scales.float()[bands][:, groups]
+
+    def store(self, codes, scales, zeros, groups):
+        bits, middle = self.bits, 1 << (self.bits - 1)
+        if self.method == "gptq":
+            stored_zeros = zeros if self.layout == "gptq_v2" else (zeros - 1) % (1 << bits)
+            words = {"qweight": pack_rows(codes, bits).T, "qzeros": pack_rows(stored_zeros.T, bits)}
+            return words | {"scales": scales.T, "g_idx": groups.int(), "bias": torch.zeros(len(codes)).half()}
+        if self.method == "awq":
+            qweight, qzeros = (pack_rows(each.T, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (codes, zeros))
+            return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}
+        if self.method == "fp8":
+            return {"weight": codes, "weight_scale_inv": scales}
+        parts = {"weight_scale": scales if self.group else scales.view(1), "input_scale": torch.ones(1)}
+        if self.layout == "pack-quantized":
+            parts |= {"weight_packed": pack_rows(codes, bits), "weight_shape": torch.tensor(codes.shape)}
+            stored_zeros = pack_rows(zeros.T, bits).T
+        else:
+            parts["weight"] = codes if codes.is_floating_point() else (codes - middle).to(torch.int8)
+            stored_zeros = (zeros - middle).to(torch.int8).view(parts["weight_scale"].shape)
+        parts |= {} if self.symmetric else {"weight_zero_point": stored_zeros}
+        return parts | ({"weight_g_idx": groups.int()} if self.act_order else {})
+
+    def settings(self):
+        if self.method == "fp8":
+            return {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [self.height, self.group]}
+        common = {"quant_method": self.method, "bits": self.bits, "group_size": self.group}
+        if self.method == "gptq":
+            layout = self.layout or "gptq"
+            return common | {"sym": self.symmetric, "desc_act": self.act_order, "checkpoint_format": layout}
+        if self.method == "awq":
+            return common | {"version": "GEMM", "zero_point": True}
+        strategy = "block" if self.height > 1 else {0: "tensor", -1: "channel"}.get(self.group, "group")
+        weights = {
+            "type": "float" if self.layout == "float-quantized" else "int",
+            "num_bits": self.bits,
+            "symmetric": self.symmetric,
+            "strategy": strategy,
+            "group_size": self.group if strategy == "group" else None,
+            "block_structure": [self.height, self.group] if strategy == "block" else None,
+            "actorder": "group" if self.act_order else None,
+        }
+        groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+        return {"quant_method": self.method, "format": self.layout, "config_groups": groups}
+
+
+def compressed(layout, bits, group, **more):
+    return Form("compressed-tensors", bits, group, layout=f"{layout}-quantized", **more)
+
+
+FORMS = {
+    "gptq": Form("gptq", 4, 128, symmetric=True),
+    "gptq act-order": Form("gptq", 4, 64, act_order=True),
+    "gptq 8 bits": Form("gptq", 8, 32, act_order=True),
+    "gptq v2 by row": Form("gptq", 4, -1, layout="gptq_v2"),
+    "gptq groups of 16": Form("gptq", 4, 16),
+    "awq": Form("awq", 4, 32),
+    "packed int4": compressed("pack", 4, 32, symmetric=True, scale_dtype=torch.bfloat16),
+    "packed int4 act-order": compressed("pack", 4, 64, act_order=True),
+    "packed int8": compressed("pack", 8, 128),
+    "int8 by row": compressed("int", 8, -1, symmetric=True, scale_dtype=torch.float32),
+    "int8 by matrix": compressed("int", 8, 0),
+    "fp8 by matrix": compressed("float", 8, 0, symmetric=True, scale_dtype=torch.float32),
+    "fp8 by row": compressed("float", 8, -1, symmetric=True, scale_dtype=torch.bfloat16),
+    "fp8 blocks": compressed("float", 8, 32, symmetric=True, height=48),
+    "fp8 of Qwen": Form("fp8", 8, 128, height=128, layout="float-quantized", scale_dtype=torch.float32),
+}
+
+
+def quantise_folder(folder, form, chosen=lambda name: ".layers." in name and "gate." not in name):
+    """Replace the chosen matrices by random ones in that form. Gives all the tensors as they then stand for floats."""
+    torch.manual_seed(1)
+    files = [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+    floats, stored = {}, {}
+    for path in files:
+        floats |= load_file(path) if path.suffix == ".safetensors" else torch.load(path)
+    for name, tensor in floats.items():
+        if tensor.ndim == 2 and chosen(name):
+            *fields, floats[name] = form.draw(*tensor.shape)
+            parts = {name.removesuffix("weight") + part: value for part, value in form.store(*fields).items()}
+            stored = parts | stored
+        else:
+            stored[name] = tensor
+    for path in [*files, *folder.glob("*.index.json")]:
+        path.unlink()
+    save_file({name: tensor.contiguous() for name, tensor in stored.items()}, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=form.settings())
+    return floats
