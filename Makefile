@@ -8,7 +8,7 @@ KERNEL_SOURCES := $(shell find backends/csrc -type f)
 # The GPU targets also run from a bare source tree, on whatever Python has torch.
 GPU_PYTHON := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install dev serve test lint format proto bench bench-features bench-accuracy compile-gpu check-gpu bench-gpu
+.PHONY: install dev serve test lint format proto sanitize fuzz soak bench bench-features bench-accuracy compile-gpu check-gpu bench-gpu
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -20,7 +20,7 @@ dev: .venv/.dev
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	@echo "Installing torch and the other dependencies, and compiling the kernels. The first time takes a few minutes."
-	$(PIP) --editable '.[otlp]'
+	$(PIP) --editable '.[otlp,transformers]'
 	touch $@
 
 # The client caps huggingface_hub at a release older than users get, and works without the cap.
@@ -53,6 +53,15 @@ proto:
 	build/protoc/bin/pip install --quiet grpcio-tools==1.74.0
 	build/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
 	  proto/tgi_proto/v*/generate.proto
+
+sanitize: dev
+	$(BIN)/python -m tests.sanitizers $(ARGS)
+
+fuzz: dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+soak: dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench: dev
 	$(BIN)/python -m benchmarks.serving $(if $(MODEL),--model "$(MODEL)") $(ARGS)

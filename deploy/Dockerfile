@@ -11,13 +11,13 @@ ENV VIRTUAL_ENV=/opt/lightshard UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 FROM tools AS build-cpu
 RUN uv pip install --torch-backend cpu torch
 COPY . /src
-RUN uv pip install --torch-backend cpu "/src[otlp]"
+RUN uv pip install --torch-backend cpu "/src[otlp,transformers]"
 
 FROM tools AS build-cuda
 ARG TORCH_BACKEND=cu128
 RUN uv pip install --torch-backend "$TORCH_BACKEND" torch
 COPY . /src
-RUN uv pip install --torch-backend "$TORCH_BACKEND" "/src[otlp]"
+RUN uv pip install --torch-backend "$TORCH_BACKEND" "/src[otlp,transformers]"
 
 FROM python:3.12-slim-bookworm AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends curl && rm -rf /var/lib/apt/lists/*

@@ -10,13 +10,16 @@ from typing import Annotated, Any
 import typer
 from loguru import logger
 
+from tgi_adapter.adapters import parse_adapters
 from tgi_adapter.kvargs import MODEL_SETTINGS, OTHER_SETTINGS, Settings, build_kvargs
 from tgi_adapter.logs import configure_logs
 from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.files import as_path
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Model = Annotated[str, typer.Argument(help="A folder, a GGUF file or a hub repository.")]
+Trust = Annotated[bool, typer.Option(help="Run the code of a model that has no family here.")]
 Ignored = typer.Option(hidden=True)  # passed by TGI's launcher, and without effect here
 
 
@@ -39,16 +42,20 @@ def serve(
     logger_level: str = "INFO",
     json_output: bool = False,
     sharded: Annotated[bool, Ignored] = False,
-    trust_remote_code: Annotated[bool, Ignored] = False,
+    trust_remote_code: Trust = False,
     otlp_endpoint: Annotated[str | None, Ignored] = None,
     otlp_service_name: Annotated[str | None, Ignored] = None,
     **flags: str | None,
 ) -> None:
     """Run one rank of a model, as RANK of WORLD_SIZE, behind a gRPC socket."""
     configure_logs(logger_level, json_output)
-    from tgi_adapter.shard import run_shard
+    from tgi_adapter.shard import run_shard, run_spare
 
-    status = run_shard(_kvargs(model_id, revision, Settings(flags, os.environ)), uds_path)
+    settings = Settings(flags | {"trust_remote_code": "true" if trust_remote_code else None}, os.environ)
+    kvargs = _kvargs(model_id, revision, settings)
+    if kvargs["world_size"] == 1 and 0 < kvargs["tp_rank"] < (settings.get("world_size", int) or 1):
+        run_spare(kvargs["tp_rank"], uds_path)
+    status = run_shard(kvargs, uds_path)
     # The interpreter's own exit would wait for threads that are blocked on ranks which have left.
     os._exit(status)
 
@@ -67,6 +74,7 @@ def download_weights(
     """Fetch the files that serving needs, unless they are there already."""
     configure_logs(logger_level, json_output)
     path = _locate(model_id, revision, {})
+    _locate_adapters(Settings({}, os.environ), download=True)
     logger.bind(model_path=str(path)).info("The model is in {}", path)
 
 
@@ -82,7 +90,7 @@ def check(
     disable_custom_kernels: Annotated[bool, typer.Option("--disable-custom-kernels")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     sharded: Annotated[str | None, Ignored] = None,
-    trust_remote_code: Annotated[bool, Ignored] = False,
+    trust_remote_code: Trust = False,
     **flags: str | None,
 ) -> None:
     """Say whether a model will load and fit, from its config and tensor headers. Exits with 1 if it will not."""
@@ -95,6 +103,7 @@ def check(
         "weights_cache_override": weights_cache_override,
         "max_input_tokens": flags["max_input_tokens"] or max_input_length,
         "disable_custom_kernels": "true" if disable_custom_kernels else None,
+        "trust_remote_code": "true" if trust_remote_code else None,
     }
     try:
         shards = Settings(flags, os.environ).get("num_shard", int)
@@ -123,8 +132,33 @@ def export_tokenizer(
 
 
 def _kvargs(model_id: str, revision: str | None, settings: Settings, download: bool = True) -> dict[str, Any]:
+    from tgi_backends.checkpoints.foreign import is_foreign
+
     build_kvargs(Path(model_id), settings)  # a bad flag is reported before a long download
-    return build_kvargs(_locate(model_id, revision, settings.flags, download=download), settings)
+    kvargs = build_kvargs(_locate(model_id, revision, settings.flags, download=download), settings)
+    if adapters := _locate_adapters(settings, download):
+        kvargs["lora_adapters"] = adapters
+    is_first = kvargs["tp_rank"] == 0
+    if not is_foreign(Path(kvargs["weight_dir"])):
+        if is_first and kvargs.get("trust_remote_code"):
+            logger.info("--trust-remote-code has no effect: this model's family is built in")
+    elif kvargs["world_size"] > 1 and kvargs.get("nnodes", 1) == 1:
+        if is_first:
+            logger.warning("This model runs through transformers, on one shard instead of {}", kvargs["world_size"])
+        kvargs["world_size"] = 1
+    return kvargs
+
+
+def _locate_adapters(settings: Settings, download: bool) -> dict[str, str]:
+    folders = {}
+    for name, path, revision in settings.get("lora_adapters", parse_adapters) or ():
+        try:
+            found = as_path(path) if path else _locate(name, revision, settings.flags, adapter=True, download=download)
+        except LoadError as error:
+            advice = str(error).replace("--model-id", "--lora-adapters").replace("--revision", "the part after @")
+            raise LoadError(advice) from None
+        folders[name] = str(found)
+    return folders
 
 
 def _locate(model_id: str, revision: str | None, flags: Mapping[str, str | None], **wanted: bool) -> Path:
@@ -135,7 +169,7 @@ def _locate(model_id: str, revision: str | None, flags: Mapping[str, str | None]
         model_id,
         revision,
         cache_dir=flags.get("huggingface_hub_cache"),
-        weights_override=Settings(flags, os.environ).get("weights_cache_override"),
+        weights_override=None if wanted.get("adapter") else Settings(flags, os.environ).get("weights_cache_override"),
         report=lambda line: logger.info("{}", line),
         **wanted,
     ).absolute()

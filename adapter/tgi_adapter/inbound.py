@@ -27,8 +27,10 @@ def read_prompt(wire: pb.Request, tokenizer: "Tokenizer", says_special_tokens: b
     return ids[1:] if doubled else ids
 
 
-def read_request(wire: pb.Request, engine_id: int, prompt: list[int], prompt_logprobs: bool) -> Request:
-    """Leaves out the router's slots and chunks, and `adapter_id`, in which routers put a chat's `model`."""
+def read_request(
+    wire: pb.Request, engine_id: int, prompt: list[int], prompt_logprobs: bool, adapter_id: str | None
+) -> Request:
+    """Leaves out the router's slots and chunks."""
     choice, stopping = wire.parameters, wire.stopping_parameters
     kind = _GRAMMAR_KINDS.get(choice.grammar_type)
     return Request(
@@ -55,5 +57,6 @@ def read_request(wire: pb.Request, engine_id: int, prompt: list[int], prompt_log
         min_new_tokens=stopping.min_new_tokens,
         top_n=wire.top_n_tokens,
         prompt_logprobs=prompt_logprobs,
+        adapter_id=adapter_id,
         grammar=Grammar(kind, choice.grammar) if kind and choice.grammar else None,
     )

@@ -50,6 +50,7 @@ MODEL_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "watermark_delta": ("watermark_delta", float),
     "master_addr": ("master_addr", str),
     "master_port": ("master_port", int),
+    "nnodes": ("nnodes", int),
 }
 # Read like the others, but with no key of their own.
 OTHER_SETTINGS = ("max_input_tokens", "lora_adapters")

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.files import stays_inside
 from tgi_backends.checkpoints.layout import INDEX, indexed_files, weight_entries
-from tgi_backends.checkpoints.repository import Wanted, small_files
+from tgi_backends.checkpoints.repository import Wanted, code_files, small_files
 from tgi_backends.checkpoints.sizing import readable_size
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")
@@ -75,7 +75,11 @@ class _Download:
 
     def run(self) -> Path:
         wanted = self._wanted
-        if large := wanted.gguf_parts(self._files):
+        if large := wanted.adapter_files(self._files):
+            model = self._snapshot
+        elif wanted.adapter:
+            raise LoadError(f"{wanted.repository} holds no adapter saved by PEFT. Check --lora-adapters.")
+        elif large := wanted.gguf_parts(self._files):
             model = self._snapshot / large[0]
         else:
             model, large = self._snapshot, weight_entries(self._files) if wanted.weights else []
@@ -87,6 +91,8 @@ class _Download:
                     "Set --model-id to a repository that holds a whole model."
                 )
             for name in small_files(self._files):
+                self._link(name)
+            for name in code_files(self._snapshot / "config.json", self._files):
                 self._link(name)
             if large and large[0].endswith(INDEX):
                 self._link(large[0])

@@ -25,6 +25,7 @@ def locate_model(
     weights_override: str | Path | None = None,
     download: bool = True,
     weights: bool = True,
+    adapter: bool = False,
     report: Callable[[str], None] | None = None,
 ) -> Path:
     """Find a model on disk or in a cache, and only then on the Hub.
@@ -47,7 +48,7 @@ def locate_model(
     revision = (revision or "").strip() or "main"
     if not stays_inside(revision):
         raise LoadError(f"--revision {revision!r} is not a branch, a tag or a commit. Correct it or leave it out.")
-    wanted = Wanted(name, revision, quantisation or None, weights and not override)
+    wanted = Wanted(name, revision, quantisation or None, weights and not override, adapter)
     caches = _cache_folders(cache_dir)
     model = next(filter(None, (_cached_model(cache, wanted) for cache in caches)), None)
     if model is None:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from loguru import logger
 
-from tgi_backends.checkpoints import sizing
+from tgi_backends.checkpoints import foreign, sizing
 from tgi_backends.checkpoints.beacon import longest_sequence
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.decoder import Decoder
+from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
 from tgi_backends.models.runner import Capacity, Runner
 from tgi_backends.ops.interface import Ops
@@ -30,6 +31,8 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
     ops = select_ops(kvargs, checkpoint.config.stored_dtype, select_device(kvargs))
     kind = "cuda" if ops.device.type == "cuda" else "cpu"
     group = Group(kvargs, ops)
+    if checkpoint.quantisation and group.rank == 0:
+        logger.info("Weights: {}", checkpoint.quantisation)
     limits = None
     if kind == "cpu":
         limits = sizing.fit_limits(checkpoint, kvargs, group.least(sizing.available_memory()))
@@ -37,7 +40,16 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
     default_rows, most_rows = _STEP_ROWS[kind]
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
     output_rows = min(step_rows, _OUTPUT_ROWS[kind])
-    decoder = Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows)
+    decoder: Network
+    if checkpoint.config.family == foreign.FAMILY:
+        from tgi_backends.models.foreign.loading import load_network
+
+        decoder, buckets = load_network(checkpoint, kvargs, ops, group, output_rows), ()
+    else:
+        decoder, buckets = (
+            Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows),
+            _buckets(ops, kvargs),
+        )
     capacity = Capacity(step_rows, kvargs.max_req_num, step_rows, step_rows, output_rows)
     if limits is None:
         slots = group.least(_slots_that_fit_on_card(decoder, capacity, checkpoint, kvargs))
@@ -47,7 +59,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
             logger.warning("{}", note)
 
     capacity = replace(capacity, slots=limits.slots, entries=min(limits.max_seq_length, limits.slots))
-    runner = Runner(decoder, capacity, kvargs.kv_format, _buckets(ops, kvargs))
+    runner = Runner(decoder, capacity, kvargs.kv_format, buckets)
     group.least(0)  # ranks load at different speeds, and only the host's group may wait for long
     runner.warm_up()
     return runner, limits
@@ -61,7 +73,7 @@ def _buckets(ops: Ops[Any, Any], kvargs: Kvargs) -> tuple[int, ...]:
     return _DEFAULT_BUCKETS if ops.device.type == "cuda" and ops.name != "reference" else ()
 
 
-def _slots_that_fit_on_card(decoder: Decoder, probe: Capacity, checkpoint: Checkpoint, kvargs: Kvargs) -> int:
+def _slots_that_fit_on_card(decoder: Network, probe: Capacity, checkpoint: Checkpoint, kvargs: Kvargs) -> int:
     """Run the largest step on a small cache, and see what memory is left at its peak."""
     config, ops, group = decoder.config, decoder.ops, decoder.group
     runner = Runner(decoder, replace(probe, slots=1, sequences=1), kvargs.kv_format, buckets=())

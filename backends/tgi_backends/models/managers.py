@@ -40,8 +40,8 @@ class _Counted:
 
 
 class MemoryManager(_Counted):
-    def __init__(self, slots: int, kv_buffer: Sequence[Tensor]) -> None:
-        super().__init__(slots, kv_buffer[0].device)
+    def __init__(self, slots: int, kv_buffer: Sequence[Tensor], device: torch.device) -> None:
+        super().__init__(slots, device)
         self.size = slots
         self.kv_buffer = [layer[:slots] for layer in kv_buffer]
         self.mem_state = torch.from_numpy(self._counts)

@@ -1,6 +1,7 @@
 """One rank's part of a model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -31,7 +32,10 @@ class TpPartModel:
         self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
         self.runner, self.limits = load_runner(checkpoint, self.kvargs)
-        self.mem_manager = MemoryManager(self.limits.slots, [cache.data for cache in self.runner.caches])
+        if not self.runner.caches:  # the model keeps its own, whose entries can be neither shared nor taken back
+            self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)
+        buffers = [cache.data for cache in self.runner.caches]
+        self.mem_manager = MemoryManager(self.limits.slots, buffers, self.runner.slot_table.device)
         self.req_manager = RequestManager(self.runner.slot_table[:-1], self.mem_manager)
 
     def forward(

@@ -173,3 +173,21 @@ def test_local_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
     for absent in (str(tmp_path / "absent"), "./absent", "a/b/c", "models/absent.gguf", "~nobody-at-all/x"):
         assert "does not exist" in refusal(locate_model, absent)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("asked_as_adapter", [True, False], ids=["by us", "by TGI's launcher"])
+def test_an_adapter_is_fetched_at_its_revision_and_then_found_offline(hub, monkeypatch, asked_as_adapter):
+    needed = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.revisions["v2"] = needed | {"adapter_model.bin": b"old", "optimizer.pt": b"large", "config.json": b"{}"}
+    folder = locate_model(REPOSITORY, "v2", adapter=asked_as_adapter)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == needed
+    assert "holds no adapter" in refusal(lambda: locate_model(REPOSITORY, adapter=True))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert locate_model(REPOSITORY, "v2", adapter=True) == folder
+
+
+@pytest.mark.parametrize(("model_type", "needs_code"), [("llama", False), ("novel", True)])
+def test_code_is_fetched_only_for_a_model_without_a_family(hub, model_type, needs_code):
+    config = f'{{"model_type": "{model_type}", "auto_map": {{"AutoModelForCausalLM": "modeling.Novel"}}}}'
+    hub.revisions["main"] |= {"config.json": config.encode(), "modeling.py": b"pass"}
+    assert (locate_model(REPOSITORY) / "modeling.py").exists() == needs_code

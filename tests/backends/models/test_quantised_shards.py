@@ -8,6 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.backends.checkpoints.gguf_files import read_fixture, write_gguf
 from tests.backends.ops.cpu.inputs import block_weight
+from tests.support.adapters import make_adapter
 from tests.support.server import Server
 
 # Two and three shards both cut the output projection inside a block of 256, and three also cut the MLP.
@@ -68,12 +69,20 @@ def model(tmp_path_factory):
 
 # Unless float32 is asked for, the kernels round activations to 8 bits.
 @pytest.mark.parametrize(("shards", "dtype", "tolerance"), [(2, "float16", 0.1), (3, "float32", 2e-3)])
-def test_shards_that_cut_blocks_match_transformers(model, shards, dtype, tolerance):
+def test_shards_that_cut_blocks_match_transformers_and_peft(model, tmp_path, shards, dtype, tolerance):
     path, reference = model
+    adapted = make_adapter(reference, tmp_path, lora_alpha=1)
+    flags = ("--num-shard", shards, "--dtype", dtype, "--max-batch-total-tokens", 512)
+    with Server(path, *flags, "--lora-adapters", f"a={tmp_path}") as server:
+        assert_scores_like(reference, server, None, tolerance)
+        assert_scores_like(adapted, server, "a", tolerance)
+
+
+def assert_scores_like(reference, server, adapter_id, tolerance):
     parameters = {"max_new_tokens": 6, "details": True, "decoder_input_details": True, "ignore_eos": True}
     body = {"inputs": "The quick brown fox jumps over the lazy dog.", "parameters": parameters}
-    with Server(path, "--num-shard", shards, "--dtype", dtype, "--max-batch-total-tokens", 512) as server:
-        details = httpx.post(f"{server.url}/generate", json=body, timeout=120, trust_env=False).json()["details"]
+    parameters["adapter_id"] = adapter_id
+    details = httpx.post(f"{server.url}/generate", json=body, timeout=120, trust_env=False).json()["details"]
     tokens = details["prefill"] + details["tokens"]
     fed = torch.tensor([token["id"] for token in tokens])
     expected = reference(fed[None, :-1]).logits[0].log_softmax(-1).gather(1, fed[1:, None])[:, 0]

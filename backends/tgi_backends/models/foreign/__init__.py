@@ -1,0 +1,1 @@
+"""The slower path: a decoder of transformers' behind our runner."""
