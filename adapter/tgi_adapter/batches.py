@@ -18,9 +18,9 @@ class Entry:
     wire_id: int
     engine_id: int  # our own, since a restarted router counts from 0 again
     max_new_tokens: int
-    reserved: int  # the most tokens that it can come to hold
-    next_step: int  # its prompt's length until the first token, then 1
     extended: bool  # its router understands our own fields, such as `Generation.error`
+    reserved: int = 0  # the most tokens that it can come to hold
+    next_step: int = 0  # its prompt's length until the first token, then 1
     held: Output | None = None  # to deliver before anything more is taken from the engine
 
 

@@ -21,7 +21,7 @@ _LEVELS = {name: name for name in ("TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING
 def configure_logs(level: str, json_output: bool) -> None:
     logger.remove()
     logger.add(
-        _write_json if json_output else _write,
+        _write_json if json_output else write_line,
         level=_LEVELS.get(level.strip().upper(), "INFO"),
         format="{message}" if json_output else "{time:YYYY-MM-DD HH:mm:ss.SSS} {level: <7} {message}",
         backtrace=False,
@@ -31,10 +31,10 @@ def configure_logs(level: str, json_output: bool) -> None:
 
 def _write_json(message: "Message") -> None:
     record = {"level": {"name": message.record["level"].name}, "extra": message.record["extra"]}
-    _write(json.dumps({"text": str(message), "record": record}, default=str) + "\n")
+    write_line(json.dumps({"text": str(message), "record": record}, default=str) + "\n")
 
 
-def _write(line: str) -> None:
+def write_line(line: str) -> None:
     # One write, since TGI's launcher parses each read alone. A reader that has died must not stop the clean-up.
     with contextlib.suppress(OSError):
         os.write(sys.stdout.fileno(), line.encode(errors="replace"))

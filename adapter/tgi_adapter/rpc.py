@@ -12,7 +12,7 @@ from loguru import logger
 
 from tgi_adapter.service import ShardError, ShardService
 from tgi_adapter.sockets import owner_only
-from tgi_backends.engine.requests import RequestError
+from tgi_backends.engine.requests import EngineStopped, RequestError
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v2 import generate_pb2 as v2
 from tgi_proto.v3 import generate_pb2 as v3
@@ -65,6 +65,8 @@ def _errors_as_status(name: str, context: grpc.ServicerContext) -> Iterator[None
         return
     except RequestError as error:
         code, message = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+    except EngineStopped as error:  # as if the process had gone, which it is about to
+        code, message = grpc.StatusCode.UNAVAILABLE, str(error)
     except ShardError as error:
         code, message = grpc.StatusCode.INTERNAL, str(error)
     except Exception as error:

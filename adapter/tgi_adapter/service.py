@@ -7,15 +7,17 @@ and one field of its Warmup.
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
+from tgi_adapter.adapters import adapter_of_tgi_request
 from tgi_adapter.batches import Batch, Batches, Entry
 from tgi_adapter.inbound import read_prompt, read_request
 from tgi_adapter.outbound import write_generation, write_generation_v1, write_prompt_alternatives
-from tgi_adapter.warmup import BLOCK_SIZE, answer_warmup
-from tgi_backends.engine.requests import Finish, Output, RequestError, Token
+from tgi_adapter.warmup import BLOCK_SIZE, RouterTraits, answer_warmup
+from tgi_backends.engine.requests import EngineStopped, Finish, Output, RequestError, Token
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v3 import generate_pb2 as pb
 
@@ -42,17 +44,13 @@ class ShardService:
         self._url = url
         self._batches = Batches(engine)
         self._engine_ids = itertools.count()
-        self._capacity = engine.info.capacity
-        # What a router's start-up reveals of its release. One that outlived its shards is taken to be recent.
-        self._warmed_up = True
-        self._says_special_tokens = True
+        self._router = RouterTraits.recall(engine.info.capacity)
 
     def ServiceDiscovery(self, request: pb.ServiceDiscoveryRequest, version: int) -> pb.ServiceDiscoveryResponse:
         return pb.ServiceDiscoveryResponse(urls=[self._url])
 
     def Health(self, request: pb.HealthRequest, version: int) -> pb.HealthResponse:
-        if self._engine.failure:
-            raise ShardError(f"The engine has stopped: {self._engine.failure}")
+        self._require_engine()
         return pb.HealthResponse()
 
     def Info(self, request: pb.InfoRequest, version: int) -> pb.InfoResponse:
@@ -67,6 +65,7 @@ class ShardService:
             task=info.task,
             vocab_size=info.vocab_size,
             kernels=info.kernels,
+            adapter_ids=info.adapter_ids,
         )
 
     def Stats(self, request: pb.StatsRequest, version: int) -> pb.StatsResponse:
@@ -82,9 +81,9 @@ class ShardService:
             request.ClearField("max_input_tokens")  # v0.9.0 to v0.9.3 send their capacity under this number
         info = self._engine.info
         response = answer_warmup(request, info.capacity, info.max_seq_length, info.speculate)
-        self._capacity = response.max_supported_total_tokens
-        self._warmed_up = True
-        self._says_special_tokens = not samples or samples[0].add_special_tokens
+        says_special_tokens = not samples or samples[0].add_special_tokens
+        self._router = RouterTraits(response.max_supported_total_tokens, True, says_special_tokens)
+        self._router.keep()
         return response
 
     def ClearCache(self, request: pb.ClearCacheRequest, version: int) -> pb.ClearCacheResponse:
@@ -92,7 +91,8 @@ class ShardService:
             self._batches.clear(request.id)
         else:  # a router is starting
             self._batches.clear(None)
-            self._warmed_up = False
+            self._router.warmed_up = False
+            self._router.keep()
         return pb.ClearCacheResponse()
 
     def FilterBatch(self, request: pb.FilterBatchRequest, version: int) -> pb.FilterBatchResponse:
@@ -135,6 +135,10 @@ class ShardService:
                 yield response
                 response, known = pb.DecodeResponse(), left
 
+    def _require_engine(self) -> None:
+        if self._engine.failure:
+            raise EngineStopped(f"The engine has stopped: {self._engine.failure}")
+
     def _merge(self, batches: Sequence[pb.CachedBatch]) -> tuple[int, Batch]:
         ids = [batch.id for batch in batches]
         if not ids:
@@ -142,23 +146,36 @@ class ShardService:
         return ids[0], self._batches.merge(ids[0], ids)
 
     def _admit(self, wire: pb.Request, version: int) -> Entry:
-        prompt = read_prompt(wire, self._engine.tokenizer, version == 3 and self._says_special_tokens)
-        # v0.8.2 has neither Warmup nor `prefill_logprobs`, and always expects the prompt's tokens.
-        prompt_logprobs = wire.prefill_logprobs or (version == 1 and not self._warmed_up)
-        request = read_request(wire, next(self._engine_ids), prompt, prompt_logprobs)
-        reserved = min(len(prompt) + request.max_new_tokens, self._engine.info.max_seq_length)
-        entry = Entry(wire.id, request.id, request.max_new_tokens, reserved, len(prompt), bool(wire.input_ids))
+        entry = Entry(wire.id, next(self._engine_ids), wire.stopping_parameters.max_new_tokens, bool(wire.input_ids))
         try:
-            self._engine.add(request)
+            self._start(entry, wire, version)
         except RequestError as error:
             entry.held = Output(finish=Finish("error", str(error), 0, invalid=True))
+        except Exception as error:
+            logger.exception("Request {} could not be started", wire.id)
+            entry.held = Output(finish=Finish("error", f"{type(error).__name__}: {error}", 0))
         return entry
+
+    def _start(self, entry: Entry, wire: pb.Request, version: int) -> None:
+        prompt = read_prompt(wire, self._engine.tokenizer, version == 3 and self._router.says_special_tokens)
+        # v0.8.2 has neither Warmup nor `prefill_logprobs`, and always expects the prompt's tokens.
+        prompt_logprobs = wire.prefill_logprobs or (version == 1 and not self._router.warmed_up)
+        adapter_id, info = wire.adapter_id or None, self._engine.info
+        if adapter_id and not entry.extended:
+            is_chat = self._router.says_special_tokens and not wire.add_special_tokens
+            adapter_id = adapter_of_tgi_request(adapter_id, is_chat, info.adapter_ids, info.model_path)
+        request = read_request(wire, entry.engine_id, prompt, prompt_logprobs, adapter_id)
+        if wire.generated_ids:
+            request = replace(request, generated_ids=tuple(wire.generated_ids))
+        entry.reserved = min(len(prompt) + request.max_new_tokens, self._engine.info.max_seq_length)
+        entry.next_step = len(prompt)
+        self._engine.add(request)
 
     def _answer(self, response: Any, batch_id: int, batch: Batch, timeout: float, version: int) -> Any:
         started = time.perf_counter_ns()
         try:
             self._drain(response, batch, timeout, version)
-        except (RequestError, ShardError):
+        except (RequestError, ShardError, EngineStopped):
             self._batches.clear(batch_id)
             raise
         if batch:
@@ -172,8 +189,7 @@ class ShardService:
     def _drain(self, response: Any, batch: Batch, timeout: float, version: int) -> None:
         """Move what is ready into `response`, and take finished requests out of `batch`."""
         ready = self._batches.collect(batch, timeout, 1 if version == 1 else None)
-        if self._engine.failure:
-            raise ShardError(f"The engine has stopped: {self._engine.failure}")
+        self._require_engine()
         if len(ready) == len(batch):
             _fail_if_all_are_bad(ready)
         write = write_generation_v1 if version == 1 else write_generation
@@ -213,7 +229,7 @@ class ShardService:
         message.id = batch_id
         message.size = len(entries)
         message.request_ids.extend([entry.wire_id for entry in entries])
-        message.max_tokens = min(sum([entry.reserved for entry in entries]), self._capacity)
+        message.max_tokens = min(sum([entry.reserved for entry in entries]), self._router.capacity)
         if version == 3:
             message.current_tokens = sum([entry.next_step for entry in entries])
 

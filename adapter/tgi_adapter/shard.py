@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 
 from tgi_adapter import sockets
+from tgi_adapter.pulse import start_pulse
 from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.layers.activity import ACTIVITY
 
 if TYPE_CHECKING:
     from tgi_backends.engine.engine import Engine
@@ -23,6 +25,7 @@ _CLOSE_TIMEOUT = 5.0
 def run_shard(kvargs: dict[str, Any], uds_prefix: Path) -> int:
     """Serve until a signal or a failure, and return the exit status."""
     started = time.monotonic()
+    start_pulse()
     path = Path(f"{uds_prefix.absolute()}-{Kvargs.parse(kvargs).tp_rank}")
     sockets.claim(path)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs cleaning up until there is a socket
@@ -49,6 +52,18 @@ def run_shard(kvargs: dict[str, Any], uds_prefix: Path) -> int:
     deadline.start()
     rank.close()
     return status
+
+
+def run_spare(rank: int, uds_prefix: Path) -> None:
+    """A rank that the model has no use for. Launchers still wait for its socket, and take its exit for a failure."""
+    ACTIVITY.idle = True
+    start_pulse()
+    path = Path(f"{uds_prefix.absolute()}-{rank}")
+    sockets.claim(path)
+    signals = _signal_pipe()
+    with sockets.placeholder(path):
+        logger.bind(ready=True).info("This shard stays idle")
+        _exit_on_signal(signals, path)
 
 
 def _lead(engine: "Engine", path: Path, signals: int, started: float) -> int:

@@ -1,12 +1,34 @@
 """The limits that a router is told. Its warm-up batch is only read: the engine has warmed itself up."""
 
+import json
+import os
+from dataclasses import asdict, dataclass
+
 from loguru import logger
 
+from tgi_adapter.pulse import tell_launcher
 from tgi_backends.engine.requests import RequestError
 from tgi_proto.v3 import generate_pb2 as pb
 
 BLOCK_SIZE = 16
 _UINT32_MAX = 2**32 - 1
+
+
+@dataclass
+class RouterTraits:
+    """What a router's start-up reveals. TGI's never repeats it, so our launcher hands this to restarted shards."""
+
+    capacity: int  # as the router was told
+    warmed_up: bool = True
+    says_special_tokens: bool = True
+
+    @classmethod
+    def recall(cls, capacity: int) -> "RouterTraits":
+        """With nothing kept, a router that outlived its shards is taken to be recent."""
+        return cls(**{"capacity": capacity} | json.loads(os.environ.get("LIGHTSHARD_ROUTER_TRAITS") or "{}"))
+
+    def keep(self) -> None:
+        tell_launcher(router_traits=asdict(self))
 
 
 def answer_warmup(request: pb.WarmupRequest, capacity: int, longest: int, speculate: int) -> pb.WarmupResponse:

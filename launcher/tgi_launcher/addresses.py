@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import socket
 import tempfile
 from pathlib import Path
@@ -23,8 +22,6 @@ def check_port(address: str, port: int, flag: str) -> int:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(target)
             return probe.getsockname()[1]
-    except UnicodeError:
-        raise LaunchError(f"{address} is not a host's name: choose another {address_flag}.") from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise LaunchError(f"Port {port} is already in use: stop what holds it, or choose another {flag}.") from None
@@ -33,16 +30,27 @@ def check_port(address: str, port: int, flag: str) -> int:
         raise LaunchError(f"Cannot listen on {address} ({error.strerror}): choose another {address_flag}.") from None
 
 
-def socket_prefix(flags: Flags) -> Path:
-    """Private unless given, so that launchers can share a host. A router started by others looks in TGI's place."""
+def meeting_port(flags: Flags) -> int | None:
+    """For ranks that start now, which leaves others the least time to take it. Nodes' launchers use --master-port."""
+    if flags.num_shard == 1:
+        return None
+    return flags.master_port if flags.master_port and flags.nnodes == 1 else check_port(flags.master_addr, 0, "")
+
+
+def private_folder() -> Path:
+    """No other user can put a socket there while ours are being replaced."""
     try:
-        folder = tempfile.gettempdir()  # the shards need it too, wherever their sockets are
+        parent = tempfile.gettempdir()  # the shards need it too, wherever their sockets are
     except FileNotFoundError:
         raise LaunchError("No temporary folder is writable: mount one on /tmp, or name one in TMPDIR.") from None
-    if not flags.shard_uds_path and flags.router != "none":
-        name = f"text-generation-server-{secrets.token_hex(4)}"
-        prefix = Path(folder, name)
-        return prefix if len(bytes(prefix)) + 4 <= _LONGEST_SOCKET_PATH else Path("/tmp", name)
+    fits = len(os.fsencode(f"{parent}/lightshard-12345678/shard-1023")) <= _LONGEST_SOCKET_PATH
+    return Path(tempfile.mkdtemp(prefix="lightshard-", dir=parent if fits else "/tmp"))
+
+
+def given_prefix(flags: Flags) -> Path | None:
+    """None if the sockets can be private. A router that others start looks in TGI's place."""
+    if not flags.shard_uds_path and (flags.router != "none" or flags.node_rank):
+        return None
     prefix = Path(flags.shard_uds_path or _TGI_PREFIX).absolute()
     for path in socket_paths(prefix, flags):
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
@@ -53,13 +61,10 @@ def socket_prefix(flags: Flags) -> Path:
     return prefix
 
 
+def local_ranks(flags: Flags) -> range:
+    count = (flags.num_shard or 1) // flags.nnodes
+    return range(flags.node_rank * count, (flags.node_rank + 1) * count)
+
+
 def socket_paths(prefix: Path, flags: Flags) -> list[Path]:
-    return [Path(f"{prefix}-{rank}") for rank in range(flags.num_shard or 1)]
-
-
-def remove_dead_sockets(paths: list[Path]) -> None:
-    """For shards that were killed before they could remove their own."""
-    for path in paths:
-        with socket.socket(socket.AF_UNIX) as client:
-            if client.connect_ex(str(path)) == errno.ECONNREFUSED and path.is_socket():
-                path.unlink(missing_ok=True)
+    return [Path(f"{prefix}-{rank}") for rank in local_ranks(flags)]

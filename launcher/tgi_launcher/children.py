@@ -5,6 +5,7 @@ import ctypes
 import os
 import selectors
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,11 +17,12 @@ from typing import Any
 
 from loguru import logger
 
-from tgi_launcher.errors import Interrupted, LaunchError
+from tgi_launcher.errors import Fault, Interrupted, LaunchError
 from tgi_launcher.logs import parse_record
 
 _PR_SET_PDEATHSIG = 1
 _REPEAT_WINDOW = 0.25
+_KILL_TIMEOUT = 30  # a process inside a driver or a lost mount may not die at all
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Child:
     plain: deque[str] = field(default_factory=lambda: deque(maxlen=1000))  # its lines that were not records
     error: str | None = None
     ready: bool = False
+    quiet: bool = False  # it is being stopped, so its errors mean nothing
     unfinished_line: bytes = b""
 
     @property
@@ -38,19 +41,18 @@ class Child:
         return self.process.poll() is None
 
     def signal(self, number: int) -> None:
-        if self.running:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, number)
+        self.process.send_signal(number)
 
 
 class Supervisor:
     """A context that stops whatever is still running when it is left."""
 
-    def __init__(self) -> None:
+    def __init__(self, note_groups: Callable[[list[int]], None] = lambda _: None) -> None:
+        """`note_groups` is told the children's process groups whenever they change."""
         self.serving = False
-        self._quiet = False
+        self.hurry = False  # a second signal has come
+        self._note_groups = note_groups
         self._signalled_at: float | None = None
-        self._hurry = False
         self._error_shown = False
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
@@ -70,6 +72,18 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self.stop(self._children, timeout=10)
 
+    @property
+    def signalled(self) -> bool:
+        return self._signalled_at is not None
+
+    def wake_on(self, connection: socket.socket) -> None:
+        """Have `relay` return when it can be read."""
+        self._selector.register(connection, selectors.EVENT_READ)
+
+    def close(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        connection.close()
+
     def start(self, name: str, command: Sequence[str], environ: Mapping[str, str], cwd: Path | None = None) -> Child:
         try:
             process = subprocess.Popen(
@@ -86,31 +100,22 @@ class Supervisor:
             raise LaunchError(f"Cannot run {command[0]}: {error.strerror}.") from None
         assert process.stdout
         child = Child(name, process)
-        self._children.append(child)
+        self._keep([*self._children, child])
         self._selector.register(process.stdout, selectors.EVENT_READ, child)
         return child
 
     def run(self, name: str, command: Sequence[str], environ: Mapping[str, str]) -> Child:
         """Start a child and wait for its end, whatever its status."""
         child = self.start(name, command, environ)
-        self.wait(lambda: not child.running)
+        while child.running:
+            if self.signalled:
+                raise Interrupted
+            self.relay(None)
         self._drain()
+        self.kill([child])
         return child
 
-    def wait(self, done: Callable[[], bool], needed: Iterable[Child] = ()) -> None:
-        """Relay logs until `done`. A signal, or the end of a `needed` child, raises."""
-        needed = list(needed)
-        while True:
-            if self._signalled_at is not None:
-                raise Interrupted
-            if ended := [child for child in needed if not child.running]:
-                # When one rank is killed, the others leave by themselves.
-                raise self.failure(min(ended, key=lambda child: (child.process.returncode >= 0, not child.error)))
-            if done():
-                return
-            self._relay(None)
-
-    def failure(self, child: Child) -> LaunchError:
+    def failure(self, child: Child) -> Fault:
         """Why `child` ended, unless that has been said."""
         self._drain()
         status = child.process.returncode
@@ -120,44 +125,66 @@ class Supervisor:
             output = " If you did not send it, memory ran out: lower --max-batch-total-tokens."
         if status < 0:
             name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-            return LaunchError(f"The {child.name} process was killed by {name}.{output}")
-        if self._error_shown and not self.serving:
-            return LaunchError()
-        return LaunchError(f"The {child.name} process exited with status {status}.{output}")
+            return Fault(f"The {child.name} process was killed by {name}.{output}")
+        if status and self._error_shown and not self.serving:
+            return Fault(is_refusal=True, cause=child.error or "")
+        return Fault(f"The {child.name} process exited with status {status}.{output}", is_refusal=status > 0)
 
-    def stop(self, children: Iterable[Child], timeout: float, quiet: bool = True) -> None:
-        """SIGTERM, then SIGKILL after `timeout` seconds or at a second signal. `quiet` hides the errors it causes."""
-        self._quiet = quiet
+    def stop(self, children: Iterable[Child], timeout: float) -> None:
+        """SIGTERM, then SIGKILL after `timeout` seconds or at a second signal."""
         children = list(children)
         deadline = time.monotonic() + timeout
         for child in children:
+            child.quiet = True
             child.signal(signal.SIGTERM)
-        while any(child.running for child in children) and not self._hurry and time.monotonic() < deadline:
-            self._relay(deadline - time.monotonic())
+        sockets = [key.fileobj for key in self._selector.get_map().values() if _is_socket(key)]
+        for connection in sockets:
+            self._selector.unregister(connection)  # nobody reads them meanwhile
+        while any(child.running for child in children) and not self.hurry and time.monotonic() < deadline:
+            self.relay(deadline - time.monotonic())
+        for connection in sockets:
+            self._selector.register(connection, selectors.EVENT_READ)
+        self.kill(children)
+
+    def kill(self, children: Iterable[Child]) -> None:
+        """End them and whatever they have started, and forget them."""
+        children = [child for child in children if child in self._children]
         for child in children:
-            child.signal(signal.SIGKILL)
-            child.process.wait()
+            child.quiet = True
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+        for child in children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.process.wait(_KILL_TIMEOUT)
+        self._keep([child for child in self._children if child not in children])
         self._drain()
+
+    def _keep(self, children: list[Child]) -> None:
+        self._children = children
+        self._note_groups([child.process.pid for child in children])
 
     def _note_signal(self, *_: object) -> None:
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
         # Tools such as `timeout` send one signal twice, to the process and to its group.
-        self._hurry = time.monotonic() - self._signalled_at > _REPEAT_WINDOW
+        self.hurry = time.monotonic() - self._signalled_at > _REPEAT_WINDOW
 
     def _drain(self) -> None:
         for _ in range(64):  # bounded, since children that still run may keep writing
-            if not self._relay(0):
+            if not self.relay(0):
                 return
 
-    def _relay(self, timeout: float | None) -> bool:
+    def relay(self, timeout: float | None) -> bool:
         """Wait for output, a signal or a child's end. False if there was none."""
         events = self._selector.select(timeout)
         for key, _ in events:
+            if _is_socket(key):
+                continue
             data = os.read(key.fd, 2**16)
             if child := key.data:
                 if not data:
                     self._selector.unregister(key.fd)
+                    child.process.stdout.close()
                 *lines, child.unfinished_line = (child.unfinished_line + (data or b"\n")).split(b"\n")
                 for line in filter(bytes.strip, lines):
                     self._show(child, line.decode(errors="replace"))
@@ -172,24 +199,29 @@ class Supervisor:
             return
         child.facts |= record.extra
         child.ready |= bool(record.extra.get("ready")) or record.text.startswith("Connected")
-        level = record.level
+        if not (level := record.level):
+            return
         if level == "ERROR":
             # Every rank meets the same bad input, and each sees the others leave: one message is enough.
-            if self._quiet or (self._error_shown and not self.serving):
+            if child.quiet or (self._error_shown and not self.serving):
                 level = "DEBUG"
             if record.ours:  # TGI's router logs errors that it survives, which must not hide the one that ends it
                 child.error, self._error_shown = record.text, True
         log.log(level, "{}", record.text)
 
 
+def _is_socket(key: selectors.SelectorKey) -> bool:
+    return isinstance(key.fileobj, socket.socket)
+
+
 def _follow_parent() -> Callable[[], None] | None:
-    """What a child runs first, so that the kernel signals it when the launcher dies, even by SIGKILL."""
+    """What a child runs first, so that the kernel kills it when the launcher dies, even if the janitor has too."""
     if sys.platform != "linux":
         return None
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
     def follow() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
 

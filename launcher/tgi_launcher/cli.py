@@ -3,7 +3,6 @@
 import os
 import platform
 import sys
-from importlib import metadata
 
 from loguru import logger
 
@@ -13,6 +12,7 @@ from tgi_launcher.launch import launch
 from tgi_launcher.logs import configure_logs
 from tgi_launcher.parsing import parse_flags
 from tgi_launcher.resolve import gpu_names, resolve_flags
+from tgi_launcher.terms import installed_version
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     try:
         flags = parse_flags(sys.argv[1:], os.environ)
         if flags.version:
-            print(f"text-generation-launcher (Lightshard) {_version('lightshard')}")
+            print(f"text-generation-launcher (Lightshard) {installed_version('lightshard')}")
             return
         configure_logs(flags, os.environ)
         if flags.env:
@@ -38,13 +38,6 @@ def main() -> None:
 
 
 def _log_machine() -> None:
-    packages = ", ".join(f"{name} {_version(name)}" for name in ("lightshard", "torch", "triton", "grpcio"))
+    packages = ", ".join(f"{name} {installed_version(name)}" for name in ("lightshard", "torch", "triton", "grpcio"))
     logger.info("Python {}, {}", platform.python_version(), packages)
     logger.info("{}, {} CPUs, GPUs: {}", platform.platform(), os.cpu_count(), ", ".join(gpu_names()) or "none")
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

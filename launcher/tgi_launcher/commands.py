@@ -31,6 +31,7 @@ _SHARD_SETTINGS = (
     "watermark_delta",
     "master_addr",
     "master_port",
+    "nnodes",
     "max_input_tokens",
     "max_total_tokens",
     "max_batch_total_tokens",

@@ -52,8 +52,12 @@ class Flags:
     watermark_gamma: Annotated[float | None, _flag("The share of tokens that the watermark favours.")] = None
     watermark_delta: Annotated[float | None, _flag("What the watermark adds to their logits.")] = None
     shard_uds_path: Annotated[str | None, _flag("The prefix of the shards' sockets. Unset: a private one.")] = None
-    master_addr: Annotated[str, _flag("Where the shards meet.")] = "localhost"
-    master_port: Annotated[int | None, _flag("The port that they meet on. Unset: a free one.", min=1, max=65535)] = None
+    master_addr: Annotated[str, _flag("Where the shards meet: an address of node 0.")] = "localhost"
+    master_port: Annotated[
+        int | None, _flag("The port that they meet on. Unset: a free one, or 29500 with `--nnodes`.", min=1, max=65535)
+    ] = None
+    nnodes: Annotated[int, _count("Hosts that share the `--num-shard` shards equally.", 1, 1024)] = 1
+    node_rank: Annotated[int, _count("This host's number, from 0. Node 0 runs the router.", 0)] = 0
 
     # Limits
     max_input_tokens: Annotated[int | None, _count("The longest prompt. Unset: one less than the total.")] = None
@@ -97,6 +101,10 @@ class Flags:
     graceful_termination_timeout: Annotated[
         int, _flag("Seconds that requests get to finish after a signal.", "--graceful-termination-timeout", "-g", min=0)
     ] = 90
+    stall_timeout: Annotated[
+        float, _flag("Seconds without progress before a shard counts as frozen; `0` for never.", min=0)
+    ] = 120
+    max_restarts: Annotated[int, _count("Restarts within ten minutes of service before the launcher exits.", 0)] = 5
     env: Annotated[bool, _flag("Log facts about this machine, then carry on.", "--env", "-e")] = False
     version: Annotated[bool, _flag("Print the version and exit.", "--version", "-V")] = False
 

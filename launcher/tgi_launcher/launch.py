@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +12,23 @@ from tgi_launcher import addresses, commands
 from tgi_launcher.children import Child, Supervisor
 from tgi_launcher.errors import Interrupted, LaunchError
 from tgi_launcher.flags import Flags
+from tgi_launcher.following import Follower
+from tgi_launcher.janitor import Janitor
+from tgi_launcher.leading import Leader
+from tgi_launcher.nodes import Nodes
+from tgi_launcher.ranks import Ranks
 from tgi_launcher.resolve import note_ignored
+from tgi_launcher.stalls import Clock
+from tgi_launcher.terms import state_terms
 from tgi_launcher.tgi_router import TgiRouter, needs_export, tgi_router_environment, tokenizer_name
-
-# With a shard gone, the router's requests can only fail, which it needs a moment to tell their clients.
-_FAILURE_GRACE = 3
 
 
 def launch(flags: Flags, environ: Mapping[str, str]) -> None:
     """Returns after a signal; any other end is a LaunchError."""
     tgi_router = None
-    if flags.router == "none":
+    if flags.node_rank:
+        logger.info("This is node {}; the router's flags have effect only on node 0", flags.node_rank)
+    elif flags.router == "none":
         shared_with_shards = ("max_total_tokens", "max_batch_size", "hostname", "port")
         names = (*commands.ROUTER_SETTINGS, *commands.ONLY_FOR_TGI_ROUTER, "api_key")
         note_ignored(flags, {name: "set it on your router" for name in names if name not in shared_with_shards})
@@ -34,22 +38,18 @@ def launch(flags: Flags, environ: Mapping[str, str]) -> None:
             tgi_router = TgiRouter.inspect(flags, environ)
         else:
             note_ignored(flags, commands.ONLY_FOR_TGI_ROUTER)
-    if flags.num_shard != 1:
+    if flags.num_shard != 1 and not flags.node_rank:
         addresses.check_port(flags.master_addr, flags.master_port or 0, "--master-port")
-    prefix = addresses.socket_prefix(flags)
-
-    with contextlib.suppress(Interrupted), contextlib.ExitStack() as cleanup:
-        workdir = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tgi-router-"))) if tgi_router else None
-        cleanup.callback(addresses.remove_dead_sockets, addresses.socket_paths(prefix, flags))
-        server = _Server(flags, environ, prefix, cleanup.enter_context(Supervisor()))
+    prefix, folder = addresses.given_prefix(flags), addresses.private_folder()
+    with (
+        contextlib.suppress(Interrupted),
+        Janitor(folder, addresses.socket_paths(prefix, flags) if prefix else []) as janitor,
+        Supervisor(janitor.note) as supervisor,
+    ):
+        server = _Server(flags, environ, prefix or folder / "shard", supervisor)
         server.find_model()
         server.check_model()
-        server.start_shards()
-        if tgi_router and workdir:
-            server.start_tgi_router(tgi_router, workdir)
-        elif not flags.router:
-            server.start_router()  # it waits for the socket, so its imports overlap the shards' loading
-        server.supervise()
+        server.supervise(tgi_router, folder / "router")
     logger.info("Stopped")
 
 
@@ -62,8 +62,7 @@ class _Server:
         self._socket = addresses.socket_paths(prefix, flags)[0]
         self._supervisor = supervisor
         self._model = Path(flags.model_id or "").absolute()
-        self._shards: list[Child] = []
-        self._routers: list[Child] = []  # one or none
+        self._device: str | None = None
 
     def find_model(self) -> None:
         flags = self._flags
@@ -82,64 +81,46 @@ class _Server:
             raise LaunchError(" ".join(problems))
         if check.process.returncode != 0:
             raise self._supervisor.failure(check)
-        if report.get("device") == "cpu":
+        self._device = report.get("device")
+        if self._device == "cpu":
             note_ignored(self._flags, dict.fromkeys(("cuda_graphs", "cuda_memory_fraction"), "no GPU is used"))
 
-    def start_shards(self) -> None:
-        flags = self._flags
-        logger.info("Starting {} on {} shard(s)", flags.model_id, flags.num_shard)
-        if flags.num_shard != 1 and not flags.master_port:
-            # Chosen only now, to leave others the least time to take it.
-            flags = replace(flags, master_port=addresses.check_port(flags.master_addr, 0, "--master-port"))
-        level = commands.child_log_level(self._environ)
-        command = commands.server_command(
-            "serve", self._model, uds_path=self._prefix, logger_level=level, json_output=True
-        )
-        environ = commands.server_environment(flags, self._environ) | {"WORLD_SIZE": str(flags.num_shard)}
-        for rank in range(flags.num_shard or 1):
-            self._shards.append(self._supervisor.start(f"rank {rank}", command, environ | {"RANK": str(rank)}))
+    def supervise(self, tgi_router: TgiRouter | None, workdir: Path) -> None:
+        flags, supervisor, clock = self._flags, self._supervisor, Clock(self._flags.stall_timeout)
+        ranks = Ranks(flags, self._environ, self._model, self._prefix, supervisor, clock)
+        terms = state_terms(flags, self._model, self._device) if flags.nnodes > 1 else {}
+        if flags.node_rank:
+            Follower(flags, terms, ranks, supervisor, clock).run()
+            return
+        start_router: Callable[[], Child] | None = None if flags.router else self._start_router
+        if tgi_router:
+            start_router = self._prepare_tgi_router(tgi_router, workdir, ranks)
+        host = f"[{flags.hostname}]" if ":" in flags.hostname else flags.hostname
+        leader = Leader(flags, ranks, Nodes(flags, terms, supervisor, clock), start_router, supervisor, clock)
+        leader.run(f"http://{host}:{flags.port}" if start_router else f"unix://{self._socket}")
 
-    def start_router(self) -> None:
+    def _start_router(self) -> Child:
         command = commands.router_command(self._flags, self._model, self._socket, self._environ)
-        environ = commands.router_environment(self._flags, self._environ)
-        self._routers.append(self._supervisor.start("router", command, environ))
+        return self._supervisor.start("router", command, commands.router_environment(self._flags, self._environ))
 
-    def start_tgi_router(self, router: TgiRouter, workdir: Path) -> None:
+    def _prepare_tgi_router(self, router: TgiRouter, workdir: Path, ranks: Ranks) -> Callable[[], Child]:
         """In a fresh folder, since routers keep a tokenizer in theirs and would reuse another model's."""
         flags = self._flags
-        if name := flags.tokenizer_name:
-            name = str(Path(name).absolute()) if Path(name).exists() else name
+        workdir.mkdir()
+        if given := flags.tokenizer_name:
+            name = str(Path(given).absolute()) if Path(given).exists() else given
         else:
             folder = self._model
             if needs_export(folder):
                 folder = workdir / ".exported"
                 self._run("export", "export-tokenizer", self._model, folder)
             name = tokenizer_name(flags, folder, workdir)
-        self._wait_until_ready()
-        facts = self._shards[0].facts
-        command = router.command(flags, self._socket, name, facts["capacity"], facts["max_seq_length"])
-        environ = tgi_router_environment(flags, self._environ)
-        self._routers.append(self._supervisor.start("router", command, environ, workdir))
 
-    def supervise(self) -> None:
-        flags = self._flags
-        self._wait_until_ready()
-        self._supervisor.serving = True
-        host = f"[{flags.hostname}]" if ":" in flags.hostname else flags.hostname
-        logger.info("Ready at {}", f"http://{host}:{flags.port}" if self._routers else f"unix://{self._socket}")
-        try:
-            self._supervisor.wait(lambda: False, self._shards + self._routers)
-        except Interrupted:
-            logger.info("Stopping; requests have {} s to finish", flags.graceful_termination_timeout)
-            self._supervisor.stop(self._routers, flags.graceful_termination_timeout, quiet=False)
-            raise
-        except LaunchError:
-            self._supervisor.stop(self._routers, _FAILURE_GRACE)
-            raise
+        def start() -> Child:
+            command = router.command(flags, self._socket, name, ranks.facts["capacity"], ranks.facts["max_seq_length"])
+            return self._supervisor.start("router", command, tgi_router_environment(flags, self._environ), workdir)
 
-    def _wait_until_ready(self) -> None:
-        children = self._shards + self._routers
-        self._supervisor.wait(lambda: all(child.ready for child in children), children)
+        return start
 
     def _run(self, name: str, subcommand: str, *positional: object, **options: object) -> Child:
         command = commands.server_command(subcommand, *positional, json_output=True, **options)

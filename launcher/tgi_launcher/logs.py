@@ -71,6 +71,8 @@ def parse_record(line: str) -> Record | None:
     """Read a line of loguru's JSON, as our children write it, or of `tracing`'s, as TGI's router does."""
     try:
         data = json.loads(line)
+        if "facts" in data:  # for the launcher alone
+            return Record("", "", dict(data["facts"]), True)
         if "record" in data:
             record = data["record"]
             return Record(_LEVELS[record["level"]["name"]], data["text"].rstrip(), record.get("extra", {}), True)

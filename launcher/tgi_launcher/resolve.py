@@ -12,6 +12,7 @@ from loguru import logger
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags, flag_name
 
+_TGI_MASTER_PORT = 29500
 _REFUSED = {"ngrok": "run the ngrok agent beside the server, pointed at --port"}
 _NO_EFFECT = {
     "enable_prefill_logprobs": "prompt logprobs are always available",
@@ -42,12 +43,14 @@ def resolve_flags(flags: Flags, environ: Mapping[str, str]) -> Flags:
         flags,
         max_input_tokens=flags.max_input_tokens or flags.max_input_length,
         num_shard=_shard_count(flags, environ),
+        master_port=flags.master_port or (_TGI_MASTER_PORT if flags.nnodes > 1 else None),
         hostname=_address(flags.hostname),
         cors_allow_origin=_origins(flags.cors_allow_origin or []) or None,
         usage_stats=usage_stats and usage_stats.lower(),
         router="none" if (flags.router or "").lower() == "none" else flags.router,
     )
     _check_limits(flags)
+    _check_nodes(flags)
     note_ignored(flags, _NO_EFFECT)
     if Path(flags.model_id or "").exists():
         note_ignored(flags, {"revision": "the model is local"})
@@ -76,11 +79,27 @@ def _check_limits(flags: Flags) -> None:
         raise LaunchError(f"{flag} ({prompt}) must be less than --max-total-tokens ({total}), which includes output.")
     if total and cache and total > cache:
         raise LaunchError(f"--max-total-tokens ({total}) must be at most --max-batch-total-tokens ({cache}).")
+    if not flags.stall_timeout >= 0:
+        raise LaunchError("--stall-timeout must be a number of seconds, or 0 for never.")
+
+
+def _check_nodes(flags: Flags) -> None:
+    if flags.node_rank >= flags.nnodes:
+        raise LaunchError(f"--node-rank ({flags.node_rank}) counts from 0, so must be below --nnodes ({flags.nnodes}).")
+    if (flags.num_shard or 1) % flags.nnodes:
+        raise LaunchError(
+            f"--num-shard ({flags.num_shard}) counts the shards of all hosts: "
+            f"set it to a multiple of --nnodes ({flags.nnodes})."
+        )
+    try:
+        flags.master_addr.encode("idna")
+    except UnicodeError:
+        raise LaunchError(f"{flags.master_addr} is not a host's name: choose another --master-addr.") from None
 
 
 def _shard_count(flags: Flags, environ: Mapping[str, str]) -> int:
     on_one = flags.sharded is False or (flags.kernels or "").lower() == "cpu"
-    count = flags.num_shard or (1 if on_one else max(1, _visible_gpus(environ)))
+    count = flags.num_shard or flags.nnodes * (1 if on_one else max(1, _visible_gpus(environ)))
     if flags.sharded and count < 2:
         raise LaunchError("--sharded true needs two shards or more: set --num-shard, or drop --sharded.")
     return count

@@ -8,19 +8,23 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Coroutine, 
 from typing import Any
 
 import grpc
+from loguru import logger
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.errors import ApiError, GenerationFailed, Incomplete, IncompleteStream, InvalidInput
 from tgi_router.jobs import Job, Sequence
 from tgi_router.metrics import Metrics
-from tgi_router.shard import Stub
+from tgi_router.outages import Outages
+from tgi_router.shard import Stub, is_loss
 
 Answer = pb.PrefillResponse | pb.DecodeResponse
 
 
 class Batcher:
-    def __init__(self, stub: Stub, metrics: Metrics, max_batch_size: int | None) -> None:
+    def __init__(self, stub: Stub, outages: Outages, metrics: Metrics, max_batch_size: int | None) -> None:
         self._stub = stub
+        self._outages = outages
+        outages.on_change = self._start_over
         self._metrics = metrics
         self._max_batch_size = max_batch_size
         self._ids = itertools.count()
@@ -52,26 +56,50 @@ class Batcher:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):  # its sequences would wait for ever
+            logger.opt(exception=error).error("Lost track of a batch")
+            self._outages.begin()
 
     def _admit_soon(self) -> None:
-        if self._waiting and not self._admitting:
+        if not self._waiting or self._admitting:
+            return
+        if not self._outages.ongoing:
             self._admitting = True
             self._spawn(self._admit())
+        elif error := self._outages.verdict(crashes=0):
+            for sequence in self._waiting.values():
+                sequence.job.fail(error)
+
+    def _start_over(self) -> None:
+        """The shard's batches are gone. Their sequences go back to the head of the queue, with their output."""
+        for task in self._tasks:
+            task.cancel()
+        lost, self._running, self._batches = self._running, {}, []
+        self._newcomers = self.reserved_tokens = 0
+        self._admitting = self._decoding = False
+        self._waiting = lost | self._waiting
+        for sequence in lost.values():
+            sequence.crashes += 1
+            if error := self._outages.verdict(sequence.crashes):
+                sequence.job.fail(error)
+                self.cancel(sequence.job)
+        self._admit_soon()
 
     async def _admit(self) -> None:
         """One Prefill at a time keeps the order of arrival, and gathers a burst into few calls."""
-        try:
-            while requests := self._next_requests():
-                self._metrics.batch_next_size.observe(len(requests))
-                batch = pb.Batch(id=requests[0].id, requests=requests, size=len(requests))
-                named = pb.CachedBatch(id=batch.id, size=batch.size, request_ids=[request.id for request in requests])
-                call = self._stub.Prefill(pb.PrefillRequest(batch=batch))
-                if left := await self._call("prefill", _once(call), [named]):
-                    self._newcomers += 1
-                    self._spawn(self._decode(left))
-        finally:
-            self._admitting = False
+        while self._waiting and self._outages.may_send() and (requests := self._next_requests()):
+            self._metrics.batch_next_size.observe(len(requests))
+            batch = pb.Batch(id=requests[0].id, requests=requests, size=len(requests))
+            named = pb.CachedBatch(id=batch.id, size=batch.size, request_ids=[request.id for request in requests])
+            call = self._stub.Prefill(pb.PrefillRequest(batch=batch))
+            if left := await self._call("prefill", _once(call), [named]):
+                self._newcomers += 1
+                self._spawn(self._decode(left))
+        self._admitting = False
 
     def _next_requests(self) -> list[pb.Request]:
         room = None if self._max_batch_size is None else self._max_batch_size - len(self._running)
@@ -79,8 +107,8 @@ class Batcher:
         self._running.update(admitted)
         now = time.monotonic()
         for sequence in admitted.values():
-            sequence.sent_at = now
-        return [sequence.request for sequence in admitted.values()]
+            sequence.sent_at = sequence.sent_at or now
+        return [sequence.remaining_request() for sequence in admitted.values()]
 
     async def _decode(self, new: pb.CachedBatch) -> None:
         """A new batch makes its first call alone, since the shared one may be waiting on silent requests."""
@@ -91,15 +119,13 @@ class Batcher:
         if self._decoding:
             return
         self._decoding = True
-        try:
-            while self._batches:
-                batches, self._batches = self._batches, []
-                left = await self._call("decode", self._shared_call(batches), batches)
-                self.reserved_tokens = left.max_tokens if left else 0
-                if left:
-                    self._batches.append(left)
-        finally:
-            self._decoding = False
+        while self._batches:
+            batches, self._batches = self._batches, []
+            left = await self._call("decode", self._shared_call(batches), batches)
+            self.reserved_tokens = left.max_tokens if left else 0
+            if left:
+                self._batches.append(left)
+        self._decoding = False
 
     def _shared_call(self, batches: list[pb.CachedBatch]) -> AsyncIterable[Answer]:
         if len(batches) > 1:
@@ -175,6 +201,9 @@ class Batcher:
         return None
 
     async def _abandon(self, batches: list[pb.CachedBatch], error: grpc.aio.AioRpcError) -> None:
+        if is_loss(error):
+            self._outages.begin()
+            raise asyncio.CancelledError  # as every other task of the lost shard is
         for batch in batches:
             self._fail(batch.request_ids, GenerationFailed(error.details() or error.code().name))
             with contextlib.suppress(grpc.aio.AioRpcError):

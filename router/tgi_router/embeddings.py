@@ -1,6 +1,7 @@
 """`/embed`, as in Text Embeddings Inference, and `/v1/embeddings`."""
 
 import base64
+from functools import partial
 from itertools import starmap
 from typing import Annotated, Any, Literal
 
@@ -86,8 +87,9 @@ async def _embed(exchange: Exchange, body: EmbedRequest) -> tuple[np.ndarray, in
     inputs = await exchange.prepare(lambda: _encode_inputs(service, body))
     rows = []
     for start in range(0, len(inputs), _INPUTS_PER_CALL):
+        request = pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL])
         try:
-            response = await service.stub.Embed(pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL]))
+            response = await service.outages.repeat(partial(service.stub.Embed, request))
         except grpc.aio.AioRpcError as error:
             kind = InvalidInput if error.code() == grpc.StatusCode.INVALID_ARGUMENT else GenerationFailed
             raise kind(error.details() or error.code().name) from None

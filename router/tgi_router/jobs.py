@@ -8,7 +8,7 @@ from tgi_router.errors import ApiError
 
 
 class Sequence:
-    __slots__ = ("end", "ended_at", "first_token_at", "generations", "job", "request", "sent_at")
+    __slots__ = ("_taken", "crashes", "end", "ended_at", "first_token_at", "generations", "job", "request", "sent_at")
 
     def __init__(self, job: "Job", request: pb.Request) -> None:
         self.job = job
@@ -16,6 +16,8 @@ class Sequence:
         self.generations: list[pb.Generation] = []  # a stream takes them out as it goes
         self.end: pb.GeneratedText | None = None
         self.sent_at = self.first_token_at = self.ended_at = 0.0
+        self.crashes = 0
+        self._taken: list[int] = []  # the token ids of the generations that were taken out
 
     @property
     def prompt_length(self) -> int:
@@ -28,7 +30,21 @@ class Sequence:
 
     def take(self) -> list[pb.Generation]:
         taken, self.generations = self.generations, []
+        for generation in taken:
+            self._taken += generation.tokens.ids[:]
         return taken
+
+    def remaining_request(self) -> pb.Request:
+        """What makes a shard go on from the last token that has arrived."""
+        if not self.crashes:
+            return self.request
+        request = pb.Request(generated_ids=self._taken)
+        request.MergeFrom(self.request)
+        for generation in self.generations:
+            request.generated_ids.extend(generation.tokens.ids)
+        if request.generated_ids:
+            request.prefill_logprobs = False  # they came with the first token
+        return request
 
     def mean_logprob(self) -> float:
         return sum(sum(generation.tokens.logprobs) for generation in self.generations) / self.result.generated_tokens

@@ -5,8 +5,10 @@ import contextlib
 import gc
 import ipaddress
 import resource
+import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -16,15 +18,13 @@ from loguru import logger
 from tgi_backends.text.chat import load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.app import create_app
-from tgi_router.connections import LimitedConnection
+from tgi_router.connections import LimitedConnection, Room
 from tgi_router.service import Service
-from tgi_router.settings import SPARE_CONNECTIONS, Settings, StartError
+from tgi_router.settings import IDLE_CONNECTION_SECONDS, SPARE_CONNECTIONS, Settings, StartError
 from tgi_router.shard import Stub, open_channel, warm_up
 from tgi_router.tracing import Tracing
 
 _BACKLOG = 2048
-# Longer than the idle time of common clients and proxies, so that they close first and never race with us.
-_IDLE_CONNECTION_SECONDS = 75
 
 
 class _Server(uvicorn.Server):
@@ -54,21 +54,22 @@ async def serve(settings: Settings) -> None:
         config_path = Path(settings.tokenizer_config_path) if settings.tokenizer_config_path else None
         tokenizer = load_tokenizer(path, config_path=config_path)
         chat = load_chat(path, tokenizer, config_path=config_path)
-        stub = Stub(await stack.enter_async_context(open_channel(settings)))
-        service = Service(settings, await warm_up(stub, settings), stub, tokenizer, chat, tracing)
-        connections = settings.max_concurrent_requests + SPARE_CONNECTIONS
-        _tune_process(connections)
+        channel = await stack.enter_async_context(open_channel(settings))
+        service = Service(settings, await warm_up(Stub(channel), settings), channel, tokenizer, chat, tracing)
+        # The launcher's word that it restarts the shards no more.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, service.outages.give_up)
+        room = Room(_allow_connections(settings.max_concurrent_requests + SPARE_CONNECTIONS))
+        _tune_process()
         config = uvicorn.Config(
             create_app(service),
-            http=LimitedConnection,
+            http=partial(LimitedConnection, room),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            limit_concurrency=connections,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         try:
             listener.listen(_BACKLOG)
@@ -100,10 +101,15 @@ def _cannot_listen(settings: Settings, error: Exception) -> StartError:
     )
 
 
-def _tune_process(connections: int) -> None:
+def _allow_connections(connections: int) -> int:
+    """Raise the limit on open files to twice `connections`. Returns as many of those as it then allows."""
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * connections if most == resource.RLIM_INFINITY else min(2 * connections, most)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, wanted), most))
+    return min(connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+
+
+def _tune_process() -> None:
     sys.setswitchinterval(0.001)  # a worker with a long prompt must hand the interpreter back between tokens
     gc.freeze()  # or each full collection walks every imported module, and streams stutter

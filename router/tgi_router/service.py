@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar
 
+import grpc
+
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.batcher import Batcher
 from tgi_router.metrics import Metrics
+from tgi_router.outages import Outages
 from tgi_router.settings import Settings
 from tgi_router.shard import Model, Stub
 from tgi_router.tracing import Tracing
@@ -23,16 +26,23 @@ _INLINE_TOKENS = 256  # likewise, for writing an answer
 
 class Service:
     def __init__(
-        self, settings: Settings, model: Model, stub: Stub, tokenizer: Tokenizer, chat: Chat, tracing: Tracing | None
+        self,
+        settings: Settings,
+        model: Model,
+        channel: grpc.aio.Channel,
+        tokenizer: Tokenizer,
+        chat: Chat,
+        tracing: Tracing | None,
     ) -> None:
         self.settings = settings
         self.model = model
-        self.stub = stub
+        self.stub = Stub(channel)
+        self.outages = Outages(channel)
         self.tokenizer = tokenizer
         self.chat = chat
         self.tracing = tracing
         self.metrics = Metrics(model)
-        self.batcher = Batcher(stub, self.metrics, settings.max_batch_size)
+        self.batcher = Batcher(self.stub, self.outages, self.metrics, settings.max_batch_size)
         self.free_places = settings.max_concurrent_requests
         self.version = _version()
         self.fingerprint = f"{self.version}-{settings.docker_label or 'native'}"

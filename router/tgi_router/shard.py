@@ -1,7 +1,9 @@
 """The connection to rank 0, and what it says of the model."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import grpc
 
@@ -9,10 +11,14 @@ from tgi_proto.v3 import generate_pb2 as pb
 from tgi_proto.v3.generate_pb2_grpc import TextGenerationServiceStub as Stub
 from tgi_router.settings import Settings, StartError
 
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.1
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),  # never, so that a closed connection means a lost shard
     # The socket appears when the model has loaded, and the default back-off would add seconds to the start.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
@@ -26,22 +32,47 @@ class Model:
     device_type: str
     max_input_tokens: int
     max_total_tokens: int
+    adapter_ids: tuple[str, ...] = ()
 
 
 def open_channel(settings: Settings) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"unix:{settings.master_shard_uds_path}", options=_OPTIONS)
 
 
+def is_loss(error: grpc.aio.AioRpcError) -> bool:
+    """Whether the shard has gone, or is going, with all that it held."""
+    return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+async def outlast_losses(calls: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await calls()
+        except grpc.aio.AioRpcError as error:
+            if not is_loss(error):
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
 async def warm_up(stub: Stub, settings: Settings) -> Model:
     """Waits for the shard as long as it takes to load."""
     limits = pb.WarmupRequest(max_input_tokens=settings.max_input_tokens, max_total_tokens=settings.max_total_tokens)
-    try:
+
+    async def ask() -> tuple[pb.InfoResponse, pb.WarmupResponse]:
         await stub.ClearCache(pb.ClearCacheRequest(), wait_for_ready=True)
-        info, fitted = await asyncio.gather(stub.Info(pb.InfoRequest()), stub.Warmup(limits))
+        return await stub.Info(pb.InfoRequest()), await stub.Warmup(limits)
+
+    try:
+        info, fitted = await outlast_losses(ask)
     except grpc.aio.AioRpcError as error:
         raise StartError(f"Warm-up failed: {error.details()}") from None
     if not info.vocab_size:
         raise StartError(f"{settings.master_shard_uds_path} is not a Lightshard shard: use TGI's router with TGI's.")
     return Model(
-        info.task == "embed", info.vocab_size, info.device_type, fitted.max_input_tokens, fitted.max_total_tokens
+        info.task == "embed",
+        info.vocab_size,
+        info.device_type,
+        fitted.max_input_tokens,
+        fitted.max_total_tokens,
+        tuple(info.adapter_ids),
     )

@@ -31,10 +31,10 @@ def test_a_model_cached_by_another_image_is_found_with_tgis_arguments(tmp_path, 
 
 
 def test_serve_refuses_in_one_record_that_tgis_launcher_reads():
-    status, log = run("serve", LLAMA, "--sharded", "--quantize", "awq", "--logger-level", "WARN", "--json-output")
+    status, log = run("serve", LLAMA, "--sharded", "--dtype", "int3", "--logger-level", "WARN", "--json-output")
     record = json.loads(log)
     assert (status, record["record"]["level"]["name"]) == (1, "ERROR")
-    assert "--quantize" in record["text"]
+    assert "--dtype" in record["text"]
 
 
 def test_check_takes_the_launchers_flags_and_variables():

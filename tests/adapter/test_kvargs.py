@@ -87,8 +87,6 @@ def test_a_flag_wins_over_its_variable_even_when_empty():
         ({"RANK": "first"}, "RANK must be a whole number"),
         ({"CUDA_GRAPHS": "all"}, "--cuda-graphs .* batch sizes"),
         ({"PREFIX_CACHING": "maybe"}, "true or false"),
-        ({"QUANTIZE": "awq"}, "--quantize .* GGUF"),
-        ({"LORA_ADAPTERS": "a/b"}, "--lora-adapters .* merge"),
         ({"KERNELS": "cpu", "DISABLE_CUSTOM_KERNELS": "1"}, "contradicts --kernels cpu"),
     ],
 )

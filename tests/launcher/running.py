@@ -56,6 +56,7 @@ class Running:
         for process in (self.process, *self.survivors()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+        print(self.log)  # which pytest shows if the test fails
         self._folder.cleanup()
 
     @property
@@ -103,9 +104,25 @@ class Launcher(Running):
     def __init__(self, model, *flags, environ=(), program=BIN / "text-generation-launcher"):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        super().__init__(
-            [program, "--model-id", model, "--hostname", "127.0.0.1", "--port", self.port, *flags], environ
-        )
+        address = ["--hostname", "127.0.0.1", "--port", self.port]
+        super().__init__([program, "--model-id", model, *address, *flags], environ)
+
+    def rank(self, number):
+        """Its newest process, if it has one."""
+        if process := self._child(lambda each: each.environ().get("RANK") == str(number)):
+            process.rank = number
+        return process
+
+    def router(self):
+        return self._child(lambda each: "--master-shard-uds-path" in each.cmdline())
+
+    def _child(self, matches):
+        self.note_descendants()
+        for process in reversed(self.survivors()):
+            with contextlib.suppress(psutil.Error):
+                if process.ppid() == self.process.pid and matches(process):
+                    return process
+        return None
 
     def wait_until_healthy(self):
         def healthy():

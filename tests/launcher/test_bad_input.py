@@ -10,9 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.launcher.running import LLAMA, Launcher
-from tgi_launcher.addresses import socket_prefix
+from tgi_launcher.addresses import private_folder
 from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags
 
 
 def refusal(model, *flags, **environ):
@@ -107,7 +106,7 @@ def test_no_folder_for_sockets(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setattr("tempfile._candidate_tempdir_list", list)
     with pytest.raises(LaunchError, match="TMPDIR"):
-        socket_prefix(Flags())
+        private_folder()
 
 
 @pytest.mark.parametrize("flag", ["--port", "--master-port"])

@@ -108,6 +108,7 @@ def test_origins_are_read_as_browsers_send_them():
         (["--sharded", "false"], {"CUDA_VISIBLE_DEVICES": "0,1"}, 1),
         (["--sharded", "false", "--num-shard", "2"], {}, 2),
         (["--kernels", "cpu"], {"CUDA_VISIBLE_DEVICES": "0,1"}, 1),
+        (["--nnodes", "3"], {"CUDA_VISIBLE_DEVICES": "0,1"}, 6),
     ],
 )
 def test_shards_are_counted_as_tgi_counts_them(argv, environ, count):
@@ -131,8 +132,9 @@ def test_hostname(name, address):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ("--quantize gptq", "--quantize .* GGUF"),
-        ("--lora-adapters a", "--lora-adapters .* merge"),
+        ("--nnodes 2 --node-rank 2", "--node-rank .* below --nnodes"),
+        ("--nnodes 2 --num-shard 3", "multiple of --nnodes"),
+        ("--stall-timeout nan", "--stall-timeout must be"),
         ("--ngrok", "--ngrok .* agent"),
         ("--sharded true", "two shards or more"),
         ("--sharded perhaps", "--sharded .* true or false"),
@@ -149,8 +151,8 @@ def test_refusals_name_the_flag(argv, message):
 
 
 def test_harmless_flags_say_so_once(messages):
-    resolve("--trust-remote-code", "--enable-cuda-graphs", "--ngrok-edge", "e")
-    assert [line.split()[0] for line in messages] == ["--trust-remote-code", "--enable-cuda-graphs", "--ngrok-edge"]
+    resolve("--enable-cuda-graphs", "--ngrok-edge", "e")
+    assert [line.split()[0] for line in messages] == ["--enable-cuda-graphs", "--ngrok-edge"]
 
 
 def test_flags_that_others_make_idle_say_so(messages, tmp_path):
@@ -173,6 +175,7 @@ def test_model_flags_become_kvargs_and_overridden_variables_do_not():
         "weight_dir": "m",
         "load_way": "HF",
         "master_addr": "localhost",
+        "nnodes": 1,
         "mode": [],
         "data_type": "float32",
         "max_seq_length": 64,
@@ -190,6 +193,13 @@ def test_model_flags_become_kvargs_and_overridden_variables_do_not():
         "kernels": "reference",
         "prefix_caching": False,
     }
+
+
+def test_quantisation_adapters_and_remote_code_reach_the_shards_as_variables():
+    flags = resolve("--quantize", "eetq", "--lora-adapters", "a,b=/b", "--trust-remote-code")
+    expected = {"QUANTIZE": "eetq", "LORA_ADAPTERS": "a,b=/b", "TRUST_REMOTE_CODE": "True"}
+    assert commands.server_environment(flags, {}).items() >= expected.items()
+    assert not commands.server_environment(resolve("--trust-remote-code=no"), expected).keys() & expected
 
 
 def test_the_key_reaches_only_the_router_and_not_as_an_argument():

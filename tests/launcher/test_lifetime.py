@@ -3,6 +3,7 @@
 import json
 import signal
 import stat
+from pathlib import Path
 
 import httpx
 
@@ -16,26 +17,28 @@ LIGHTLLM_FLAGS = [
 ]
 
 
-def rank(launcher, number):
-    (process,) = [each for each in launcher.descendants if each.environ().get("RANK") == str(number)]
-    return process
-
-
 def test_two_sharded_launchers_serve_side_by_side_and_leave_nothing_when_killed():
-    with Launcher(BAICHUAN, *LIGHTLLM_FLAGS, "--mode", "") as first, Launcher(BAICHUAN, *LIGHTLLM_FLAGS) as second:
+    with (
+        Launcher(BAICHUAN, *LIGHTLLM_FLAGS, "--mode", "") as first,
+        Launcher(BAICHUAN, *LIGHTLLM_FLAGS, "--max-restarts", 0) as second,
+    ):
         for launcher in (first, second):
             launcher.wait_for_log("Ready at").assert_answers(cases(BAICHUAN)[0])
             assert [stat.S_IMODE(path.stat().st_mode) for path in launcher.sockets()] == [0o600, 0o600]
             assert "rank 1: Shard ready" in launcher.log
-            assert len(launcher.survivors()) == 3
-        assert first.sockets()[0].name != second.sockets()[0].name
+            assert stat.S_IMODE(launcher.sockets()[0].parent.stat().st_mode) == 0o700
+            files = Path(f"/proc/{launcher.rank(1).pid}/fd").iterdir()
+            shared = [path for path in files if "memfd:lightshard" in str(path.readlink())]
+            assert {stat.S_IMODE(path.stat().st_mode) for path in shared} == {0o600}
+        assert first.sockets()[0].parent.name != second.sockets()[0].parent.name
 
+        first.rank(1).suspend()
         first.process.kill()
         wait_for(lambda: not first.survivors(), "the orphans to leave", 60)
-        assert first.sockets() == []
+        assert list(first.tmp.iterdir()) == []
 
         second.assert_answers(cases(BAICHUAN)[1])
-        rank(second, 1).kill()
+        second.rank(1).kill()
         assert second.process.wait(60) == 1
         assert "rank 1 process was killed by SIGKILL" in second.log
         assert (second.survivors(), second.sockets()) == ([], [])
@@ -62,7 +65,7 @@ def test_a_signal_lets_a_stream_finish_and_the_json_log_holds_no_secret():
 
 def test_an_interrupt_while_loading_ends_quietly():
     with Launcher(LLAMA, "--num-shard", 2, "--kernels", "cpu", "--cuda-graphs", "1,2") as launcher:
-        launcher.wait_until(lambda: launcher.note_descendants() or len(launcher.descendants) >= 3, "the children")
+        launcher.wait_until(lambda: launcher.note_descendants() or len(launcher.descendants) >= 4, "the children")
         assert launcher.log.count("--cuda-graphs has no effect") == 1
         launcher.process.send_signal(signal.SIGINT)
         assert launcher.process.wait(60) == 0

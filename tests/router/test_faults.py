@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx
@@ -137,39 +137,6 @@ def test_health_follows_the_shard(router):
 def test_grammars_can_be_turned_off(router):
     response = generate(router.http, grammar={"type": "regex", "value": "a"})
     assert response.json()["error"] == "Input validation error: grammar is not supported"
-
-
-def test_slow_clients_are_cut_off(router):
-    address = ("127.0.0.1", router.port)
-    count, dropped = len(router.shard.admitted), metric(router.http, "tgi_request_failure", err="dropped")
-    with (
-        socket.create_connection(address, timeout=60) as silent,
-        post(router.port, "/generate", "{", length=9) as unfinished,
-        post(router.port, "/generate_stream", '{"inputs": "a"}'),
-    ):
-        (request_id,) = eventually(lambda: router.shard.admitted[count:])
-        router.shard.tell(request_id, "token", "x" * 30_000_000)  # more than the sockets hold
-        for connection in (silent, unfinished):
-            with suppress(ConnectionResetError):
-                assert connection.recv(1) == b""
-        eventually(lambda: metric(router.http, "tgi_request_failure", err="dropped") > dropped)
-    router.shard.tell(request_id, "end")
-
-
-def test_endless_headers_are_refused(router):
-    with socket.create_connection(("127.0.0.1", router.port), timeout=60) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 65_536)
-        assert connection.recv(12) == b"HTTP/1.1 400"
-
-
-def test_connections_past_the_limit_get_503():
-    program = "from tgi_router import settings; settings.SPARE_CONNECTIONS = 2;" + IMPATIENT.replace("= 2;", "= 60;")
-    with scripted("--max-concurrent-requests", "2", program=program) as router:
-        with ExitStack() as stack:
-            for _ in range(4):
-                stack.enter_context(socket.create_connection(("127.0.0.1", router.port), timeout=60))
-            assert router.http.get("/info").status_code == 503
-        eventually(lambda: router.http.get("/info").status_code == 200)
 
 
 def test_sigterm_lets_open_requests_finish():

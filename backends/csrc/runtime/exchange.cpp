@@ -19,6 +19,7 @@ namespace {
 struct alignas(2 * kCacheLine) Header {
   std::atomic<std::uint32_t> pieces_written, sleepers;
 };
+static_assert(sizeof(Header) == 128, "peers.py reads the headers too");
 
 // A rank holds a lock on its own byte of the file for as long as it lives.
 bool is_alive(const Exchange& op, Index rank) {

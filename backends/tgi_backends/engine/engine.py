@@ -17,8 +17,9 @@ from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.intake import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
-from tgi_backends.engine.requests import EngineStats, Finish, Output, Request, RequestError
+from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError
 from tgi_backends.engine.speculation import Drafter
+from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.text.tokenizer import Tokenizer
 
@@ -40,6 +41,7 @@ class EngineInfo:
     max_seq_length: int
     speculate: int
     adapter_ids: tuple[str, ...] = ()
+    model_path: str = ""
 
 
 class Engine:
@@ -91,7 +93,7 @@ class Engine:
         for result in results:
             wait([result, self._stopped], return_when="FIRST_COMPLETED")
             if not result.done():
-                raise RuntimeError(self._why_stopped())
+                raise EngineStopped(self._why_stopped())
         return [result.result() for result in results]
 
     def stats(self) -> EngineStats:
@@ -149,6 +151,7 @@ class Engine:
                 busy = False
                 while self._obey_commands(wait_for_one=not busy):
                     busy = self._loop.step()
+                    ACTIVITY.steps += 1
         except BaseException as error:
             logger.opt(exception=error).error("A step failed")
             self.failure = error
@@ -158,10 +161,13 @@ class Engine:
     def _obey_commands(self, wait_for_one: bool) -> bool:
         """False once the engine is closed."""
         while wait_for_one or not self._commands.empty():
+            ACTIVITY.idle = True
             try:
                 command = self._commands.get(timeout=_PAUSED_POLL if self._loop.has_paused else None)
             except queue.Empty:
                 break
+            finally:
+                ACTIVITY.idle = False
             if command is None:
                 return False
             command()
@@ -189,4 +195,5 @@ def _describe(model: TpPartModel) -> EngineInfo:
         max_seq_length=limits.max_seq_length,
         speculate=model.kvargs.speculate,
         adapter_ids=model.adapter_ids,
+        model_path=model.kvargs.weight_dir,
     )

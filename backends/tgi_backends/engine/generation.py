@@ -17,6 +17,7 @@ Ranked = list[tuple[int, float]]  # (id, logprob), best first
 # An output row's token id, logprob and top tokens. A prompt's row has the logprob of the token that really follows.
 Drawn = tuple[int, float, Ranked]
 
+NOT_FINITE = "The model's outputs are not finite. If it runs in float16, try --dtype bfloat16."
 _LONG_WORD = (1 << 64) - 1
 _COLDEST = 1e-10  # a smaller temperature may round to zero on the device
 
@@ -77,8 +78,7 @@ class Generation:
     def accept(self, drawn: Drawn, output: Output) -> None:
         token_id, logprob, top = drawn
         if self.error or math.isnan(logprob):
-            message = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
-            output.finish = self.fail(self.error or message, invalid=bool(self.error))
+            output.finish = self.fail(self.error or NOT_FINITE, invalid=bool(self.error))
             return
         tokens, request = self.sequence.tokens, self.request
         tokens.append(token_id)
@@ -97,6 +97,11 @@ class Generation:
         if reason:
             seed = request.sampling.seed if self.samples else None
             output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)
+
+    def forget_device_state(self) -> None:
+        """After a failed step, which may have been the one to score its prompt or to store its history."""
+        self.sequence.scores_prompt = self._prompt_tokens is not None
+        self.history_row = None
 
     def fail(self, message: str, invalid: bool = False) -> Finish:
         return Finish("error", message, len(self.sequence.tokens) - self.sequence.prompt_length, invalid=invalid)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from loguru import logger
 
 from tgi_backends.engine.adjustments import Adjustments
-from tgi_backends.engine.generation import Drawn, Generation
+from tgi_backends.engine.generation import NOT_FINITE, Drawn, Generation
+from tgi_backends.engine.isolation import Isolation
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Output
@@ -27,6 +29,10 @@ class Queued(NamedTuple):
     results: Draws | Download | None
 
 
+class _StepFailed(Exception):
+    """Its cause may lie with one request, and all ranks are still in step."""
+
+
 class StepLoop:
     def __init__(self, model: TpPartModel, eos_ids: frozenset[int], mailbox: Mailbox) -> None:
         self._runner = runner = model.runner
@@ -39,8 +45,9 @@ class StepLoop:
             sequences=min(capacity.sequences, capacity.output_rows),
             prompt_rows_beside_streams=capacity.step_rows if on_card else _CPU_PROMPT_ROWS_BESIDE_STREAMS,
         )
-        pool = SlotPool(capacity.slots, shares_prefixes=kvargs.prefix_caching and not model.config.beacon)
-        self.scheduler = Scheduler(model.config, pool, budget)
+        shares_prefixes = kvargs.prefix_caching and not model.config.beacon
+        self._new_scheduler = lambda: Scheduler(model.config, SlotPool(capacity.slots, shares_prefixes), budget)
+        self.scheduler = self._new_scheduler()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (on_card if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         history_shape = (budget.sequences, model.limits.max_seq_length)
@@ -49,14 +56,15 @@ class StepLoop:
         self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
         self._paused: list[Sequence] = []
         self._queued: Queued | None = None
+        self._isolation: Isolation | None = None
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.request.id] = generation
-        self.scheduler.add(generation.sequence)
+        self._enqueue(generation.sequence)
 
     def add_embedding(self, sequence: Sequence, result: Future[np.ndarray]) -> None:
         self._embeddings[sequence.id] = result
-        self.scheduler.add(sequence)
+        self._enqueue(sequence)
 
     def remove(self, request_id: Hashable) -> None:
         if generation := self._generations.pop(request_id, None):
@@ -72,8 +80,14 @@ class StepLoop:
             for sequence in self._paused:
                 sequence.paused = sequence.id in self._generations and self._mailbox.is_full(sequence.id)
             self._paused = [sequence for sequence in self._paused if sequence.paused]
+        if self._isolation:
+            self._isolate(self._isolation)
         running = len(self.scheduler.running)
-        earlier, self._queued = self._queued, self._queue_step()
+        try:
+            earlier, self._queued = self._queued, self._queue_step()
+        except _StepFailed as failure:
+            self._recover(failure.__cause__ or failure)
+            return True
         busy = bool(earlier or self._queued) or running != len(self.scheduler.running)
         if earlier:
             self._deliver(earlier)
@@ -81,6 +95,59 @@ class StepLoop:
             self._deliver(self._queued)
             self._queued = None
         return busy
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if self._isolation:
+            self._isolation.held.append(sequence)
+        else:
+            self.scheduler.add(sequence)
+
+    def _is_open(self, sequence: Sequence) -> bool:
+        generation = self._generations.get(sequence.id)
+        return generation.sequence is sequence if generation else sequence.id in self._embeddings
+
+    def _recover(self, error: BaseException) -> None:
+        """Start again from an empty cache, since it counts on entries that the failed step was to write."""
+        logger.opt(exception=error).error("A step failed")
+        self._check_device()
+        old, suspects = self.scheduler, self.scheduler.running[:]
+        held = self._isolation.held if self._isolation else [*suspects, *old.waiting]
+        for sequence in suspects:
+            old.remove(sequence)
+        for sequence in held:
+            sequence.unread, sequence.paused = 0, False
+        for generation in self._generations.values():
+            generation.forget_device_state()
+        self.scheduler, self._queued, self._paused = self._new_scheduler(), None, []
+        self.scheduler.admitted_tokens, self.scheduler.reused_tokens = old.admitted_tokens, old.reused_tokens
+        if len(suspects) == 1:
+            self._fail(suspects[0], _describe(error))
+        self._isolation = self._isolation or Isolation(suspects, held)
+
+    def _check_device(self) -> None:
+        """Raises if no request is to blame: after some errors, a card fails every call."""
+        if self._group.size == 1:
+            self._runner.warm_up()
+        if (device := self._runner.decoder.ops.device).type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def _isolate(self, isolation: Isolation) -> None:
+        if not isolation.trial_is_over(self._is_open):
+            return
+        if isolation.on_trial:
+            self.scheduler.remove(isolation.on_trial)
+        if suspect := isolation.next_trial(self._is_open):
+            self.scheduler.add(suspect)
+        else:
+            self._isolation = None
+            for sequence in filter(self._is_open, isolation.held):
+                self.scheduler.add(sequence)
+
+    def _fail(self, sequence: Sequence, message: str) -> None:
+        if generation := self._generations.pop(sequence.id, None):
+            self._mailbox.post({sequence.id: Output(finish=generation.fail(message))})
+        else:
+            self._embeddings.pop(sequence.id).set_exception(RuntimeError(message))
 
     def _may_run_ahead(self, works: list[Work]) -> bool:
         generations = (self._generations.get(work.sequence.id) for work in works)
@@ -92,19 +159,28 @@ class StepLoop:
             return None
         if self._group.size > 1:
             self._group.send(plan.encode())
-        outputs = self._runner.run(plan)
-        if not outputs.shape[0]:
-            return Queued(works, None)
-        if self._embeddings:
-            return Queued(works, Download([outputs.to(torch.float32, copy=True)]))
-        return Queued(works, self._sampler.sample(outputs, works, self._generations))
+        outputs = None
+        try:
+            outputs = self._runner.run(plan)
+            if not outputs.shape[0]:
+                return Queued(works, None)
+            if self._embeddings:
+                return Queued(works, Download([outputs.to(torch.float32, copy=True)]))
+            return Queued(works, self._sampler.sample(outputs, works, self._generations))
+        except Exception as error:
+            if outputs is None and self._group.size > 1:  # the other ranks are left inside the pass
+                raise
+            raise _StepFailed from error
 
     def _deliver(self, queued: Queued) -> None:
         works, results = queued
         if isinstance(results, Download):
             for work, state in zip((work for work in works if work.sampled), results.wait()[0], strict=True):
                 self.scheduler.remove(work.sequence)
-                self._embeddings.pop(work.sequence.id).set_result(np.array(state, np.float32))
+                if np.isfinite(vector := np.array(state, np.float32)).all():
+                    self._embeddings.pop(work.sequence.id).set_result(vector)
+                else:
+                    self._fail(work.sequence, NOT_FINITE)
         elif results:
             self._deliver_tokens(works, results)
 
@@ -115,16 +191,21 @@ class StepLoop:
             generation = self._generations.get(sequence.id)
             if generation is None or generation.sequence is not sequence:  # it ended while this step ran
                 continue
-            if scored:
-                for index, (_, logprob, top) in enumerate(rows[first : first + scored], start + 1):
-                    generation.score(index, logprob, top)
-            if not sampled:
-                continue
-            sequence.unread -= 1
-            outputs[sequence.id] = output = Output([])
-            generation.accept(rows[first + scored], output)
-            if sampled > 1:
-                self._accept_draft(generation, tokens[1:], rows[first:end], output)
+            output = Output([])
+            try:
+                if scored:
+                    for index, (_, logprob, top) in enumerate(rows[first : first + scored], start + 1):
+                        generation.score(index, logprob, top)
+                if not sampled:
+                    continue
+                sequence.unread -= 1
+                generation.accept(rows[first + scored], output)
+                if sampled > 1:
+                    self._accept_draft(generation, tokens[1:], rows[first:end], output)
+            except Exception as error:
+                logger.opt(exception=error).error("A request's token could not be read")
+                output.finish = generation.fail(_describe(error))
+            outputs[sequence.id] = output
             if output.finish:
                 self.remove(sequence.id)
         for request_id in self._mailbox.post(outputs) if outputs else ():
@@ -141,3 +222,7 @@ class StepLoop:
         assert generation.sequence.drafter
         generation.sequence.drafter.learn(len(draft), accepted)
         self.scheduler.retract(generation.sequence, len(draft) - accepted)
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -11,6 +11,7 @@ from loguru import logger
 
 from tgi_backends.engine.engine import Engine
 from tgi_backends.engine.sampler import warm_up_sampling
+from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.text.tokenizer import load_tokenizer
@@ -28,6 +29,7 @@ class Rank:
         try:
             while len(words := self._group.receive()):
                 self.model.runner.run(StepPlan.decode(words))
+                ACTIVITY.steps += 1
         except RuntimeError as error:  # which is all that a collective says of a lost peer
             logger.error("Stopping, after a failed step or the loss of another shard: {}", error)
 

@@ -11,6 +11,10 @@ class RequestError(ValueError):
     """One request cannot be served as it is. The message is for its sender."""
 
 
+class EngineStopped(RuntimeError):
+    """No request can be served any more by this process. Its successor may serve them."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     """TGI's rules, applied in the order of the fields."""

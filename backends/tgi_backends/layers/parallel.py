@@ -2,19 +2,19 @@
 
 import os
 import socket
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.ops.interface import Ops
 
 if TYPE_CHECKING:
@@ -38,14 +38,16 @@ class Group:
         if self.size == 1:
             return
         if not dist.is_initialized():
-            _join(kvargs, ops.device)
+            with ACTIVITY:
+                _join(kvargs, ops.device)
         if (dist.get_rank(), dist.get_world_size()) != (self.rank, self.size):
             raise LoadError(
                 f"tp_rank {self.rank} of world_size {self.size} disagrees with the process group, where this is "
                 f"rank {dist.get_rank()} of {dist.get_world_size()}. Pass the group's values."
             )
-        self._host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
-        if self.least(int(ops.name.startswith("cpu"))):
+        with ACTIVITY:
+            self._host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
+        if self.least(int(ops.name.startswith("cpu") and kvargs.nnodes == 1)):
             self._share_memory()
 
     def sum_into(self, x: Tensor) -> None:
@@ -53,7 +55,7 @@ class Group:
         if self._peers:
             self._peers.sum_into(x)
         elif self.size > 1:
-            self._ops.collective(lambda: dist.all_reduce(x))
+            self._ops.collective(lambda: _all_reduce(x))
 
     def gather_columns(self, own: Tensor, shares: Sequence[range], scratch: Tensor, out: Tensor) -> None:
         """Put each rank's `own` in its share of the columns of `out`, at this point of a forward pass.
@@ -62,7 +64,8 @@ class Group:
         """
 
         def gather() -> None:
-            dist.all_gather_into_tensor(scratch, own)
+            with ACTIVITY:
+                dist.all_gather_into_tensor(scratch, own)
             for share, part in zip(shares, scratch.split(len(own)), strict=True):
                 out[:, share.start : share.stop] = part[:, : len(share)]
 
@@ -72,14 +75,16 @@ class Group:
             self._ops.collective(gather)
 
     def broadcast(self, x: Tensor) -> None:
-        dist.broadcast(x, 0)
+        with ACTIVITY:
+            dist.broadcast(x, 0)
 
     def least(self, value: int) -> int:
         """The smallest of all ranks' values. Returns only when every rank has called it."""
         if self.size == 1:
             return value
         values = torch.tensor([value])
-        dist.all_reduce(values, dist.ReduceOp.MIN, group=self._host)
+        with ACTIVITY:
+            dist.all_reduce(values, dist.ReduceOp.MIN, group=self._host)
         return int(values)
 
     def send(self, words: np.ndarray) -> None:
@@ -87,46 +92,67 @@ class Group:
         if self._peers:
             self._peers.send(words)
             return
-        dist.broadcast(torch.tensor([len(words)]), 0, group=self._host)
+        self._spread(torch.tensor([len(words)]))
         if len(words):
-            dist.broadcast(torch.from_numpy(words), 0, group=self._host)
+            self._spread(torch.from_numpy(words))
 
     def receive(self) -> np.ndarray:
         if self._peers:
             return self._peers.receive()
         length = torch.zeros(1, dtype=torch.int64)
-        dist.broadcast(length, 0, group=self._host)
+        self._spread(length)
         words = torch.empty(int(length), dtype=torch.int32)
         if len(words):
-            dist.broadcast(words, 0, group=self._host)
+            self._spread(words)
         return words.numpy()
+
+    def _spread(self, x: Tensor) -> None:
+        with ACTIVITY:
+            dist.broadcast(x, 0, group=self._host)
 
     def _share_memory(self) -> None:
         from tgi_backends.ops.cpu.peers import HostPeers
 
-        self._peers = HostPeers.join(self._ops, self._host)
+        with ACTIVITY:
+            self._peers = HostPeers.join(self._ops, self._host)
         if self._peers:
+            ACTIVITY.is_ahead = self._peers.is_ahead
             self._peers.keep_to_own_cores()
+
+
+def _all_reduce(x: Tensor) -> None:
+    with ACTIVITY:
+        dist.all_reduce(x)
 
 
 def _join(kvargs: Kvargs, device: torch.device) -> None:
     rank, size, port = kvargs.tp_rank, kvargs.world_size, kvargs.master_port
-    if device.type == "cuda" and size > (cards := torch.cuda.device_count()):
-        raise LoadError(f"--num-shard {size} needs one card for each shard, and {cards} are visible. Lower it.")
+    if device.type == "cuda" and kvargs.local_size > (cards := torch.cuda.device_count()):
+        raise LoadError(f"--num-shard {size} needs a card for each shard, and a host has {cards}. Lower it.")
     try:
         address = socket.gethostbyname(kvargs.master_addr)
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((address, port)).detach() if rank == 0 else None
+        interface = _interface_towards(address)
     except OSError as error:
         raise LoadError(
             f"The shards cannot meet at {kvargs.master_addr}:{port}: {error.strerror}. "
             "Choose another --master-addr or --master-port."
         ) from None
-    if ip_address(address).is_loopback and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if interface:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[variable] = os.environ.get(variable, "").strip() or interface
     store = dist.TCPStore(address, port, size, rank == 0, _JOIN_TIMEOUT, master_listen_fd=listener)
     if device.type == "cuda":
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
     else:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+
+
+def _interface_towards(address: str) -> str | None:
+    """Gloo would listen wherever the host's name resolves, which may be loopback or a public network."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # sends nothing
+        own = probe.getsockname()[0]
+    names = (name for name, bound in psutil.net_if_addrs().items() if any(each.address == own for each in bound))
+    return next(names, None)

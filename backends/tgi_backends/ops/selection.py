@@ -31,7 +31,7 @@ def select_device(kvargs: Kvargs) -> torch.device:
         if kvargs.device == "cuda":
             raise LoadError("No CUDA card is visible. Check the driver and CUDA_VISIBLE_DEVICES, or run on the CPU.")
         return torch.device("cpu")
-    device = torch.device("cuda", kvargs.tp_rank % torch.cuda.device_count())
+    device = torch.device("cuda", kvargs.tp_rank % kvargs.local_size % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 
@@ -45,7 +45,7 @@ def select_ops(kvargs: Kvargs, stored_dtype: DtypeName, device: torch.device) ->
     if device.type == "cuda":
         if kvargs.data_type is None and stored_dtype == "float32":
             dtype_name = "float16"
-        if card := _find_old_card(kvargs.world_size):
+        if card := _find_old_card(kvargs.local_size):
             if kvargs.kernels == "triton":
                 raise LoadError(f"The Triton kernels need compute capability 8.0, and {card}. Pass `--kernels auto`.")
             dtype_name = "float16" if dtype_name == "bfloat16" else dtype_name
@@ -59,15 +59,15 @@ def select_ops(kvargs: Kvargs, stored_dtype: DtypeName, device: torch.device) ->
     ops = _first_sound(kernels, kvargs, device, dtype) or ReferenceOps(device, dtype)
     # Torch's idle threads spin, which would take the cores from the C++ kernels' own.
     has_own_threads = kernels == "cpu" and ops.name != ReferenceOps.name
-    torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.world_size))
+    torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.local_size))
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     logger.info("Using the {} kernels in {} on {}", ops.name, dtype_name, place)
     return ops
 
 
-def _find_old_card(world_size: int) -> str | None:
+def _find_old_card(local_ranks: int) -> str | None:
     """Look at every rank's card, since all ranks must agree on the weight type."""
-    for index in range(min(world_size, torch.cuda.device_count())):
+    for index in range(min(local_ranks, torch.cuda.device_count())):
         major, minor = torch.cuda.get_device_capability(index)
         if (major, minor) < _OLDEST_CAPABILITY:
             return f"the {torch.cuda.get_device_name(index)} has {major}.{minor}"
@@ -91,7 +91,7 @@ def _first_sound(kernels: str, kvargs: Kvargs, device: torch.device, dtype: torc
         return None
     failure = "this processor has no instruction set that they support"
     try:
-        for label, build in _candidates(kernels, kvargs.world_size, device, dtype):
+        for label, build in _candidates(kernels, kvargs.local_size, device, dtype):
             try:
                 ops = build()
                 check_ops(ops, kvargs.kv_format)

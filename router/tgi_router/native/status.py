@@ -1,5 +1,6 @@
 """The routes that describe the server. None needs the key."""
 
+import contextlib
 from typing import Literal
 
 import grpc
@@ -47,15 +48,18 @@ class ModelList(TypedDict):
 
 def status_routes(service: Service) -> APIRouter:
     routes, settings = APIRouter(), service.settings
-    model = ModelInfo(id=settings.model_id, object="model", created=0, owned_by=settings.model_id)
+    served = {
+        name: ModelInfo(id=name, object="model", created=0, owned_by=settings.model_id)
+        for name in (settings.model_id, *service.model.adapter_ids)
+    }
 
     async def health() -> Response:
         """200 while the model can serve."""
-        try:
-            await service.stub.Health(pb.HealthRequest(), timeout=_SHARD_SECONDS)
-        except grpc.aio.AioRpcError:
-            return json_response(ErrorResponse(error="unhealthy", error_type="healthcheck"), 503)
-        return Response()
+        if not service.outages.ongoing:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await service.stub.Health(pb.HealthRequest(), timeout=_SHARD_SECONDS)
+                return Response()
+        return json_response(ErrorResponse(error="unhealthy", error_type="healthcheck"), 503)
 
     for path in ("/health", "/ping", "/"):
         routes.get(path, response_class=Response, responses={503: {"model": ErrorResponse}})(health)
@@ -83,13 +87,13 @@ def status_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> ModelList:
-        """The one model that is served."""
-        return ModelList(object="list", data=[model])
+        """The model, then its adapters."""
+        return ModelList(object="list", data=list(served.values()))
 
     @routes.get("/v1/models/{name:path}")
     async def one_model(name: str) -> ModelInfo:
-        """The model that is served, which answers to any name."""
-        return model
+        """An adapter, or else the model, which answers to any other name."""
+        return served.get(name, served[settings.model_id])
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

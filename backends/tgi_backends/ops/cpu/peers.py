@@ -19,6 +19,7 @@ from tgi_backends.ops.cpu.program import OpCode
 from tgi_backends.ops.interface import Ops
 
 _BYTES_PER_RANK = 4 << 20
+_HEADER_BYTES = 128  # of a rank, as in exchange.cpp; they start with the count of pieces that it has written
 # A message's first row starts with its length, and is all that most steps need.
 _MESSAGE_WIDTH = 256
 
@@ -58,6 +59,11 @@ class HostPeers:
         for thread in Path("/proc/self/task").iterdir():
             with suppress(OSError):  # it has just ended
                 os.sched_setaffinity(int(thread.name), cpus)
+
+    def is_ahead(self) -> bool:
+        """Whether this rank has written a piece that another has yet to. Any thread may ask."""
+        written = self._shared.numpy()[: self._ranks * _HEADER_BYTES].view(np.uint32)[:: _HEADER_BYTES // 4].copy()
+        return bool((written[self._rank] - written == 1).any())
 
     def sum_into(self, x: Tensor) -> None:
         """Replace `x` with the sum of every rank's."""
@@ -106,6 +112,7 @@ def _create_file(ranks: int) -> tuple[int, int, int]:
     token = secrets.randbits(63)
     try:
         file = os.memfd_create(_name_file(token))
+        os.fchmod(file, 0o600)
         os.ftruncate(file, ranks * _BYTES_PER_RANK)
     except (AttributeError, OSError):
         return 0, 0, 0

@@ -1,0 +1,103 @@
+"""The launcher of a host other than node 0. It runs its ranks when node 0 says so, and reports their faults."""
+
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from loguru import logger
+
+from tgi_launcher.children import Supervisor
+from tgi_launcher.errors import Fault, Interrupted, LaunchError
+from tgi_launcher.flags import Flags
+from tgi_launcher.link import Link
+from tgi_launcher.ranks import Ranks
+from tgi_launcher.restarts import Restarts
+from tgi_launcher.stalls import Clock
+
+_CONNECT_SECONDS = 2
+_RETRY_SECONDS = 0.5
+
+
+class Follower:
+    def __init__(
+        self, flags: Flags, terms: Mapping[str, str], ranks: Ranks, supervisor: Supervisor, clock: Clock
+    ) -> None:
+        self._flags = flags
+        self._terms = terms
+        self._ranks = ranks
+        self._supervisor = supervisor
+        self._clock = clock
+        self._restarts = Restarts(flags.max_restarts)
+        self._port: int | None = None  # of the ranks that it last started
+        self._missing_since: float | None = None  # None until node 0 has first answered
+        self._announced = self._taken = False
+
+    def run(self) -> None:
+        """Ends with Interrupted or a LaunchError."""
+        flags = self._flags
+        logger.info("Waiting for node 0 at {}:{}", flags.master_addr, flags.master_port)
+        while not self._supervisor.signalled:
+            try:
+                connection = socket.create_connection((flags.master_addr, flags.master_port), _CONNECT_SECONDS)
+            except OSError:  # even its name may not be known yet
+                pass
+            else:
+                self._follow(Link(connection, self._supervisor, self._clock))
+            if self._missing_since and time.monotonic() - self._missing_since > self._clock.timeout:
+                self._note_loss(f"Node 0 has not come back in {self._clock.timeout:g} s.")
+            self._supervisor.relay(_RETRY_SECONDS)
+        raise Interrupted
+
+    def _follow(self, link: Link) -> None:
+        """Returns when the link has closed."""
+        link.send("hello", node=self._flags.node_rank, terms=self._terms)
+        joined, leave_by = False, None
+        while link.is_open:
+            self._supervisor.relay(self._clock.interval)
+            self._restarts.served_seconds += self._clock.advance() * self._ranks.ready
+            for message in link.receive():
+                joined |= message["kind"] != "taken"
+                self._obey(message)
+            self._watch_ranks(link)
+            if self._supervisor.signalled and not leave_by:
+                # The model cannot run without this node, so the whole server drains and stops.
+                link.send("leave")
+                leave_by = time.monotonic() + self._flags.graceful_termination_timeout
+            if leave_by and (self._supervisor.hurry or time.monotonic() > leave_by):
+                raise Interrupted
+        self._ranks.kill()
+        if joined and not leave_by:
+            self._note_loss("Lost the link to node 0.")
+
+    def _obey(self, message: dict[str, Any]) -> None:
+        kind, text = message["kind"], message["text"]
+        if kind == "stop":
+            raise LaunchError(f"Node 0: {text}") if text else Interrupted
+        if kind == "halt":
+            logger.warning("Node 0 restarts the shards: {}", text)
+            self._ranks.kill()
+        elif kind == "start" and isinstance(port := message.get("port"), int):
+            self._ranks.kill()
+            self._ranks.start(port)
+            self._port, self._announced = port, False
+        elif kind == "taken" and not self._taken:
+            self._taken = True
+            logger.warning("Node 0 still has a node {}: check each --node-rank. Trying on.", self._flags.node_rank)
+
+    def _watch_ranks(self, link: Link) -> None:
+        try:
+            self._ranks.check()
+        except Fault as fault:
+            link.send("fault", str(fault) or fault.cause, port=self._port, is_refusal=fault.is_refusal)
+            if str(fault):
+                logger.error("{}", fault)
+            self._ranks.kill()
+        link.beat(moved=not self._clock.has_expired(self._ranks.moved_at, 0.5))
+        if self._ranks.ready and not self._announced:
+            self._announced = self._supervisor.serving = True
+            logger.info("Ready as node {} of {}", self._flags.node_rank, self._flags.nnodes)
+
+    def _note_loss(self, message: str) -> None:
+        self._restarts.allow(Fault(message), "the shards once it answers")
+        self._missing_since = time.monotonic()

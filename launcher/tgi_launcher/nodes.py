@@ -1,0 +1,114 @@
+"""The other hosts' launchers, as node 0 sees them. With one host there are none, and nothing listens.
+
+A node says `hello` with its terms, and later `fault` or `leave`. Node 0 answers `taken`, or sends `start` with the
+port that the ranks meet on, `halt`, and at last `stop`. Both send `beat`.
+"""
+
+import contextlib
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from loguru import logger
+
+from tgi_launcher.children import Supervisor
+from tgi_launcher.errors import Fault, LaunchError
+from tgi_launcher.flags import Flags
+from tgi_launcher.link import Link
+from tgi_launcher.stalls import Clock
+from tgi_launcher.terms import describe_disagreement
+
+_SPARE_CONNECTIONS = 16
+_HELLO_SECONDS = 10
+
+
+class Nodes:
+    def __init__(self, flags: Flags, terms: Mapping[str, str], supervisor: Supervisor, clock: Clock) -> None:
+        self.one_is_leaving = False
+        self.moved_at = 0.0  # when one of their ranks last did
+        self._count = flags.nnodes
+        self._terms = terms
+        self._supervisor = supervisor
+        self._clock = clock
+        self._links: dict[int, Link] = {}
+        self._strangers: list[Link] = []
+        self._port: int | None = None  # of the ranks that are running
+        self._missing_since: float | None = None  # None until the first start, since a download may take hours
+        self._listener: socket.socket | None = None
+        if flags.nnodes > 1:
+            self._listener = socket.create_server((flags.master_addr, flags.master_port))
+            self._listener.setblocking(False)
+            supervisor.wake_on(self._listener)
+            logger.info("Waiting for {} more node(s) at {}:{}", flags.nnodes - 1, *self._listener.getsockname())
+
+    @property
+    def missing(self) -> list[int]:
+        return [node for node in range(1, self._count) if node not in self._links]
+
+    def start(self, port: int | None) -> None:
+        self._port = port
+        self._tell_all("start", port=port)
+
+    def halt(self, reason: str) -> None:
+        self._port, self._missing_since = None, self._clock.now
+        self._tell_all("halt", reason)
+
+    def dismiss(self, error: str = "") -> None:
+        self._tell_all("stop", error)
+
+    def check(self) -> None:
+        """Raises a Fault if a node has one or is lost, and a LaunchError if one that is awaited disagrees."""
+        self._greet_strangers()
+        for node, link in list(self._links.items()):
+            link.beat()
+            for message in link.receive():
+                self._obey(node, message)
+            if not link.is_open:
+                del self._links[node]
+                if self._port:
+                    raise Fault(f"Lost the link to node {node}.")
+        if self.missing and self._missing_since is not None and self._clock.has_expired(self._missing_since):
+            raise Fault(f"Node {self.missing[0]} has not come back in {self._clock.timeout:g} s.")
+
+    def _obey(self, node: int, message: dict[str, Any]) -> None:
+        if message["kind"] == "leave":
+            logger.info("Node {} was told to stop", node)
+            self.one_is_leaving = True
+        elif message["kind"] == "beat" and message.get("moved"):
+            self.moved_at = self._clock.now
+        elif message["kind"] == "fault" and self._port and message.get("port") == self._port:
+            raise Fault(f"Node {node}: {message['text']}", is_refusal=bool(message.get("is_refusal")))
+
+    def _greet_strangers(self) -> None:
+        if self._listener:
+            with contextlib.suppress(OSError):
+                self._strangers.append(Link(self._listener.accept()[0], self._supervisor, self._clock))
+        strangers, self._strangers = self._strangers, []
+        for behind, link in enumerate(reversed(strangers)):
+            if messages := link.receive():
+                self._greet(link, messages[0])
+            elif behind >= self._count + _SPARE_CONNECTIONS or self._clock.now - link.opened_at > _HELLO_SECONDS:
+                link.close()
+            elif link.is_open:
+                self._strangers.insert(0, link)
+
+    def _greet(self, link: Link, hello: dict[str, Any]) -> None:
+        node, terms = hello.get("node"), hello.get("terms")
+        if hello["kind"] != "hello" or not isinstance(node, int) or not isinstance(terms, dict):
+            link.close()
+        elif disagreement := describe_disagreement(self._terms, terms, node):
+            link.send("stop", disagreement)
+            link.close()
+            if self.missing:
+                raise LaunchError(disagreement)
+            logger.warning("Turned a node away. {}", disagreement)
+        elif node in self.missing:
+            logger.info("Node {} has joined", node)
+            self._links[node] = link
+        else:
+            link.send("taken")
+            link.close()
+
+    def _tell_all(self, kind: str, text: str = "", **fields: object) -> None:
+        for link in self._links.values():
+            link.send(kind, text, **fields)

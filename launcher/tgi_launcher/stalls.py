@@ -1,0 +1,80 @@
+"""Telling a rank that is stuck from one that is idle, slow, or waiting for the stuck one."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from tgi_launcher.children import Child
+
+
+class Clock:
+    """Counts only the time that the launcher was there to see, so that a suspended host has no stall on waking."""
+
+    def __init__(self, stall_timeout: float) -> None:
+        self.timeout = stall_timeout or float("inf")
+        self.interval = min(max(self.timeout / 10, 0.05), 1.0)  # between pulses, and between looks at them
+        self.now = 0.0
+        self._real = time.monotonic()
+
+    def advance(self) -> float:
+        """Returns by how much."""
+        before, self._real = self._real, time.monotonic()
+        elapsed = min(self._real - before, 2 * self.interval)
+        self.now += elapsed
+        return elapsed
+
+    def has_expired(self, since: float, timeouts: float = 1) -> bool:
+        return self.now - since > timeouts * self.timeout + self.interval
+
+
+class Vitals:
+    """When a rank last gave each sign of life. Its pulse says "moving", "waiting" (for other ranks) or "busy"."""
+
+    def __init__(self, child: Child, clock: Clock) -> None:
+        self.child = child
+        self.heard_at = self.well_at = self.moved_at = clock.now
+        self._clock = clock
+        self._usage: object = None
+        self._looked_at = clock.now
+
+    def update(self) -> None:
+        now, pulse = self._clock.now, self.child.facts.pop("pulse", None)
+        if not self.child.ready and pulse != "waiting" and self._is_loading():
+            pulse = "moving"
+        if pulse:
+            self.heard_at = now
+        if pulse in ("moving", "waiting"):
+            self.well_at = now
+        if pulse == "moving":
+            self.moved_at = now
+
+    def _is_loading(self) -> bool:
+        """Seen from outside, since a long import can keep the pulse's thread from running."""
+        if self._clock.now - self._looked_at < self._clock.interval:
+            return False
+        before, self._looked_at = self._usage, self._clock.now
+        with contextlib.suppress(OSError, psutil.Error):
+            self._usage = _usage(self.child.process.pid)
+        return self._usage != before
+
+
+def _usage(pid: int) -> object:
+    """What changes while a process works, but not through the timers of its libraries' threads."""
+    process = psutil.Process(pid)
+    if not psutil.LINUX:
+        return process.cpu_times()
+    # On Linux, a process's context switches are those of its main thread.
+    main = next((thread for thread in process.threads() if thread.id == pid), None)
+    helpers = [helper.cpu_times() for helper in process.children(recursive=True)]  # such as a compiler
+    return main, process.num_ctx_switches(), process.memory_info().rss, helpers
+
+
+def find_stalled(ranks: Sequence[Vitals], clock: Clock) -> Child | None:
+    stalled = [rank for rank in ranks if clock.has_expired(rank.well_at)]
+    if not stalled:
+        return None
+    # On cards, a rank that waits for a frozen one looks busy. Only the frozen one has no pulse.
+    silent = [rank for rank in ranks if clock.has_expired(rank.heard_at, 0.5)]
+    return min(silent or stalled, key=lambda rank: rank.well_at).child
