@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_router import embeddings
+from tgi_router.bodies import BodyBudget
 from tgi_router.exchange import Exchange, Handler
 from tgi_router.native import generate, hosted, tokenize
 from tgi_router.native import schemas as native
@@ -97,9 +98,10 @@ class _App(FastAPI):
 
 def create_app(service: Service) -> FastAPI:
     app = _App(title="Lightshard", version=service.version, openapi_url="/api-doc/openapi.json", redoc_url=None)
+    bodies = BodyBudget(service.settings.max_concurrent_requests * service.settings.payload_limit)
     for route in _ROUTES:
         handler = route.handler
-        app.post(route.path, name=handler.__name__, description=handler.__doc__)(_endpoint(service, handler))
+        app.post(route.path, name=handler.__name__, description=handler.__doc__)(_endpoint(service, handler, bodies))
     app.include_router(status_routes(service))
     app.add_exception_handler(HTTPException, _status_alone)
     app.add_middleware(
@@ -117,8 +119,8 @@ async def _status_alone(request: Request, error: Exception) -> Response:
     return Response(status_code=error.status_code, headers=error.headers)
 
 
-def _endpoint(service: Service, handler: Handler) -> Callable[[], Awaitable[Response]]:
+def _endpoint(service: Service, handler: Handler, bodies: BodyBudget) -> Callable[[], Awaitable[Response]]:
     async def endpoint() -> Response:
-        return Exchange(service, handler)
+        return Exchange(service, handler, bodies)
 
     return endpoint

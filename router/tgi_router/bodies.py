@@ -1,5 +1,6 @@
 """A request's bytes become a typed body, with the statuses of TGI's framework when they cannot."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
@@ -7,7 +8,7 @@ from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.types import Receive
 
-from tgi_router.errors import BodyError
+from tgi_router.errors import BodyError, Overloaded
 from tgi_router.settings import MAX_JSON_STRUCTURES
 from tgi_router.slices import SLICE_ITEMS, slices
 
@@ -35,6 +36,7 @@ Strings = Annotated[list[str], Field(fail_fast=True), IN_SLICES]
 Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 _BOM = b"\xef\xbb\xbf"
+_SMALL_BODY_BYTES = 65_536  # never refused for the sake of larger ones
 
 
 class Body(BaseModel):
@@ -46,8 +48,24 @@ class Body(BaseModel):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes | None:
-    """None if the client left."""
+class BodyBudget:
+    """Bodies are read before they take a place, so without this every open connection could hold a large one."""
+
+    def __init__(self, size: int) -> None:
+        self.free = size
+
+    def take(self, size: int, held: int) -> int:
+        """Grow what a request holds from `held` to a body of `size` bytes. Returns what it holds then."""
+        if size <= _SMALL_BODY_BYTES:
+            return held
+        if size - held > self.free:
+            raise Overloaded
+        self.free -= size - held
+        return size
+
+
+async def read_body(headers: Headers, receive: Receive, limit: int, grown: Callable[[int], None]) -> bytes | None:
+    """None if the client left. `grown` is told the size so far."""
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (media_type == "application/json" or (media_type.startswith("application/") and media_type[-5:] == "+json")):
         raise BodyError(415, "Expected request with `Content-Type: application/json`")
@@ -62,6 +80,7 @@ async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes | N
         body += message["body"]
         if len(body) > limit:
             raise too_large
+        grown(len(body))
         if not message.get("more_body"):
             return bytes(body)
 
@@ -90,7 +109,7 @@ def read_as(kind: type[B], value: Any) -> B:
         errors = failure.errors(include_url=False, include_input=False)
         error = max(errors, key=lambda error: _progress(error["loc"]))
         place = _locate(value, error["loc"], error["type"] == "missing") or "body"
-        reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
+        reason = "Input should be an object" if error["type"] == "model_type" else error["msg"][:300]
         raise BodyError(422, f"Failed to deserialize the JSON body into the target type: {place}: {reason}") from None
 
 

@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import B, parse_json, read_as, read_body
+from tgi_router.bodies import B, BodyBudget, parse_json, read_as, read_body
 from tgi_router.errors import ApiError, BodyError, InvalidInput, Overloaded
 from tgi_router.jobs import Job
 from tgi_router.service import Service
@@ -30,13 +30,14 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 class Exchange(Response):
     """To the framework it is a response, so that it has the connection to itself."""
 
-    def __init__(self, service: Service, handler: Handler) -> None:
+    def __init__(self, service: Service, handler: Handler, bodies: BodyBudget) -> None:
         super().__init__()
         self.service = service
         self.speaks_openai = False
         self._handler = handler
         self._arrived_at = time.monotonic()
-        self._size = 0
+        self._bodies = bodies
+        self._size = self._held_bytes = 0
         self._places = 0
         self._counted = False
         self._job: Job | None = None
@@ -47,7 +48,7 @@ class Exchange(Response):
         self.speaks_openai = scope["path"].startswith("/v1/")
         try:
             self._check_key(headers)
-            body = await read_body(headers, receive, self.service.settings.payload_limit)
+            body = await read_body(headers, receive, self.service.settings.payload_limit, self._hold_body)
             if body is None:
                 return
             async with asyncio.TaskGroup() as group:
@@ -130,6 +131,9 @@ class Exchange(Response):
             if not hmac.compare_digest(given.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
                 raise BodyError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
+    def _hold_body(self, size: int) -> None:
+        self._held_bytes = self._bodies.take(size, self._held_bytes)
+
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._size = len(body)
         try:
@@ -150,6 +154,7 @@ class Exchange(Response):
     def _close(self, path: str, headers: Headers) -> None:
         service, job = self.service, self._job
         service.free_places += self._places
+        self._bodies.free += self._held_bytes
         if job:
             service.batcher.cancel(job)
             if self._failure == "dropped" and not job.unfinished:  # clients hang up at the last token

@@ -11,8 +11,12 @@ MAX_TOOLS = 128
 MAX_EMBEDDING_INPUTS = 2048
 MAX_JSON_STRUCTURES = 65_536  # arrays, objects and keys
 MAX_HEADER_BYTES = 65_536
+MAX_PIPELINED_REQUESTS = 64
 SPARE_CONNECTIONS = 4096  # beyond --max-concurrent-requests
 CLIENT_TIMEOUT_SECONDS = 60.0
+CROWDED_TIMEOUT_SECONDS = 10.0  # for sending a request, when another client needs the connection's place
+# Longer than the idle time of common clients and proxies, so that they close first and never race with us.
+IDLE_CONNECTION_SECONDS = 75
 KEEP_ALIVE_SECONDS = 15.0
 
 
