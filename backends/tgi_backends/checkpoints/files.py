@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -11,6 +13,8 @@ from tgi_backends.checkpoints.errors import LoadError
 
 FETCH_AGAIN = "Download or copy it again."
 _LFS_POINTER = b"version https://git-lfs"
+_LARGEST_TEXT = 1 << 28  # the largest tokenizers have an eighth of this
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def as_path(text: str | Path) -> Path:
@@ -22,6 +26,8 @@ def as_path(text: str | Path) -> Path:
 def open_binary(path: Path) -> Iterator[BinaryIO]:
     """Open a model's file, naming what commonly stands in its place."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
+            raise LoadError(f"{path} cannot be read: it is not a regular file. Put the file itself there.")
         with path.open("rb") as file:
             start = file.read(64)
             if _LFS_POINTER in start:
@@ -51,6 +57,8 @@ def is_present(path: Path) -> bool:
 def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 or UTF-32, dropping a byte order mark and Windows line ends."""
     with open_binary(path) as file:
+        if (size := path.stat().st_size) > _LARGEST_TEXT:
+            raise LoadError(f"{path} has {size:,} bytes, too many for a file of its kind. {FETCH_AGAIN}")
         data = file.read()
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
@@ -59,14 +67,17 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text)
+        if _SURROGATE_ESCAPE.search(text):  # half of a pair is no character, and no library takes one
+            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
     except json.JSONDecodeError as error:
         raise LoadError(
             f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
             "Correct it or download it again."
         ) from None
-    except RecursionError:
+    except (RecursionError, ValueError):  # too deep, or a number of thousands of digits
         value = None
     if not isinstance(value, dict):
         raise LoadError(f"{path} must hold one JSON object. Correct it or download it again.")

@@ -111,13 +111,16 @@ def load_chat(path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path
     )
     if not templates:
         origin, templates = _gguf_templates(gguf_path) if gguf_path else _folder_templates(path)
+    role_ids = {} if gguf_path else _role_ids(path)
     try:
-        return Chat(tokenizer, templates, {} if gguf_path else _role_ids(path))
+        return Chat(tokenizer, templates, role_ids)
     except jinja2.TemplateSyntaxError as error:
-        raise LoadError(
-            f"The chat template in {origin} has an error at line {error.lineno}: {error.message}. "
-            "Correct it, or give another with --tokenizer-config-path."
-        ) from None
+        problem = f"has an error at line {error.lineno}: {error.message}"
+    except Exception as error:  # Jinja leaves some errors to Python's compiler, and evaluates constants at once
+        problem = f"cannot be compiled: {str(error)[:200]}"
+    raise LoadError(
+        f"The chat template in {origin} {problem}. Correct it, or give another with --tokenizer-config-path."
+    )
 
 
 def _as_templates_expect(message: Message) -> dict[str, Any]:

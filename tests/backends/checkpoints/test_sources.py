@@ -79,7 +79,7 @@ def test_a_bin_that_was_zipped_again_gives_the_same_weights(compression, state, 
         ("model.layers.3.mlp.down_proj.weight", torch.zeros(2), "no use for"),
         ("model.layers.0.self_attn.q_proj.bias", torch.zeros(128), "no use for"),
         (DOWN, torch.zeros(256, 128), "[256, 128] instead of [128, 256]"),
-        (DOWN, torch.zeros(128, 256, dtype=torch.int8), "unsupported type"),
+        (DOWN, torch.zeros(128, 256, dtype=torch.int64), "unsupported type"),
     ],
 )
 def test_every_source_is_verified_alike(source, name, tensor, cause, state, folder):

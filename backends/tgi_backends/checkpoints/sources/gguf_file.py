@@ -22,7 +22,10 @@ from tgi_backends.checkpoints.sources.stored import (
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_MOST_ENTRIES = 1 << 24  # of any list; real vocabularies and merges stay under a million
+_MOST_ENTRIES = 1 << 22  # of all lists together; real vocabularies and merges stay under a million each
+_MOST_NAMES = 1 << 16  # of keys, and of tensors
+_LONGEST_STRING = 1 << 26
+_LARGEST_HEADER = 1 << 28
 _MOST_DIMENSIONS = 4
 
 
@@ -63,6 +66,7 @@ class _Header:
         self._path = path
         self._data = data
         self._position = 4
+        self._entries = 0
 
     def read(self) -> GgufFile:
         (version,) = self._unpack("I")
@@ -70,7 +74,7 @@ class _Header:
             raise LoadError(
                 f"{self._path} is not little-endian GGUF of version 2 or 3. Convert the model with a current llama.cpp."
             )
-        tensor_count, key_count = self._count(), self._count()
+        tensor_count, key_count = self._count(_MOST_NAMES), self._count(_MOST_NAMES)
         metadata = {}
         for _ in range(key_count):
             (key,) = self._strings(1)
@@ -98,9 +102,9 @@ class _Header:
         self._position += struct.calcsize("<" + layout)
         return values
 
-    def _count(self) -> int:
+    def _count(self, most: int) -> int:
         (count,) = self._unpack("Q")
-        if count > _MOST_ENTRIES:
+        if count > most:
             raise corrupt_header(self._path, f"it claims a list of {count:,} entries")
         return count
 
@@ -108,7 +112,7 @@ class _Header:
         data, position, strings = self._data, self._position, []
         for _ in range(count):
             (length,) = _LENGTH.unpack_from(data, position)
-            if length > _MOST_ENTRIES:
+            if length > _LONGEST_STRING or position > _LARGEST_HEADER:
                 raise corrupt_header(self._path, f"it claims a string of {length:,} bytes")
             position += _LENGTH.size + length
             strings.append(data[position - length : position].decode(errors="replace"))
@@ -122,7 +126,9 @@ class _Header:
         if kind != _ARRAY:
             return self._values(key, kind, 1)[0]
         (kind,) = self._unpack("I")
-        return self._values(key, kind, self._count())
+        count = self._count(_MOST_ENTRIES - self._entries)
+        self._entries += count
+        return self._values(key, kind, count)
 
     def _values(self, key: str, kind: int, count: int) -> list[Any]:
         if kind == _STRING:

@@ -1,11 +1,14 @@
 """Files written by `torch.save`. They are only ever loaded with `weights_only`, so no code in them runs."""
 
 import importlib
+import mmap
 import pickle
+import pickletools
 import struct
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +16,13 @@ from typing import Any
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.files import FETCH_AGAIN, open_binary
 from tgi_backends.checkpoints.sources.memory import MemoryTensor, type_name
-from tgi_backends.checkpoints.sources.stored import FileTensor, StoredTensor, require_length
+from tgi_backends.checkpoints.sources.stored import FileTensor, StoredTensor, corrupt_header, require_length
 
 _RECORD_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
+_MOST_COMPRESSION = 16  # weights hardly shrink
+_LARGEST_PICKLE = 1 << 26  # it holds names and shapes, and no weights
+_HARMLESS_SIZE = 1 << 26
+_LEGACY_PREAMBLES = 3  # pickles that come before the tensors' own
 
 
 class TorchFiles:
@@ -28,6 +35,7 @@ class TorchFiles:
         with open_binary(path) as file:
             if not file.read(2).startswith((b"PK", pickle.PROTO)):
                 raise LoadError(f"{path} is empty or is not a PyTorch weights file. {FETCH_AGAIN}")
+        _check_claims(path)
         record_starts = set() if _is_legacy(path) else _record_starts(path)
         state = _load(path, "meta") if record_starts else self._whole(path)
         # On the meta device torch reads no data, and works out where each storage begins.
@@ -61,6 +69,39 @@ def _is_legacy(path: Path) -> bool:
     """Whether it is in the format of torch before 1.6, which is not a zip archive."""
     with open_binary(path) as file:
         return file.read(1) == pickle.PROTO
+
+
+def _check_claims(path: Path) -> None:
+    """Torch allocates whatever a record or a pickle asks for, before it finds that the file has no such data."""
+    most = max(path.stat().st_size * _MOST_COMPRESSION, _HARMLESS_SIZE)
+    if (claimed := _largest_claim(path, most)) > most:
+        raise corrupt_header(path, f"it claims a size of {min(claimed, 2**64):,}, far more than the file holds")
+
+
+def _largest_claim(path: Path, most: int) -> int:
+    with open_binary(path) as file:
+        if _is_legacy(path):
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return [_largest_number(data) for _ in range(_LEGACY_PREAMBLES + 1)][-1]
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if (total := sum(record.file_size for record in archive.infolist())) > most:
+                    return total
+                pickles = [record for record in archive.infolist() if record.filename.lower().endswith("/data.pkl")]
+                for record in pickles:
+                    del record.CRC  # so that it is not checked, since torch can be told to write none
+                return max(_largest_number(archive.open(record).read(_LARGEST_PICKLE)) for record in pickles)
+        except Exception:  # zipfile raises errors of many types for a damaged file
+            raise LoadError(f"{path} is cut short or corrupt: its records are unreadable. {FETCH_AGAIN}") from None
+
+
+def _largest_number(pickled: Any) -> int:
+    """Reads a pickle's instructions without running them. Loading it will find what else is wrong."""
+    largest = 0
+    with suppress(ValueError, OverflowError):
+        for _, argument, _ in pickletools.genops(pickled):
+            largest = max(largest, argument) if isinstance(argument, int) else largest
+    return largest
 
 
 def _record_starts(path: Path) -> set[int]:
