@@ -1,7 +1,9 @@
 """The scheduler, the pool and the prefix cache under random operations, against a model of the KV cache."""
 
 import random
+from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 
@@ -11,10 +13,11 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.speculation import Drafter
-from tgi_backends.models.plan import StepPlan
+from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
 
 PLAIN = ModelConfig("llama", "", 8, 1, 1, 1, 8, 8, 3, 64, 1e-6, "float32", None)
-BEACON = replace(PLAIN, beacon=BeaconConfig(8, (2, 4), 8, "step-expansion", True, frozenset()))
+WINDOW = 8
+BEACON = replace(PLAIN, beacon=BeaconConfig(WINDOW, (2, 4), 8, "step-expansion", True, frozenset()))
 
 
 def nodes(node):
@@ -23,84 +26,173 @@ def nodes(node):
         yield from nodes(child)
 
 
-def assert_every_slot_has_one_owner(scheduler):
-    pool = scheduler.pool
-    cached = [slot for node in nodes(pool.cache.root) for slot in node.slots]
-    own = [slot for one in scheduler.running for slot in one.duplicates + one.slots[one.shared :]]
+def assert_every_slot_has_one_owner(pool, sequences):
+    tree = list(nodes(pool.cache.root))
+    cached = [slot for node in tree for slot in node.slots]
+    own = [slot for one in sequences for slot in one.duplicates + one.slots[one.shared :]]
     assert pool.free + len(cached) + len(own) == pool.size
-    assert len({*cached, *own, *pool._returned}) == len(cached) + len(own) + len(pool._returned)
+    assert sorted(cached + own + pool._returned) == list(range(pool._never_used))
     assert pool.cache.size == len(cached)
-    assert pool.cache.idle_size == sum(len(node.slots) for node in nodes(pool.cache.root) if not node.users)
+    holds = Counter(node for one in sequences for node in path(one.node))
+    assert [node.users for node in tree] == [holds[node] for node in tree]
+    assert pool.cache.idle_size == sum(len(node.slots) for node in tree if not node.users)
+
+
+def path(node):
+    return [node, *path(node.parent)] if node and node.parent else []
 
 
 class Device:
-    """Remembers the history that each slot was computed from, and checks that every row reads its own."""
+    """Remembers what each slot was computed from, and checks that every row reads the entries of its own sequence."""
 
     def __init__(self):
-        self.table, self.contents = {}, {}
+        self.table, self.contents, self.last_sampled = {}, {}, {}
 
-    def run(self, plan, works):
+    def read(self, row, length):
+        return [self.contents[self.table[row, position]] for position in range(length)]
+
+    def run(self, plan, works, truth):
+        """`truth` has each sequence's tokens, with those that the host has not read."""
         assert StepPlan.decode(plan.encode()) == plan
         for row, slots in plan.prefixes:
             self.table.update({(row, position): slot for position, slot in enumerate(slots)})
+        for row, condensed, _, slots in plan.condensations:
+            window = tuple(self.read(row, condensed + WINDOW)[condensed:])
+            for place, slot in enumerate(slots):
+                self.table[row, condensed + place], self.contents[slot] = slot, (place, window)
+        assert len(set(plan.slots)) == len(plan.slots)
         self.table.update(zip(zip(plan.owners, plan.positions, strict=True), plan.slots, strict=True))
-        histories = [(work.sequence.cache_scope, *work.sequence.tokens[: work.start], *work.tokens) for work in works]
-        for work, history in zip(works, histories, strict=True):
-            for position in range(work.start, work.start + len(work.tokens)):
-                self.contents[self.table[work.sequence.table_row, position]] = history[: position + 2]
-        for work, history in zip(works, histories, strict=True):
-            for position in range(len(history) - 1):
-                assert self.contents[self.table[work.sequence.table_row, position]] == history[: position + 2]
+        assert plan.token_ids == [token for work in works for token in work.tokens]
+        histories = []
+        for sequence, start, tokens, position, _, _ in works:
+            row = sequence.table_row
+            tokens = [self.last_sampled[row] if token == LAST_SAMPLED else token for token in tokens]
+            known = truth[sequence][start : start + len(tokens)]
+            assert known and tokens[: len(known)] == known
+            history = (sequence.cache_scope, *truth[sequence][:start], *tokens)
+            histories.append([history[:end] for end in range(2, len(history) + 1)])
+            for offset, entry in enumerate(histories[-1][start:]):
+                self.contents[self.table[row, position + offset]] = entry
+        for work, entries in zip(works, histories, strict=True):
+            ratio = work.sequence.ratio
+            done = work.start // WINDOW * WINDOW if ratio else 0
+            windows = [tuple(entries[first : first + WINDOW]) for first in range(0, done, WINDOW)]
+            expected = [(place, window) for window in windows for place in range(WINDOW // ratio)] + entries[done:]
+            assert self.read(work.sequence.table_row, work.position + len(work.tokens)) == expected
 
 
-@pytest.mark.parametrize("seed", range(30))
+def random_sequence(rng, key, config, pool, drafts):
+    """Prompts often share a start. Some come with output, as after a restart, and some need the whole pool."""
+    prompt = [0] * rng.randrange(12) + rng.choices(range(3), k=rng.randint(1, 12))
+    tokens = prompt + rng.choices(range(3), k=rng.choice([0, 0, 0, 1, 5]))
+    sequence = Sequence(key, tokens, len(prompt), len(tokens) + rng.randint(1, 16), cache_scope=rng.random() < 0.2)
+    sequence.ratio = rng.choice([2, 4]) if config is BEACON else 0
+    while peak_entries(config, sequence.longest - 1, sequence.ratio) > pool.size:
+        sequence.longest -= 1
+    sequence.scores_prompt = rng.random() < 0.2
+    sequence.drafter = Drafter(3) if drafts and rng.random() < 0.5 else None
+    return sequence
+
+
+@pytest.mark.parametrize("seed", range(60))
 def test_random_traffic_loses_no_slot_and_starves_nobody(seed):
     rng = random.Random(seed)
-    config = BEACON if seed % 5 == 0 else PLAIN
-    size, rows = rng.choice([40, 70, 2000]), rng.choice([1, 3, 8, 32])
+    config, overlaps = BEACON if seed % 5 == 0 else PLAIN, seed % 2
+    size, rows = rng.choice([28, 40, 70, 2000]), rng.choice([1, 3, 8, 32])
     budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5), prompt_rows_beside_streams=rng.choice([2, 32]))
-    scheduler = Scheduler(config, SlotPool(size, shares_prefixes=config is PLAIN), budget)
-    device, live, finished = Device(), [], 0
-    for step in range(5000):
+    pool = SlotPool(size, shares_prefixes=config is PLAIN and seed % 7 > 0)
+    scheduler = Scheduler(config, pool, budget)
+    device, live, unread, finished = Device(), {}, [], 0
+    for step in range(8000):
         if step < 200 and rng.random() < 0.25:
-            prompt = [0] * rng.randrange(12) + rng.choices(range(3), k=rng.randint(1, 12))
-            sequence = Sequence(
-                step, prompt, len(prompt), len(prompt) + rng.randint(1, 16), cache_scope=rng.random() < 0.2
-            )
-            sequence.ratio = rng.choice([2, 4]) if config is BEACON else 0
-            sequence.scores_prompt = rng.random() < 0.2
-            sequence.drafter = Drafter(3) if rng.random() < 0.5 else None
+            sequence = random_sequence(rng, step, config, pool, drafts=not overlaps)
             scheduler.add(sequence)
-            live.append(sequence)
+            live[sequence] = sequence.tokens[:]
         if live and step < 200 and rng.random() < 0.05:
-            scheduler.remove(live.pop(rng.randrange(len(live))))
+            scheduler.remove(sequence := rng.choice(list(live)))
+            del live[sequence]
         for sequence in live:
             sequence.paused = step < 200 and rng.random() < 0.05
 
         plan, works = scheduler.schedule()
         assert len(plan.token_ids) <= budget.rows
         assert len(plan.output_rows) <= budget.outputs
-        if config is PLAIN:
-            device.run(plan, works)
+        assert len({one.table_row for one in scheduler.running}) == len(scheduler.running) <= budget.sequences
+        assert [*scheduler.running, *scheduler.waiting] == list(live)  # in order of arrival
+        device.run(plan, works, live)
+        drawn = []
         for sequence, start, tokens, position, _, sampled in works:
             assert position == cache_entries(config, start, sequence.ratio)
             assert sequence.entries <= peak_entries(config, sequence.fed, sequence.ratio)
             if sampled:
-                accepted = rng.randrange(sampled)
-                sequence.tokens += [*tokens[len(tokens) - sampled + 1 :][:accepted], rng.randrange(3)]
+                assert start + len(tokens) - sampled + 1 == len(live[sequence])  # no token is drawn twice
+                new = [*tokens[len(tokens) - sampled + 1 :][: rng.randrange(sampled)], rng.randrange(3)]
+                live[sequence] += new
+                device.last_sampled[sequence.table_row] = new[-1]
+                assert len(live[sequence]) <= sequence.longest
+                drawn.append((sequence, new, sampled))
+        # With overlap, the host reads a step's tokens only after it has planned the next.
+        read, unread = (unread, drawn) if overlaps and rng.random() < 0.9 else (unread + drawn, [])
+        for sequence, new, sampled in read:
+            if sequence in live:
+                sequence.tokens += new
                 sequence.unread -= 1
-                scheduler.retract(sequence, sampled - 1 - accepted)
-                assert len(sequence.tokens) <= sequence.longest
-                if len(sequence.tokens) == sequence.longest:
+                scheduler.retract(sequence, sampled - len(new))
+                if len(sequence.tokens) == sequence.longest or rng.random() < 0.02:
                     scheduler.remove(sequence)
-                    live.remove(sequence)
+                    del live[sequence]
                     finished += 1
-        assert_every_slot_has_one_owner(scheduler)
+        assert_every_slot_has_one_owner(pool, scheduler.running)
         if step > 200 and not live:
             break
     assert not live
     assert finished > 20
-    assert scheduler.pool.available == size
+    assert pool.available == size
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_pool_reuses_the_longest_prefix_that_is_still_there(seed):
+    """The reference is a table from each prefix to its slot, which forgets a slot when the pool hands it out again."""
+    rng = random.Random(seed)
+    pool = SlotPool(rng.choice([12, 50, 1100]), shares_prefixes=True)
+    held, slot_of, hits = [], {}, 0
+
+    def prefixes(sequence):
+        return [(sequence.cache_scope, *sequence.tokens[:end]) for end in range(1, len(sequence.tokens) + 1)]
+
+    for step in range(600):
+        action = rng.choice(["attach", "grow", "grow", "publish", "release"]) if held else "attach"
+        if action == "attach":
+            tokens = rng.choices(range(2), [3, 1], k=rng.randint(1, 12))
+            sequence, reusable = (
+                Sequence(step, tokens, len(tokens), 99, cache_scope=rng.random() < 0.2),
+                rng.randrange(16),
+            )
+            pool.attach(sequence, reusable)
+            assert sequence.slots == [
+                slot_of[key] for key in takewhile(slot_of.__contains__, prefixes(sequence)[:reusable])
+            ]
+            hits += sequence.shared
+            held.append(sequence)
+        elif action == "grow":
+            sequence = rng.choice(held)
+            wanted, had = rng.randint(sequence.fed, len(sequence.tokens)), len(sequence.slots)
+            busy = {slot for one in held for slot in one.slots}
+            busy |= {slot_of[key] for one in held for key in prefixes(one)[: one.shared]}
+            assert pool.grow(sequence, wanted) == (wanted - had <= pool.size - len(busy))
+            taken = sequence.slots[had:]
+            assert busy.isdisjoint(taken)
+            slot_of = {key: slot for key, slot in slot_of.items() if slot not in taken}
+            sequence.fed = wanted if wanted <= len(sequence.slots) else sequence.fed
+        else:
+            sequence = rng.choice(held)
+            slot_of = dict(zip(prefixes(sequence)[: sequence.fed], sequence.slots, strict=False)) | slot_of
+            getattr(pool, action)(sequence)
+            if action == "release":
+                held.remove(sequence)
+        assert_every_slot_has_one_owner(pool, held)
+        assert pool.cache.size == len(slot_of)
+    assert hits > 0
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
