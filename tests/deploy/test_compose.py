@@ -94,9 +94,9 @@ def test_compose_accepts_the_stack(stack):
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_api_takes_a_key_and_our_services_are_not_root(stack):
     specs = [service(stack, name) for name in yaml.safe_load((DEPLOY / stack).read_text())["services"]]
-    (api,) = [spec for spec in specs if any(port.endswith(":80") for port in spec.get("ports", []))]
-    assert "API_KEY" in api["environment"]
-    assert {spec["user"] for spec in specs if "build" in spec} == {"1000:1000"}
+    apis = [spec for spec in specs if "$PORT/health" in str(spec["healthcheck"])]
+    assert {"API_KEY" in api["environment"] for api in apis} == {True}
+    assert {spec["user"] for spec in specs if spec["image"].startswith("lightshard")} == {"1000:1000"}
 
 
 def test_the_gpu_stack_asks_for_a_shard_per_card():

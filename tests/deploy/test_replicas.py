@@ -1,0 +1,112 @@
+"""Traefik with the shipped files, over two replicas on loopback."""
+
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.deploy.test_compose import DEPLOY, Host, service
+from tests.launcher.running import Running
+from tests.router.helpers import eventually, generate, metric
+from tests.router.test_faults import scripted
+from tests.support.fixtures import cases
+from tests.support.server import free_port
+
+pytestmark = pytest.mark.skipif(not shutil.which("traefik"), reason="traefik is not installed")
+
+STACK = "compose.replicas.yaml"
+CASE = cases("llama3-tied")[0]
+
+
+def client(port):
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+
+@contextmanager
+def proxy(folder, ports):
+    """Only addresses are changed."""
+    port = free_port()
+    changes = {'":8080"': f'"127.0.0.1:{port}"', "/etc/traefik": str(folder)}
+    changes |= {f"//replica-{number}:80": f"//127.0.0.1:{each}" for number, each in enumerate(ports, start=1)}
+    for path in (DEPLOY / "proxy").iterdir():
+        text = path.read_text()
+        for old in [old for old in changes if old in text]:
+            text = text.replace(old, changes.pop(old))
+        assert "//replica" not in text
+        (folder / path.name).write_text(text)
+    assert not changes
+    check = httpx.URL(service(STACK, "proxy")["healthcheck"]["test"][-1]).path
+    with Running([shutil.which("traefik"), f"--configFile={folder}/traefik.yaml"]) as traefik, client(port) as http:
+
+        def is_up():
+            with suppress(httpx.TransportError):
+                return http.get(check).is_success and http.get("/ping").is_success
+
+        traefik.wait_until(is_up, "the proxy")
+        yield http
+
+
+def test_replicas_share_the_load_and_no_request_is_lost_when_one_is_killed(tmp_path):
+    with ExitStack() as stack:
+        hosts = [Host(Path(stack.enter_context(tempfile.TemporaryDirectory()))) for _ in range(2)]
+        specs = [service(STACK, f"replica-{number}") for number in (1, 2)]
+        replicas = [
+            stack.enter_context(host.start(spec | {"environment": spec["environment"] | {"API_KEY": "key"}}))
+            for host, spec in zip(hosts, specs, strict=True)
+        ]
+        for replica in replicas:
+            replica.wait_for_log("Ready at")
+        http = stack.enter_context(proxy(tmp_path, [host.port for host in hosts]))
+        assert generate(http).status_code == 401
+        http.headers["authorization"] = "Bearer key"
+
+        def ask(_):
+            return generate(http, CASE["prompt"], max_new_tokens=len(CASE["generated_ids"]))
+
+        def all_are_right(count):
+            with ThreadPoolExecutor(4) as pool:
+                for answer in pool.map(ask, range(count)):
+                    assert answer.status_code == 200, answer.text
+                    assert answer.json() == {"generated_text": CASE["text"]}
+            return True
+
+        direct = [stack.enter_context(client(host.port)) for host in hosts]
+        eventually(lambda: all_are_right(8) and all(metric(each, "tgi_request_success") for each in direct))
+        replicas[0].note_descendants()
+        for process in (replicas[0].process, *replicas[0].descendants):
+            process.kill()
+        eventually(lambda: not replicas[0].survivors())
+        all_are_right(32)
+
+
+def test_tokens_pass_at_once_and_an_unhealthy_replica_keeps_its_stream_but_gets_no_more(tmp_path):
+    with (
+        scripted("--model-id", "first") as first,
+        scripted("--model-id", "second") as second,
+        proxy(tmp_path, [first.port, second.port]) as http,
+    ):
+        replicas = {"first": first, "second": second}
+
+        def in_use():
+            return {http.get("/info").json()["model_id"] for _ in range(20)}
+
+        with http.stream("POST", "/generate_stream", json={"inputs": "a"}) as stream:
+            (busy,) = eventually(lambda: [name for name in replicas if replicas[name].shard.admitted])
+            shard, (other,) = replicas[busy].shard, replicas.keys() - {busy}
+            lines = (line for line in stream.iter_lines() if line.startswith("data:"))
+            shard.tell(shard.admitted[0], "token", "one")
+            assert '"one"' in next(lines)
+            # The proxy prefers the idle replica anyway, so it is that one's turn to fail.
+            replicas[other].shard.broken = True
+            eventually(lambda: in_use() == {busy})
+            replicas[other].shard.broken, shard.broken = False, True
+            eventually(lambda: in_use() == {other})
+            shard.tell(shard.admitted[0], "end", "two")
+            assert '"two"' in next(lines)
+        eventually(lambda: in_use() == {other})
+        shard.broken = False
+        eventually(lambda: in_use() == {"first", "second"})
