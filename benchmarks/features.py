@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from timeit import timeit
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.adapters import write_adapter
 from benchmarks.load import Run, run_workload
 from benchmarks.memory import FIXTURES
 from benchmarks.rounds import alternate, table
@@ -44,7 +46,7 @@ class Bench:
     def sampling(self) -> Rows:
         top_p = {"temperature": 0.8, "top_p": 0.9}
         schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": _SCHEMA}}}
-        variants = [partial(self._run, self._plain, _DECODING, options) for options in (None, top_p, schema)]
+        variants = [partial(self._run, self._plain, _DECODING, options) for options in ({}, top_p, schema)]
         greedy, sampled, constrained = alternate(variants, self._rounds)
         yield _versus("Top-p 0.9 beside greedy, 16 clients", sampled, greedy)
         yield _versus("JSON schema beside free text, 16 clients", constrained, greedy)
@@ -68,6 +70,16 @@ class Bench:
             self._run(server, WARM_UP)
             runs = alternate([partial(self._run, one, _SINGLE) for one in (server, self._plain)], self._rounds)
         yield _versus("2 shards beside 1 on the same cores, `single`", *runs)
+
+    def adapters(self) -> Rows:
+        batch = WORKLOADS["batch"]
+        with TemporaryDirectory() as folder:
+            flag = ",".join(f"{name}={write_adapter(self._model, Path(folder, name), rank=16)}" for name in "abcd")
+            with lightshard(self._model, "--lora-adapters", flag) as server:
+                self._run(server, WARM_UP)
+                adapted = partial(self._run, server, batch, *({"model": name} for name in "abcd"))
+                runs = alternate([adapted, partial(self._run, self._plain, batch)], self._rounds)
+        yield _versus("`batch` over four rank-16 adapters on every matrix, beside a server with none", *runs)
 
     def transformers(self) -> Rows:
         torch.set_num_threads(default_threads())
@@ -131,8 +143,8 @@ class Bench:
                 step = f"{1000 * clients / median.rate:.2f} ms a step; p99 gap {median.p99_gap_ms:.1f} ms"
                 yield [f"A tiny model, {clients} at a time", f"{median.rate:.0f} tokens/s; {step}"]
 
-    def _run(self, server: Server, workload: Workload, options: dict[str, Any] | None = None) -> Run:
-        return run_workload(server.url, workload, self._prompts.of(workload), options)
+    def _run(self, server: Server, workload: Workload, *options: dict[str, Any]) -> Run:
+        return run_workload(server.url, workload, self._prompts.of(workload), *options)
 
 
 def _versus(case: str, run: Run, baseline: Run) -> list[str]:

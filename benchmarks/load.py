@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 import aiohttp
@@ -39,31 +39,31 @@ class Run:
         return 1000 * float(np.percentile(self.gaps or [0], 99))
 
 
-def run_workload(url: str, workload: Workload, prompts: Sequence[str], options: Mapping[str, Any] | None = None) -> Run:
-    """`options` add to or replace the fields of the greedy request."""
+def run_workload(url: str, workload: Workload, prompts: Sequence[str], *options: Mapping[str, Any]) -> Run:
+    """Each of `options` in turn adds to or replaces the fields of the greedy request."""
     body = {
         "max_tokens": workload.new_tokens,
         "temperature": 0,
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
-        **(options or {}),
     }
-    run = asyncio.run(_run(f"{url.rstrip('/')}/v1/completions", workload, iter(prompts), body))
+    bodies = ({**body, **own, "prompt": prompt} for prompt, own in zip(prompts, cycle(options or [{}])))
+    run = asyncio.run(_run(f"{url.rstrip('/')}/v1/completions", workload, bodies))
     if run.generated_tokens != workload.requests * workload.new_tokens:
         raise SystemExit(f"{url} generated {run.generated_tokens} tokens for `{workload.name}`. Does it ignore EOS?")
     return run
 
 
-async def _run(url: str, workload: Workload, prompts: Iterator[str], body: dict[str, Any]) -> Run:
+async def _run(url: str, workload: Workload, bodies: Iterator[dict[str, Any]]) -> Run:
     run = Run(workload)
     # Some servers close a connection after a stream without saying so.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(timeout=_TIMEOUT, connector=connector) as session:
 
         async def client() -> None:
-            for prompt in prompts:
-                await _complete(session, url, {**body, "prompt": prompt}, run)
+            for body in bodies:
+                await _complete(session, url, body, run)
 
         started = time.perf_counter()
         await asyncio.gather(*(client() for _ in range(workload.clients)))

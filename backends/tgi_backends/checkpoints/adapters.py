@@ -28,7 +28,7 @@ _PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")
 # Any other key that is set is refused, since each release of PEFT brings variants that keep the tensors' names.
 _KNOWN_KEYS = re.compile(
     "peft_type|r|lora_alpha|alpha_pattern|rank_pattern|use_rslora|bias|init_lora_weights"  # read below
-    "|target_(modules|parameters)|exclude_modules|layers_pattern|layers_to_transform|modules_to_save"  # the tensors tell
+    "|target_(modules|parameters)|exclude_modules|layers_pattern|layers_to_transform|modules_to_save"  # tensors tell
     "|auto_mapping|base_model_name_or_path|revision|task_type|peft_version|inference_mode|runtime_config"
     "|lora_dropout|fan_in_fan_out|merge_weights|ensure_weight_tying|megatron_core|qalora_group_size"
     "|(loftq|eva|corda|astra|lora_ga)_config"

@@ -51,7 +51,7 @@ def test_adapters_and_the_base_share_a_batch(made, kvargs):
     folders = {name: root / name for name in OPTIONS}
     with running_engine(root / "base", lora_adapters=folders, max_step_tokens=44, **kvargs) as engine:
         assert_like(references, engine)
-        with pytest.raises(RequestError, match="'All' .* choose from all, some"):
+        with pytest.raises(RequestError, match=r"'All' .* choose from all, some"):
             engine.add(request([1], adapter_id="All"))
 
 
