@@ -144,14 +144,19 @@ class LimitedConnection(HttpToolsProtocol):
         super().resume_writing()
 
     def _feed(self, data: bytes) -> None:
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            # Java's client offers HTTP/2 by default. The parser then skips the body, so it starts again with no offer.
-            lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
-            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-            self.parser = httptools.HttpRequestParser(self)
-            self.parser.feed_data(b"\r\n".join([*lines, b"", data[upgrade.args[0] :]]))
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client offers HTTP/2 by default. The parser then skips the body, so it is given the
+                # request again without the offer.
+                headers = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                if len(headers) == len(self.headers):  # CONNECT
+                    raise
+                start = b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)
+                data = b"\r\n".join([start, *headers, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
 
     def _refuse(self, reason: str) -> None:
         if not self.transport.is_closing():

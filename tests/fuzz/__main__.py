@@ -66,7 +66,9 @@ def fuzz(target, seconds, folder):
             if type(each) is types.FunctionType and each.__globals__.get("__name__", "").startswith("tgi_"):
                 atheris.instrument_func(each)
         # From short inputs, it would take long to reach the later choices.
-        atheris.Setup([sys.argv[0], f"-max_len={INPUT_BYTES}", "-len_control=0", "-verbosity=0"], run)
+        atheris.Setup(
+            [sys.argv[0], f"-max_len={INPUT_BYTES}", "-len_control=0", "-verbosity=0", "-report_slow_units=9999"], run
+        )
         atheris.Fuzz()
     while True:
         run(random.randbytes(INPUT_BYTES))

@@ -1,5 +1,7 @@
 """Each target takes dice and an empty folder, and raises if a parser misbehaves."""
 
-from tests.fuzz import model_files, options, traffic
+from tests.fuzz import connections, model_files, options, traffic
 
-TARGETS = {target.__name__: target for module in (model_files, options, traffic) for target in module.TARGETS}
+TARGETS = {
+    target.__name__: target for module in (model_files, options, traffic, connections) for target in module.TARGETS
+}

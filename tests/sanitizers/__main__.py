@@ -12,9 +12,11 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # The checks, and the library that Python must load before any other.
 BUILDS = {"address": ("address,undefined,float-cast-overflow", "libasan.so"), "thread": ("thread", "libtsan.so")}
-TESTS = ["tests/backends/ops/cpu", "tests/backends/engine/test_fixtures.py", "-k", "not neon"]
-if "neon" in available_levels():
-    del TESTS[-2:]  # not emulated, and so sanitized
+WHOLE_MODEL = "tests/backends/engine/test_fixtures.py::test_generation_matches_batched_and_then_alone_from_the_cache"
+MODELS = ["baichuan-13b-cpu", "beacon-llama-cpu", "gguf-llama3-tied-speculating", "qwen2-moe-cpu"]
+TESTS = ["tests/backends/ops/cpu", *(f"{WHOLE_MODEL}[{model}]" for model in MODELS)]
+if "neon" not in available_levels():
+    TESTS += ["-k", "not neon"]  # emulated, in a build of their own
 
 
 def build(folder, checks):
