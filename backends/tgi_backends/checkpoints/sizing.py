@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from tgi_backends.checkpoints import foreign
 from tgi_backends.checkpoints.adapters import adapter_size
 from tgi_backends.checkpoints.beacon import entries_for_prompts, longest_sequence
 from tgi_backends.checkpoints.checkpoint import Checkpoint
@@ -92,8 +93,10 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)
-        held_as = FLOAT_TYPES[dtype] if part.held_as in FLOAT_TYPES.values() else part.held_as
-        weights += part.rows * bytes_of("F32" if part.held_columns == 1 else held_as, part.held_columns)
+        if part.held_as in FLOAT_TYPES.values() or kvargs.kernels == "reference":  # which widen quantised weights
+            weights += part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
+        else:
+            weights += part.rows * bytes_of(part.held_as, part.held_columns)
     row = 3 * config.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * config.head_dim + len(share.mlp)
     buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * config.vocab_size)
     return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(config, share, dtype, kvargs.kv_format))
@@ -141,7 +144,8 @@ def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Li
 
 
 def _smaller_weights(checkpoint: Checkpoint) -> str | None:
-    if any(tensor.dtype not in FLOAT_TYPES.values() for tensor in checkpoint.tensors.values()):
+    is_quantised = any(tensor.dtype not in FLOAT_TYPES.values() for tensor in checkpoint.tensors.values())
+    if is_quantised or checkpoint.config.family == foreign.FAMILY:
         return None
     if checkpoint.scheme:
         return None if checkpoint.scheme == "int4" else "set --quantize bitsandbytes-nf4"

@@ -18,7 +18,7 @@ def spans_of(spec: WeightSpec, share: Share, head_dim: int) -> tuple[range, rang
         return range(part.start * unit, part.stop * unit)
 
     rows = span(spec.rows_by, spec.shape[0])
-    columns = span(spec.columns_by, spec.shape[1] if len(spec.shape) > 1 else 1)
+    columns = span(spec.columns_by, spec.shape[-1] if len(spec.shape) > 1 else 1)
     return range(spec.first_row + rows.start, spec.first_row + rows.stop), columns
 
 

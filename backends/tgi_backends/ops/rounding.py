@@ -13,8 +13,10 @@ from tgi_backends.ops.interface import Ops, WeightRows
 
 _WEIGHTS_PER_PASS = 1 << 18  # on a CPU, so that the many passes over them stay in its cache
 _LARGEST_TINY_FLOAT = 448
-# Where the 4-bit search puts a block's least and greatest weights, in steps beyond codes 0 and 15.
-_MARGINS = ((0.0, 0.0), (0.35, 0.35), (0.5, 0.0), (0.0, 0.5), (-0.35, 0.1), (0.1, -0.35))
+# Where the 4-bit search puts a block's least and greatest weights, in steps beyond codes 0 and 15. Each is under half.
+_MARGINS = ((0.25, 0.25), (0.25, -0.25), (-0.25, 0.25), (-0.25, -0.25))
+# It measures weights in whole ticks. Then its sums are exact, and so the same wherever shards and pieces are cut.
+_TICKS = 4096
 
 
 def rounded(weight: WeightRows, block_format: str, ops: Ops[Any, Any]) -> WeightRows:
@@ -58,26 +60,27 @@ def _fp8(blocks: Tensor) -> Tensor:
 
 def _nibbles(columns: Tensor, scales: Tensor, minima: Tensor) -> Tensor:
     """The nearest codes, as floats. A block is a column, so that sums over it are plain vector additions."""
-    inverse = _inverse(scales)
-    return torch.addcmul(-minima * inverse, columns, inverse).round_().clamp_(0, 15)
+    return (columns - minima).mul_(_inverse(scales)).round_().clamp_(0, 15)
 
 
 def _fit_nibbles(columns: Tensor) -> tuple[Tensor, Tensor]:
     """Each block's scale and minimum: of several ways to round it, the one whose least-squares line fits best."""
-    mean = columns.mean(0)
-    centred = columns - mean
-    least, greatest = centred.amin(0), centred.amax(0)
-    best_scales, best_middle, best_gain = (torch.zeros_like(mean) for _ in range(3))
-    for below, above in _MARGINS:
-        step = (greatest - least) / (15 + below + above)
-        codes = _nibbles(centred, step, least + below * step)
-        middle, covariance = codes.mean(0), (codes * centred).mean(0)
-        scales = covariance / (codes.square_().mean(0) - middle.square()).clamp_min_(1e-3)
-        gain = scales * covariance  # what the line takes off the squared error
-        better = gain > best_gain
-        best_scales, best_middle = scales.where(better, best_scales), middle.where(better, best_middle)
-        best_gain = torch.maximum(gain, best_gain)
-    return best_scales, mean - best_scales * best_middle
+    count, least = len(columns), columns.amin(0)
+    tick = (columns.amax(0) - least) / _TICKS
+    ticks = (columns - least).mul_(_inverse(tick)).round_()
+    codes, products = torch.empty_like(ticks), torch.empty_like(ticks)
+    sums = ticks.new_empty(3, len(_MARGINS), ticks.shape[1])
+    for index, (below, above) in enumerate(_MARGINS):
+        torch.add(torch.tensor(-below), ticks, alpha=(15 + below + above) / _TICKS, out=codes).round_()
+        torch.sum(codes, 0, out=sums[0, index])
+        torch.sum(torch.mul(codes, ticks, out=products), 0, out=sums[1, index])
+        torch.sum(codes.mul_(codes), 0, out=sums[2, index])
+    mean, middles = ticks.sum(0) / count, sums[0] / count
+    covariances = sums[1] - sums[0] * mean
+    slopes = covariances / (sums[2] - sums[0] * middles).clamp_min_(1e-3)
+    best = (slopes * covariances).max(0, keepdim=True).indices  # by what each line takes off the squared error
+    slope, middle = slopes.gather(0, best)[0], middles.gather(0, best)[0]
+    return slope * tick, least + (mean - slope * middle) * tick
 
 
 def _q4_1(blocks: Tensor) -> Tensor:

@@ -112,7 +112,6 @@ def test_the_rope_flags_replace_the_configs_scaling():
         ("architectures", ["LlamaForSequenceClassification"]),
         ("hidden_act", "gelu"),
         ("partial_rotary_factor", 0.5),
-        ("quantization_config", {"quant_method": "hqq"}),
         ("is_causal", False),
         ("hidden_size", None),
         ("hidden_size", "wide"),

@@ -103,6 +103,16 @@ def test_flags_that_serve_gptq(gptq, flag):
     assert "GPTQ INT4 in groups of 64" in check_model(kvargs(gptq[0], quantize=flag)).to_text()
 
 
+def test_fp8_needs_no_settings_and_overrides_the_flag(tmp_path):
+    folder = copy_fixture("llama3-tied", tmp_path)
+    floats = quantise_folder(folder, FORMS["fp8 by row"])
+    edit_json(folder / "config.json", quantization_config=ABSENT)
+    rewrite(folder, lambda tensors: tensors.update({"model.layers.0.self_attn.k_scale": torch.tensor(0.1)}))
+    checkpoint = load(folder, quantize="fp8")
+    assert checkpoint.scheme is None
+    assert torch.equal(joined(checkpoint, "layers.0.down", 2), floats["model.layers.0.mlp.down_proj.weight"])
+
+
 def test_an_unfilled_g_idx_means_no_act_order(tmp_path):
     folder = copy_fixture("llama3-tied", tmp_path)
     floats = quantise_folder(folder, Form("gptq", 4, 32))
@@ -211,3 +221,5 @@ def test_check_counts_the_quantised_size(wide, flag):
     assert sum(rank.weights for rank in report.ranks) == total
     assert total < 0.6 * sum(bytes_of("F16", tensor.size) for tensor in checkpoint.tensors.values())
     assert f"--quantize {flag} gives" in report.to_text()
+    (widened,) = check_model(kvargs(wide, quantize=flag, kernels="reference")).ranks
+    assert widened.weights == check_model(kvargs(wide, data_type="float16")).ranks[0].weights

@@ -1,5 +1,6 @@
 """Finds a checkpoint's quantised matrices, and checks that `--quantize` and `--mode` suit what it stores."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,13 +21,13 @@ _READERS: dict[str, type[Reader]] = {
     "gptq": gptq.GptqReader,
     "awq": gptq.GptqReader,
     "compressed-tensors": compressed.CompressedReader,
+    "compressed_tensors": compressed.CompressedReader,
     "fp8": compressed.CompressedReader,
     "fbgemm_fp8": compressed.CompressedReader,
 }
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 # AutoGPTQ saves a bias for every matrix. The others are for rounding activations and the KV cache, which we do our way.
-_UNUSED_PARTS = ("bias", "input_scale", "input_zero_point", "input_scale_ub", "output_scale", "output_zero_point")
-_UNUSED_ENDINGS = tuple(f".{kind}_{part}" for kind in ("q", "k", "v", "kv") for part in ("scale", "zero_point"))
+_UNUSED = re.compile(r"\.(bias|(input|output|q|k|v|kv)_(scale|scale_ub|zero_point))$")
 _LABELS = {gptq.GptqTensor: "GPTQ", gptq.AwqTensor: "AWQ"}
 
 
@@ -36,11 +37,15 @@ def declared_settings(config: Settings, folder: Path) -> Settings:
     for name in _SETTINGS_FILES:
         if not settings.values:
             settings = Settings(read_optional_json(folder / name), str(folder / name))
+    _reader(settings)
+    return settings
+
+
+def _reader(settings: Settings) -> Reader:
     method = settings.word("quant_method", "gptq")
     if method not in _READERS:
         settings.refuse("quant_method", f"such files are not supported. Instead, {ALTERNATIVES}")
-    _READERS[method](settings)
-    return settings
+    return _READERS[method](settings)
 
 
 def gather_matrices(
@@ -51,23 +56,21 @@ def gather_matrices(
     if (size := tensors.pop("gptq_groupsize", None)) and size.dtype in INDICES and size.size == 1:
         settings = settings.with_defaults(group_size=read_values(size).item())  # as TGI's own quantiser saved it
     tensors.pop("gptq_bits", None)
-    # Without settings the tensors speak for themselves.
-    method = settings.word("quant_method")
-    kinds = [_READERS[method]] if method else [gptq.GptqReader, compressed.CompressedReader]
-    readers = [kind(settings if method or kind is gptq.GptqReader else Settings({}, origin)) for kind in kinds]
+    readers = [_reader(settings)]
+    if not settings.has("quant_method"):  # some FP8 checkpoints say nothing in their config
+        readers.append(compressed.CompressedReader(Settings({}, origin)))
     shapes = {spec.name: spec.stored_shape for spec in weights.values()}
     for name, shape in shapes.items():
         if len(shape) != 2 or not name.endswith(".weight"):
             continue
         parts = Parts(stored, name.removesuffix(".weight"), shape, origin)
         if coded := next(filter(None, (reader.find(parts) for reader in readers)), None):
-            for part in (*gptq.PARTS, *compressed.PARTS, *_UNUSED_PARTS):
-                if f"{parts.stem}.{part}" not in shapes:
-                    tensors.pop(f"{parts.stem}.{part}", None)
+            for part in (*gptq.PARTS, *compressed.PARTS):
+                tensors.pop(f"{parts.stem}.{part}", None)
             tensors[name] = coded
     if not settings.values and not any(isinstance(tensor, CodedTensor) for tensor in tensors.values()):
         return tensors
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED_ENDINGS)}
+    return {name: tensor for name, tensor in tensors.items() if name in shapes or not _UNUSED.search(name)}
 
 
 def settle_scheme(kvargs: Kvargs, tensors: Mapping[str, StoredTensor], origin: str) -> tuple[Scheme | None, str | None]:

@@ -70,7 +70,7 @@ class GptqReader:
         layout = settings.first_of("checkpoint_format", "format")
         require(layout, "gptq", "gptq_v2", "gemm")
         if is_awq:
-            require("version", "gemm")
+            require("version", "gemm", "exllama")  # the second names kernels for the same files
         self._zero_offset = 0 if settings.word(layout) == "gptq_v2" else 1
         self._group_size = settings.integer(settings.first_of("group_size", "q_group_size"), -1, least=-1)
 
