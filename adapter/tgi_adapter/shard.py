@@ -42,8 +42,9 @@ def run_shard(kvargs: dict[str, Any], uds_prefix: Path) -> int:
             threading.Thread(target=_exit_on_signal, args=(signals, path), daemon=True).start()
             with sockets.placeholder(path):
                 logger.bind(ready=True).info("Shard ready in {:.1f} s", time.monotonic() - started)
-                rank.follow()
-            status = 0
+                status = 0 if rank.follow() else 1
+            if not status:
+                time.sleep(_FAILURE_POLL)  # rank 0 was told to stop, and a launcher names the first to end
     finally:
         path.unlink(missing_ok=True)
     # Closing talks to the other ranks, which may be gone.

@@ -50,10 +50,10 @@ class Supervisor:
     def __init__(self, note_groups: Callable[[list[int]], None] = lambda _: None) -> None:
         """`note_groups` is told the children's process groups whenever they change."""
         self.serving = False
+        self.error_shown = False  # until the server is up, one is enough
         self.hurry = False  # a second signal has come
         self._note_groups = note_groups
         self._signalled_at: float | None = None
-        self._error_shown = False
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
 
@@ -126,7 +126,7 @@ class Supervisor:
         if status < 0:
             name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
             return Fault(f"The {child.name} process was killed by {name}.{output}")
-        if status and self._error_shown and not self.serving:
+        if status and self.error_shown and not self.serving:
             return Fault(is_refusal=True, cause=child.error or "")
         return Fault(f"The {child.name} process exited with status {status}.{output}", is_refusal=status > 0)
 
@@ -203,10 +203,10 @@ class Supervisor:
             return
         if level == "ERROR":
             # Every rank meets the same bad input, and each sees the others leave: one message is enough.
-            if child.quiet or (self._error_shown and not self.serving):
+            if child.quiet or (self.error_shown and not self.serving):
                 level = "DEBUG"
             if record.ours:  # TGI's router logs errors that it survives, which must not hide the one that ends it
-                child.error, self._error_shown = record.text, True
+                child.error, self.error_shown = record.text, True
         log.log(level, "{}", record.text)
 
 

@@ -29,8 +29,10 @@ class Link:
         line = json.dumps({"kind": kind, "text": text[:_LONGEST_TEXT], **fields}) + "\n"
         try:
             self._connection.sendall(line.encode())
-        except OSError:
+        except BlockingIOError:
             self.close()
+        except OSError:
+            pass  # `receive` finds out, after it has read the other's last words
 
     def beat(self, **fields: object) -> None:
         if self._clock.now - self._beat_at >= self._clock.interval:

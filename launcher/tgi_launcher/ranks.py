@@ -45,6 +45,7 @@ class Ranks:
             "LIGHTSHARD_PULSE": str(self._clock.interval),
             "LIGHTSHARD_ROUTER_TRAITS": json.dumps(self.facts.get("router_traits", {})),
         }
+        self._supervisor.error_shown = False
         for rank in addresses.local_ranks(self._flags):
             child = self._supervisor.start(f"rank {rank}", self._command, environ | {"RANK": str(rank)})
             self._ranks.append(Vitals(child, self._clock))

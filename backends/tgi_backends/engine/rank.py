@@ -24,14 +24,16 @@ class Rank:
         self._group = model.runner.decoder.group
 
     @torch.inference_mode()
-    def follow(self) -> None:
-        """Return when rank 0 closes or is lost."""
+    def follow(self) -> bool:
+        """Return True when rank 0 closes, and False when a step fails or a rank is lost."""
         try:
             while len(words := self._group.receive()):
                 self.model.runner.run(StepPlan.decode(words))
                 ACTIVITY.steps += 1
         except RuntimeError as error:  # which is all that a collective says of a lost peer
             logger.error("Stopping, after a failed step or the loss of another shard: {}", error)
+            return False
+        return True
 
     def close(self) -> None:
         if self.engine:
