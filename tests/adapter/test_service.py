@@ -29,6 +29,8 @@ class ScriptedEngine:
             capacity=1000,
             max_seq_length=1000,
             speculate=0,
+            adapter_ids=(),
+            model_path="model",
         )
         self.tokenizer = SimpleNamespace(eos_id=EOS, encode=self._encode)
         self.failure = None

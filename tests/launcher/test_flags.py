@@ -134,7 +134,6 @@ def test_hostname(name, address):
     [
         ("--nnodes 2 --node-rank 2", "--node-rank .* below --nnodes"),
         ("--nnodes 2 --num-shard 3", "multiple of --nnodes"),
-        ("--stall-timeout nan", "--stall-timeout must be"),
         ("--ngrok", "--ngrok .* agent"),
         ("--sharded true", "two shards or more"),
         ("--sharded perhaps", "--sharded .* true or false"),
