@@ -1,5 +1,7 @@
 """A request's bytes become a typed body, with the statuses of TGI's framework when they cannot."""
 
+import threading
+import time
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -37,6 +39,7 @@ Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 _BOM = b"\xef\xbb\xbf"
 _SMALL_BODY_BYTES = 65_536  # never refused for the sake of larger ones
+_PARSING_LARGE = threading.Lock()
 
 
 class Body(BaseModel):
@@ -86,6 +89,18 @@ async def read_body(headers: Headers, receive: Receive, limit: int, grown: Calla
 
 
 def parse_json(body: bytes) -> Any:
+    if len(body) <= _SMALL_BODY_BYTES:
+        return _parse_json(body)
+    # This is a worker's thread. Large bodies back to back would leave the event loop one turn between each two.
+    with _PARSING_LARGE:
+        started = time.monotonic()
+        try:
+            return _parse_json(body)
+        finally:
+            time.sleep(time.monotonic() - started)
+
+
+def _parse_json(body: bytes) -> Any:
     # Parsing holds the interpreter, and so everyone's tokens, for a time that grows with this count.
     if _count_structures(body) > MAX_JSON_STRUCTURES:
         outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])

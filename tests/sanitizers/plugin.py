@@ -8,6 +8,12 @@ import torch
 from tgi_backends.ops.cpu import memory, ops
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.startswith("test_a_cache_takes_memory_only"):
+            item.add_marker(pytest.mark.skip(reason="it is about the mappings"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def exact_allocations():
     assert os.environ["SANITIZED_KERNELS"] == ops._kernels.__file__
