@@ -154,8 +154,25 @@ INLINE void add_block(const WeightBlock<F> (&weights)[V], const RoundedBlock* x,
   }
 }
 
+// A lone row uses each word as soon as it is unpacked, so none has to wait in a register or on the stack.
+template <Format F>
+void multiply_one_row(const Tile& tile, float* __restrict sums) {
+  Prefetcher<kPanel * layout_of(F).bytes(kBlocksPerGroup) / kBlocksPerGroup> prefetcher(tile);
+  const auto* x = reinterpret_cast<const RoundedBlock*>(tile.x);
+  UNROLL for (int vector = 0; vector < 2; ++vector) store(sums + vector * kLanes, F32{});
+  for (Index block = 0; block < tile.blocks; ++block) {
+    prefetcher.advance();
+    NO_UNROLL for (int vector = 0; vector < 2; ++vector) {
+      WeightBlock<F> weights[1];
+      weights[0].read(tile.panel, block, vector);
+      add_block<F, 1>(weights, x + block, sums + vector * kLanes);
+    }
+  }
+}
+
 template <Format F>
 void multiply_quantised(const Tile& tile, float* __restrict sums) {
+  if (kRegisters == 16 && tile.rows == 1) return multiply_one_row<F>(tile, sums);
   constexpr Layout kLayout = layout_of(F);
   constexpr int kHeld = kRegisters == 32 && sizeof(ByteDot<kLayout.bits>) <= 2 * kVectorBytes ? 2 : 1;
   constexpr int kTogether = sizeof(ByteDot<kLayout.bits>) == kVectorBytes ? 2 : 1;

@@ -5,8 +5,6 @@
 
 namespace lightshard::LEVEL {
 
-constexpr bool kCentresBytes = false;
-
 // Adds in 16 bits for as many steps as cannot overflow.
 template <int Bits>
 struct ByteDot {
@@ -21,6 +19,25 @@ struct ByteDot {
   }
   INLINE I32 total() const { return sum; }
 };
+
+#ifdef LEVEL_AVX2
+constexpr bool kCentresBytes = true;
+
+// A signed weight hands its sign to the activation. Two products of what is left of it fit in 16 bits.
+template <>
+struct ByteDot<8> {
+  I32 sum;
+
+  static INLINE U32 ready(U32 weights) { return weights ^ 0x80808080; }
+  INLINE void add(U32 weights, const std::int8_t* block, int word) {
+    const __m256i x = _mm256_sign_epi8(__m256i(splat_word(block + 4 * word)), __m256i(weights));
+    sum += add_short_pairs(multiply_byte_pairs(U32(_mm256_abs_epi8(__m256i(weights))), U32(x)), 1);
+    asm("" : "+x"(sum));  // or GCC would make every product before it added any, and run out of registers
+  }
+  INLINE I32 total() const { return sum; }
+};
+#else
+constexpr bool kCentresBytes = false;
 
 // Even two products of whole bytes can overflow, so each nibble is multiplied apart.
 template <>
@@ -40,5 +57,6 @@ struct ByteDot<8> {
   }
   INLINE I32 total() const { return sum + add_short_pairs(low, 1) + add_short_pairs(high, 16); }
 };
+#endif
 
 }  // namespace lightshard::LEVEL
