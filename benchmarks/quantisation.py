@@ -45,7 +45,8 @@ def our_logprobs(model: Path, flag: str | None, tokens: Tensor) -> Tensor:
 
 
 def measure_serving(model: Path, rounds: int) -> dict[str | None, list[str]]:
-    prompts, cells = Prompts(model), {}
+    prompts = Prompts(model)
+    cells: dict[str | None, list[str]] = {}
 
     def run(server: Server) -> Run:
         return run_workload(server.url, _SINGLE, prompts.of(_SINGLE))
@@ -55,13 +56,13 @@ def measure_serving(model: Path, rounds: int) -> dict[str | None, list[str]]:
         return [str(server.peak_bytes() >> 20), f"{server.start_seconds:.1f}"]
 
     with lightshard(model) as plain:
-        unquantised = after_warm_up(plain)
+        cells[None] = [*after_warm_up(plain), ""]
         for flag in _FLAGS:
             with lightshard(model, "--quantize", flag) as server:
                 cells[flag] = after_warm_up(server)
                 ours, baseline = (one.rate for one in alternate([partial(run, server), partial(run, plain)], rounds))
             cells[flag].append(f"**{ours / baseline:.2f}x** ({ours:.1f} and {baseline:.1f})")
-    return {None: [*unquantised, ""], **cells}
+    return cells
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ _READERS: dict[str, type[Reader]] = {
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 # AutoGPTQ saves a bias for every matrix. The others are for rounding activations and the KV cache, which we do our way.
 _UNUSED = re.compile(r"\.(bias|(input|output|q|k|v|kv)_(scale|scale_ub|zero_point))$")
-_LABELS = {gptq.GptqTensor: "GPTQ", gptq.AwqTensor: "AWQ"}
+_LABELS: dict[type, str] = {gptq.GptqTensor: "GPTQ", gptq.AwqTensor: "AWQ"}
 
 
 def declared_settings(config: Settings, folder: Path) -> Settings:
