@@ -26,6 +26,12 @@ from tgi_backends.text.chat import TemplateError, load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 
 SAMPLE = "The ferry 12 <s>é😀\n"
+QUANTISATIONS = [
+    {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
+    {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"},
+    {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 8, "type": "int"}}}},
+]
 
 
 @cache
@@ -54,8 +60,8 @@ def model_with(folder, fixture, name, content):
             path.unlink()
 
 
-def damaged_json(dice, path, vocabulary):
-    value = json.loads(path.read_text()) if path.exists() else {}
+def damaged_json(dice, path, vocabulary, **more):
+    value = (json.loads(path.read_text()) if path.exists() else {}) | more
     if dice.below(8) == 7:
         return damaged_bytes(dice, json.dumps(value).encode())
     return damaged_value(dice, value, vocabulary)
@@ -117,7 +123,8 @@ def index_file(dice, folder):
 
 def config_file(dice, folder):
     fixture = dice.pick(["llama3-tied", "qwen2-moe", "beacon-llama", "mistral-embedding", "baichuan-7b"])
-    content = damaged_json(dice, FIXTURES / fixture / "config.json", words(tgi_backends.checkpoints))
+    more = {"quantization_config": dice.pick(QUANTISATIONS)} if dice.below(3) == 0 else {}
+    content = damaged_json(dice, FIXTURES / fixture / "config.json", words(tgi_backends.checkpoints), **more)
     with model_with(folder, fixture, "config.json", content):
         read_weights(folder)
 
