@@ -15,6 +15,7 @@ BUILDS = {"address": ("address,undefined,float-cast-overflow", "libasan.so"), "t
 WHOLE_MODEL = "tests/backends/engine/test_fixtures.py::test_generation_matches_batched_and_then_alone_from_the_cache"
 MODELS = ["baichuan-13b-cpu", "beacon-llama-cpu", "gguf-llama3-tied-speculating", "qwen2-moe-cpu"]
 TESTS = ["tests/backends/ops/cpu", *(f"{WHOLE_MODEL}[{model}]" for model in MODELS)]
+TESTS += ["--ignore=tests/backends/ops/cpu/test_machine.py"]  # it runs cmake, which hangs with ThreadSanitizer loaded
 if "neon" not in available_levels():
     TESTS += ["-k", "not neon"]  # emulated, in a build of their own
 
