@@ -37,7 +37,7 @@ class Link:
     def beat(self, **fields: object) -> None:
         if self._clock.now - self._beat_at >= self._clock.interval:
             self._beat_at = self._clock.now
-            self.send("beat", **fields)
+            self.send("beat", "", **fields)
 
     def receive(self) -> list[dict[str, Any]]:
         """Each message has a `kind` and a `text`."""
