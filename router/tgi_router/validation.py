@@ -41,6 +41,8 @@ class Options:
     top_n_tokens: int | None = None
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
+    adapter_id: str | None = None
+    model: str | None = None  # OpenAI's: an adapter's id, or any other name for the base model
 
 
 def require(condition: object, message: str) -> None:
@@ -87,7 +89,15 @@ def build_template(service: Service, options: Options) -> pb.Request:
         stopping_parameters=stopping,
         top_n_tokens=top_n,
         prefill_logprobs=options.prompt_logprobs,
+        adapter_id=_read_adapter(options, service.model.adapter_ids),
     )
+
+
+def _read_adapter(options: Options, loaded: Sequence[str]) -> str | None:
+    if options.adapter_id and options.adapter_id not in loaded:
+        choices = f"one of {', '.join(loaded)}" if loaded else "left out, since the server has no --lora-adapters"
+        raise InvalidInput(f"`adapter_id` must be {choices}. Given: {options.adapter_id[:100]!r}")
+    return options.adapter_id or (options.model if options.model in loaded else None)
 
 
 def build_requests(

@@ -16,7 +16,7 @@ PARAMETERS = [
     {"details": True, "top_n_tokens": 2, "return_full_text": True},
     {"details": True, "do_sample": True, "seed": 7, "return_full_text": False},
     {"details": True, "temperature": 0.7, "top_k": 9, "top_p": 0.9, "typical_p": 0.8, "seed": 2**64 - 1},
-    {"details": True, "repetition_penalty": 1.5, "frequency_penalty": 1, "watermark": True, "adapter_id": "none"},
+    {"details": True, "repetition_penalty": 1.5, "frequency_penalty": 1, "watermark": True},
     {"details": True, "max_new_tokens": 40, "stop": ["e"], "best_of": 1},
     {"details": True, "grammar": forcing("été"), "max_new_tokens": 9},
     {"decoder_input_details": True, "truncate": 3},

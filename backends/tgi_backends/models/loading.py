@@ -41,6 +41,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
     output_rows = min(step_rows, _OUTPUT_ROWS[kind])
     decoder: Network
+    buckets: tuple[int, ...]
     if checkpoint.config.family == foreign.FAMILY:
         from tgi_backends.models.foreign.loading import load_network
 

@@ -91,6 +91,7 @@ def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
         top_n_tokens=given.top_n_tokens,
         prompt_logprobs=given.decoder_input_details,
         grammar=given.grammar.read() if given.grammar else None,
+        adapter_id=given.adapter_id,
     )
     template = build_template(service, options)
     limit = service.model.max_input_tokens

@@ -41,7 +41,7 @@ async def completions(exchange: Exchange, value: Any) -> Response:
     requests, texts = await exchange.prepare(lambda: _read_requests(service, body, prompts, copies))
     job = exchange.start(requests, bool(body.stream))
     groups = [job.sequences[start : start + copies] for start in range(0, len(requests), copies)]
-    envelope = new_envelope(service, "cmpl", "text_completion", service.settings.model_id)
+    envelope = new_envelope(service, "cmpl", "text_completion", requests[0].adapter_id or service.settings.model_id)
     characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
 
     def usage() -> Usage:

@@ -72,6 +72,7 @@ class SamplingRequest(Body):
             top_n_tokens=top_n,
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
+            model=self.model,
         )
 
 

@@ -58,6 +58,7 @@ def test_adapters_and_the_base_share_a_batch(made, kvargs):
 def test_a_mixture_of_experts_adapts_its_shared_expert(tmp_path):
     sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
     base = make_model(tmp_path, "qwen2_moe", shared_expert_intermediate_size=37, **sizes)
+    base.config.model_type = "other"  # or peft takes these names for the routed experts'
     adapted = make_adapter(base, tmp_path / "a", target_modules=r".*(shared_expert\.\w+_proj|q_proj)")
     with running_engine(tmp_path, lora_adapters={"a": tmp_path / "a"}) as engine:
         assert_like({None: base, "a": adapted}, engine)
