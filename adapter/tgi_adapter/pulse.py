@@ -9,6 +9,7 @@ from tgi_adapter.logs import write_line
 from tgi_backends.layers.activity import ACTIVITY
 
 _INTERVAL_VARIABLE = "LIGHTSHARD_PULSE"  # in seconds; other launchers do not set it
+_LEAST_SHARE = 0.1  # of a core, for a rank to count as computing
 
 
 def tell_launcher(**facts: object) -> None:
@@ -22,11 +23,14 @@ def start_pulse() -> None:
 
 
 def _beat(interval: float) -> None:
-    steps = ACTIVITY.steps
+    steps, seconds = ACTIVITY.steps, ACTIVITY.seconds_computed
     while True:
         time.sleep(interval)
         before, steps = steps, ACTIVITY.steps
+        earlier, seconds = seconds, ACTIVITY.seconds_computed
         if ACTIVITY.idle or steps != before:
             tell_launcher(pulse="moving")
+        elif ACTIVITY.waits_for_others:
+            tell_launcher(pulse="waiting")
         else:
-            tell_launcher(pulse="waiting" if ACTIVITY.waits_for_others else "busy")
+            tell_launcher(pulse="moving" if seconds - earlier > _LEAST_SHARE * interval else "busy")

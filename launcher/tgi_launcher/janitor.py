@@ -24,7 +24,7 @@ class Janitor:
     def __init__(self, folder: Path, sockets: Iterable[Path]) -> None:
         command = [sys.executable, "-I", "-S", __file__, str(folder), *map(str, sockets)]
         self._process = subprocess.Popen(
-            command, bufsize=0, env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
         )
         self._folder = folder
 

@@ -61,7 +61,8 @@ class Nodes:
         self._greet_strangers()
         for node, link in list(self._links.items()):
             link.beat()
-            for message in link.receive():
+            # A fault raises, so it comes last.
+            for message in sorted(link.receive(), key=lambda message: message["kind"] == "fault"):
                 self._obey(node, message)
             if not link.is_open:
                 del self._links[node]

@@ -19,6 +19,8 @@ from tgi_router.shard import Stub, is_loss
 
 Answer = pb.PrefillResponse | pb.DecodeResponse
 
+_PROBE_ID = 2**64 - 1  # the shard answers a batch of this id only when it has ended
+
 
 class Batcher:
     def __init__(self, stub: Stub, outages: Outages, metrics: Metrics, max_batch_size: int | None) -> None:
@@ -30,6 +32,7 @@ class Batcher:
         self._ids = itertools.count()
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
+        self._suspects: list[Sequence] = []  # waiting, and lost in a crash before their first token
         self._batches: list[pb.CachedBatch] = []  # for the next shared Decode
         self._newcomers = 0  # batches in their first Decode
         self._admitting = self._decoding = False
@@ -87,19 +90,39 @@ class Batcher:
             if error := self._outages.verdict(sequence.crashes):
                 sequence.job.fail(error)
                 self.cancel(sequence.job)
+        if len(lost) > 1:
+            self._suspects += [sequence for sequence in lost.values() if not sequence.first_token_at]
         self._admit_soon()
 
     async def _admit(self) -> None:
         """One Prefill at a time keeps the order of arrival, and gathers a burst into few calls."""
+        while self._suspects and self._outages.may_send():
+            await self._try_alone(self._suspects.pop(0))
         while self._waiting and self._outages.may_send() and (requests := self._next_requests()):
             self._metrics.batch_next_size.observe(len(requests))
-            batch = pb.Batch(id=requests[0].id, requests=requests, size=len(requests))
+            batch = pb.Batch(id=next(self._ids), requests=requests, size=len(requests))
             named = pb.CachedBatch(id=batch.id, size=batch.size, request_ids=[request.id for request in requests])
             call = self._stub.Prefill(pb.PrefillRequest(batch=batch))
             if left := await self._call("prefill", _once(call), [named]):
                 self._newcomers += 1
                 self._spawn(self._decode(left))
         self._admitting = False
+
+    async def _try_alone(self, suspect: Sequence) -> None:
+        """Its prompt may be what crashed the shards. If it does so again, no other request is running."""
+        key = suspect.request.id
+        if key not in self._waiting:
+            return
+        self._running[key] = self._waiting.pop(key)
+        probe = pb.PrefillRequest(batch=pb.Batch(id=_PROBE_ID, requests=[suspect.request], size=1))
+        probe.batch.requests[0].stopping_parameters.max_new_tokens = 1
+        try:
+            await self._stub.Prefill(probe)
+        except grpc.aio.AioRpcError as error:
+            if is_loss(error):
+                await self._abandon([], error)
+        if self._running.pop(key, None):
+            self._waiting = {key: suspect} | self._waiting
 
     def _next_requests(self) -> list[pb.Request]:
         room = None if self._max_batch_size is None else self._max_batch_size - len(self._running)

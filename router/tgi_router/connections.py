@@ -16,6 +16,8 @@ from tgi_router.settings import (
 
 _PROBED_PATHS = (b"/health", b"/ping", b"/", b"/info", b"/metrics")
 
+_LEAST_READ_BYTES = 1 << 20  # in each timeout
+
 
 class Room:
     """Which connections are served. The others stay just long enough to be told 503, or for a probe."""
@@ -172,7 +174,16 @@ class LimitedConnection(HttpToolsProtocol):
 
     def _expect(self, what: str) -> None:
         if what not in self._timers:
-            self._timers[what] = self.loop.call_later(CLIENT_TIMEOUT_SECONDS, self.transport.abort)
+            unsent = self.transport.get_write_buffer_size()
+            self._timers[what] = self.loop.call_later(CLIENT_TIMEOUT_SECONDS, self._give_up, what, unsent)
+
+    def _give_up(self, what: str, unsent_before: int) -> None:
+        """A large answer gets more time for as long as its client reads at a fair pace."""
+        if unsent_before - self.transport.get_write_buffer_size() < _LEAST_READ_BYTES:
+            self.transport.abort()
+        else:
+            del self._timers[what]
+            self._expect(what)
 
     def _stop_expecting(self, what: str) -> None:
         if timer := self._timers.pop(what, None):

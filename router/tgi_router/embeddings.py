@@ -1,5 +1,6 @@
 """`/embed`, as in Text Embeddings Inference, and `/v1/embeddings`."""
 
+import asyncio
 import base64
 from functools import partial
 from itertools import starmap
@@ -89,7 +90,7 @@ async def _embed(exchange: Exchange, body: EmbedRequest) -> tuple[np.ndarray, in
     for start in range(0, len(inputs), _INPUTS_PER_CALL):
         request = pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL])
         try:
-            response = await service.outages.repeat(partial(service.stub.Embed, request))
+            response = await _call_shard(service, request)
         except grpc.aio.AioRpcError as error:
             kind = InvalidInput if error.code() == grpc.StatusCode.INVALID_ARGUMENT else GenerationFailed
             raise kind(error.details() or error.code().name) from None
@@ -100,6 +101,20 @@ async def _embed(exchange: Exchange, body: EmbedRequest) -> tuple[np.ndarray, in
     if body.normalize is not False:
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return vectors, sum(len(tokens.ids) for tokens in inputs)
+
+
+async def _call_shard(service: Service, request: pb.EmbedRequest) -> pb.EmbedResponse:
+    """The shard finishes a call on one of its threads even if the client leaves, so the call keeps its place."""
+
+    def release(call: asyncio.Task[pb.EmbedResponse]) -> None:
+        service.embedding_places.release()
+        if not call.cancelled():
+            call.exception()  # nobody may be left to read it
+
+    await service.embedding_places.acquire()
+    call = asyncio.create_task(service.outages.repeat(partial(service.stub.Embed, request)))
+    call.add_done_callback(release)
+    return await asyncio.shield(call)
 
 
 def _encode_inputs(service: Service, body: EmbedRequest) -> list[pb.TokenIds]:

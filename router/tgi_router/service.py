@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Up to here, tokenising costs about as much as a trip to another thread, and must not queue behind a huge prompt.
 _INLINE_BYTES = 2048
+_EMBEDDING_CALLS = 128  # half of the shard's threads, so that /health always finds one
 _INLINE_TOKENS = 256  # likewise, for writing an answer
 
 
@@ -44,6 +45,7 @@ class Service:
         self.metrics = Metrics(model)
         self.batcher = Batcher(self.stub, self.outages, self.metrics, settings.max_batch_size)
         self.free_places = settings.max_concurrent_requests
+        self.embedding_places = asyncio.Semaphore(_EMBEDDING_CALLS)
         self.version = _version()
         self.fingerprint = f"{self.version}-{settings.docker_label or 'native'}"
         compute_type = settings.compute_type or ("cpu" if model.device_type == "cpu" else "gpu+optimized")

@@ -30,7 +30,7 @@ MIXED = [
 
 @pytest.fixture(scope="module")
 def server():
-    with Faulty(LLAMA, "--num-shard", 2, "--stall-timeout", 4, "--max-restarts", 20, "-g", 500) as launcher:
+    with Faulty(LLAMA, "--num-shard", 2, "--stall-timeout", 6, "--max-restarts", 20, "-g", 500) as launcher:
         yield launcher.wait_for_log("Ready at")
 
 
@@ -89,6 +89,17 @@ def test_a_request_that_was_running_in_two_crashes_fails_alone(server):
     assert token_ids(once.result()) == CASE["generated_ids"]
 
 
+def test_a_prompt_that_crashes_every_rank_fails_alone(server):
+    server.wait_until_healthy()
+    rank, poisoned = server.rank(0), ("/v1/completions", {"prompt": [6, 7, 8, 9], "max_tokens": 9})
+    (server.orders / "poison").write_text("7, 8, 9")
+    *good, bad = server.start_together(rank, [generation(CASE), generation(CASE), poisoned], steps=0)
+    (server.orders / str(rank.pid)).unlink()
+    assert (bad.result().status_code, "crashed twice" in bad.result().text) == (424, True)
+    assert [token_ids(answer.result()) for answer in good] == [CASE["generated_ids"]] * 2
+    (server.orders / "poison").unlink()
+
+
 def test_a_dead_router_is_restarted_over_the_live_ranks(server):
     server.wait_until_healthy()
     ranks, ready = [server.rank(0), server.rank(1)], server.log.count("Ready at")
@@ -111,13 +122,16 @@ def test_a_signal_during_a_restart_still_drains(server):
     assert (server.process.wait(120), server.survivors(), server.sockets()) == (0, [], [])
 
 
-def test_one_shard_through_a_frozen_load_a_slow_one_idleness_a_bad_request_and_one_crash_too_many():
+def test_one_shard_through_a_frozen_load_a_slow_one_idleness_a_slow_step_a_bad_request_and_one_crash_too_many():
     orders = {"load-hangs": "", "load-takes": "5", "poison": "7, 8, 9"}
     with Faulty(LLAMA, "--stall-timeout", 3, "--max-restarts", 1, orders=orders).wait_for_log("Ready at") as server:
         assert "rank 0 process has made no progress for 3 s (--stall-timeout) while loading" in server.log
         rank = server.rank(0)
         with pytest.raises(Exception, match="timeout after"):
             rank.wait(5)
+        (server.orders / "step-takes").write_text("5")
+        server.assert_answers(CASE)
+        assert server.rank(0) == rank
 
         poisoned = ("/v1/completions", {"prompt": [6, 7, 8, 9], "max_tokens": 9})
         good, bad = server.start_together(rank, [generation(CASE), poisoned], steps=0)

@@ -48,7 +48,7 @@ class Factors:
     def slices(self, share: Share, head_dim: int) -> tuple[TensorSlice, TensorSlice]:
         """`down` is cut like the weight's columns and `up` like its rows, so the ranks' results still add up."""
         down = WeightSpec(self.spec.name, self.down.shape, columns_by=self.spec.columns_by)
-        up = replace(self.spec, columns_by=None)
+        up = replace(self.spec, shape=(self.spec.shape[0], self.up.columns), columns_by=None)
         return TensorSlice(self.down, down, share, head_dim), TensorSlice(self.up, up, share, head_dim)
 
 
@@ -122,11 +122,13 @@ def _pair_factors(
 
 def _is_copy_of_base(name: str, tensor: StoredTensor, base: Mapping[str, StoredTensor]) -> bool:
     """PEFT saves the embedding and the head beside an adapter that targets either."""
-    name = name.replace(".base_layer.", ".")
+    is_adapted, name = ".base_layer." in name, name.replace(".base_layer.", ".")
     if name not in ("lm_head.weight", "model.embed_tokens.weight"):
         return False
     original = base.get(name) or base.get("model.embed_tokens.weight")
-    if original is None or original.shape != tensor.shape or {original.dtype, tensor.dtype} - {*FLOAT_TYPES.values()}:
+    if original is None or original.dtype not in FLOAT_TYPES.values():
+        return is_adapted  # a quantised base cannot be compared, but PEFT does not train what it wraps
+    if original.shape != tensor.shape or tensor.dtype not in FLOAT_TYPES.values():
         return False
     rows = tensor.shape[0]
     spans = ((start, min(start + _ROWS_COMPARED, rows)) for start in range(0, rows, _ROWS_COMPARED))

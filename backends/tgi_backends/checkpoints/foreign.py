@@ -22,6 +22,7 @@ from tgi_backends.checkpoints.weights import Weights, WeightSpec
 FAMILY = "transformers"
 _OTHER_SENSES = ("vision_config", "visual", "vision_tower", "mm_vision_tower", "img_processor", "audio_config")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length", "context_length")
+_LEARNED_POSITIONS = ("opt", "gpt_neo", "biogpt")  # besides those that have `n_positions`
 _UNSTATED_LENGTH = 2048
 
 
@@ -41,6 +42,9 @@ def foreign_config(settings: Settings, kvargs: Kvargs) -> ModelConfig:
 
     hidden_size, heads = number("hidden_size", "d_model", default=1), number("num_attention_heads", default=1)
     positions = number(*_LENGTH_KEYS, default=_UNSTATED_LENGTH)
+    has_table = hasattr(config, "n_positions") or settings.word("model_type") in _LEARNED_POSITIONS
+    if has_table and (kvargs.max_seq_length or 0) > positions:
+        settings.refuse("model_type", f"it has only {positions} positions. Set --max-total-tokens to that or less")
     return ModelConfig(
         family=FAMILY,
         variant=settings.word("model_type"),
@@ -82,7 +86,9 @@ def transformers_classes(settings: Settings, trusts_code: bool) -> tuple[Any, An
     built_in = automatic.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     classes = [str(name) for name in settings.items("architectures")]
     own = settings.section("auto_map").values
-    is_built_in = built_in is not None and (not classes or built_in in classes)
+    # Repositories spell some names in other letter cases, and BLOOM's name the class without its tied head.
+    spelled = {name.lower().replace("bloommodel", "bloomforcausallm") for name in classes}
+    is_built_in = built_in is not None and (not classes or built_in.lower() in spelled)
     if not is_built_in and "AutoModelForCausalLM" not in own:
         named = f"{classes[0]} is" if classes else "it is"
         settings.refuse(

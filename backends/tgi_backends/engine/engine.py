@@ -147,6 +147,8 @@ class Engine:
             device = self._model.runner.decoder.ops.device
             if device.type == "cuda":
                 torch.cuda.set_device(device)
+            else:
+                ACTIVITY.count_this_threads_time()
             with torch.inference_mode():
                 busy = False
                 while self._obey_commands(wait_for_one=not busy):

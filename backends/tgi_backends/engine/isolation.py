@@ -10,6 +10,7 @@ class Isolation:
 
     def __init__(self, suspects: list[Sequence], held: list[Sequence]) -> None:
         self.held = held  # the suspects too, in order of arrival
+        self.crowd = len(suspects)  # 0 once one of them has failed alone
         self.on_trial: Sequence | None = None
         self._suspects = suspects[::-1]
         self._length = 0

@@ -89,6 +89,8 @@ class StepLoop:
             self._recover(failure.__cause__ or failure)
             return True
         busy = bool(earlier or self._queued) or running != len(self.scheduler.running)
+        if not busy and not self.scheduler.running:
+            self.scheduler.most_running = None
         if earlier:
             self._deliver(earlier)
         if self._queued and not self._may_run_ahead(self._queued.works):
@@ -120,9 +122,10 @@ class StepLoop:
             generation.forget_device_state()
         self.scheduler, self._queued, self._paused = self._new_scheduler(), None, []
         self.scheduler.admitted_tokens, self.scheduler.reused_tokens = old.admitted_tokens, old.reused_tokens
+        self._isolation = self._isolation or Isolation(suspects, held)
         if len(suspects) == 1:
             self._fail(suspects[0], _describe(error))
-        self._isolation = self._isolation or Isolation(suspects, held)
+            self._isolation.crowd = 0
 
     def _check_device(self) -> None:
         """Raises if no request is to blame: after some errors, a card fails every call."""
@@ -140,6 +143,9 @@ class StepLoop:
             self.scheduler.add(suspect)
         else:
             self._isolation = None
+            if isolation.crowd:  # the same crowd would fail again
+                self.scheduler.most_running = isolation.crowd // 2
+                logger.warning("No request fails alone, so {} run at a time until all are done", isolation.crowd // 2)
             for sequence in filter(self._is_open, isolation.held):
                 self.scheduler.add(sequence)
 

@@ -26,6 +26,8 @@ class Rank:
     @torch.inference_mode()
     def follow(self) -> bool:
         """Return True when rank 0 closes, and False when a step fails or a rank is lost."""
+        if self.model.runner.decoder.ops.device.type == "cpu":
+            ACTIVITY.count_this_threads_time()
         try:
             while len(words := self._group.receive()):
                 self.model.runner.run(StepPlan.decode(words))

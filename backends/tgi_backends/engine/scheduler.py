@@ -44,6 +44,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.admitted_tokens = 0
         self.reused_tokens = 0
+        self.most_running: int | None = None  # for a while, fewer than the budget allows
         self._config = config
         self._window = config.beacon.window if config.beacon else 0
         self._budget = budget
@@ -117,7 +118,7 @@ class Scheduler:
         return [Work(one, at, [token], at, 0, 1) for one, at, token in zip(sequences, positions, tokens, strict=True)]
 
     def _admit(self, sequence: Sequence) -> bool:
-        if sequence.unread or not self._table_rows:
+        if sequence.unread or not self._table_rows or len(self.running) == self.most_running:
             return False
         self.pool.attach(sequence, 0 if sequence.scores_prompt else len(sequence.tokens) - 1)
         promised = sum(self._shortfall(other) + _HEADROOM for other in self.running)

@@ -1,5 +1,7 @@
 """What this process's rank is doing, for a thread that watches it. Working threads only set fields."""
 
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +12,19 @@ class Activity:
     idle: bool = False  # rank 0 has nothing to compute
     in_collective: bool = False
     is_ahead: Callable[[], bool] | None = None  # for exchanges inside a replay, which Python does not see
+    _cpu_clock: int | None = None
+
+    def count_this_threads_time(self) -> None:
+        """For the thread that runs steps on a CPU, where one may take minutes. On a card, waiting also takes time."""
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+
+    @property
+    def seconds_computed(self) -> float:
+        try:
+            return 0 if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
+        except OSError:  # the thread has ended
+            return 0
 
     @property
     def waits_for_others(self) -> bool:

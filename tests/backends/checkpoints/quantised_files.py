@@ -25,6 +25,7 @@ class Form:
     height: int = 1  # rows that share a scale
     layout: str = ""
     scale_dtype: torch.dtype = torch.float16
+    by_gptqmodel: bool = False
 
     def draw(self, rows, columns):
         """Codes, scales, zero points and each column's group, and the float32 matrix that they stand for."""
@@ -48,6 +49,8 @@ class Form:
         if self.method == "gptq":
             stored_zeros = zeros if self.layout == "gptq_v2" else (zeros - 1) % (1 << bits)
             words = {"qweight": pack_rows(codes, bits).T, "qzeros": pack_rows(stored_zeros.T, bits)}
+            if self.by_gptqmodel:
+                words["qzeros"] = pack_rows(zeros.T, bits) - 0x11111111
             return words | {"scales": scales.T, "g_idx": groups.int(), "bias": torch.zeros(len(codes)).half()}
         if self.method == "awq":
             qweight, qzeros = (pack_rows(each.T, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (codes, zeros))
@@ -70,6 +73,7 @@ class Form:
         common = {"quant_method": self.method, "bits": self.bits, "group_size": self.group}
         if self.method == "gptq":
             layout = self.layout or "gptq"
+            common |= {"meta": {"quantizer": ["gptqmodel:4.0.0"]}} if self.by_gptqmodel else {}
             return common | {"sym": self.symmetric, "desc_act": self.act_order, "checkpoint_format": layout}
         if self.method == "awq":
             return common | {"version": "GEMM", "zero_point": True}
@@ -92,6 +96,7 @@ def compressed(layout, bits, group, **more):
 
 
 FORMS = {
+    "gptq by gptqmodel": Form("gptq", 4, 32, by_gptqmodel=True),
     "gptq": Form("gptq", 4, 128, symmetric=True),
     "gptq act-order": Form("gptq", 4, 64, act_order=True),
     "gptq 8 bits": Form("gptq", 8, 32, act_order=True),

@@ -59,9 +59,11 @@ def test_the_others_get_their_answers(monkeypatch, place, options):
 
 def test_memory_that_is_short_only_for_a_crowd_fails_nobody(monkeypatch):
     with running_engine("llama3-tied") as engine:
-        break_when(monkeypatch, Runner, "run", lambda _, plan: len(plan.table_rows) > 2)
+        sizes = []
+        break_when(monkeypatch, Runner, "run", lambda _, plan: sizes.append(len(plan.table_rows)) or sizes[-1] > 2)
         outputs = generate(engine, *(request(case["input_ids"], 20) for case in CASES * 2))
     assert list(map(ids, outputs)) == [case["generated_ids"] for case in CASES * 2]
+    assert sum(size > 2 for size in sizes) == 1
 
 
 def test_a_device_that_fails_every_step_stops_the_engine(monkeypatch):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 OPTIONS = {
     "all": {},
     "some": {"r": 3, "target_modules": ["q_proj", "v_proj", "up_proj"], "layers_to_transform": [1], "use_rslora": True},
-    "patterns": {"rank_pattern": {"k_proj": 17}, "alpha_pattern": {r"layers\.0\.mlp\.down_proj": 1}},
+    "patterns": {"rank_pattern": {"k_proj": 17, "o_proj": 128}, "alpha_pattern": {r"layers\.0\.mlp\.down_proj": 1}},
     "head": {"target_modules": ["o_proj", "lm_head"]},
 }
 
@@ -81,6 +81,15 @@ def test_baichuans_packed_projection_equals_the_merged_weights(tmp_path):
         base, adapted = generate(engine, request([1, 50, 60]), request([1, 50, 60], adapter_id="a"))
     assert logprobs(adapted) == pytest.approx(logprobs(merged), abs=TOLERANCE)
     assert logprobs(base) != pytest.approx(logprobs(merged), abs=10 * TOLERANCE)
+
+
+def test_the_memory_check_counts_an_adapters_own_weights(made):
+    root, _ = made
+    plain, adapted = (
+        check_model(Kvargs(str(root / "base"), lora_adapters=adapters)).ranks[0].weights
+        for adapters in ((), (("a", str(root / "all")),))
+    )
+    assert adapted - plain == sum(each.nbytes for each in load_file(root / "all/adapter_model.safetensors").values())
 
 
 def problem_with(root, folder):

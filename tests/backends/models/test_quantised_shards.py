@@ -71,7 +71,7 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(("shards", "dtype", "tolerance"), [(2, "float16", 0.1), (3, "float32", 2e-3)])
 def test_shards_that_cut_blocks_match_transformers_and_peft(model, tmp_path, shards, dtype, tolerance):
     path, reference = model
-    adapted = make_adapter(reference, tmp_path, lora_alpha=1)
+    adapted = make_adapter(reference, tmp_path, lora_alpha=1, target_modules=r".*(_proj|lm_head)")
     flags = ("--num-shard", shards, "--dtype", dtype, "--max-batch-total-tokens", 512)
     with Server(path, *flags, "--lora-adapters", f"a={tmp_path}") as server:
         assert_scores_like(reference, server, None, tolerance)

@@ -146,6 +146,7 @@ def test_a_repositorys_code_runs_only_when_trusted(phi3, tmp_path, monkeypatch):
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "BertForMaskedLM is not a decoder"),
         ({"model_type": "novel", "architectures": None}, {}, "'novel': it is not a decoder"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "only from unquantised weights"),
+        ({"model_type": "gpt2", "architectures": None, "n_positions": 256}, {}, "only 256 positions"),
         ({}, {"quantize": "eetq"}, "cannot have --quantize"),
         ({}, {"lora_adapters": {"a": "b"}}, "cannot have --lora-adapters"),
     ],
@@ -153,6 +154,12 @@ def test_a_repositorys_code_runs_only_when_trusted(phi3, tmp_path, monkeypatch):
 def test_what_it_cannot_serve_is_refused_by_name(phi3, tmp_path, changes, kvargs, message):
     [problem] = check_model(Kvargs.parse({"weight_dir": edited(phi3, tmp_path, **changes), **kvargs})).problems
     assert message in problem
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("bloom", "BloomModel"), ("mpt", "MPTForCausalLM")])
+def test_a_class_is_known_as_its_repository_spells_it(phi3, tmp_path, model_type, name):
+    folder = edited(phi3, tmp_path, model_type=model_type, architectures=[name])
+    assert check_model(Kvargs(str(folder))).problems == []
 
 
 def test_without_the_extra_the_error_says_what_to_install(phi3, monkeypatch):

@@ -30,6 +30,11 @@ def install(orders):
         done += order.exists()
         if (poison := read(orders / "poison")) and poison in str(plan.token_ids):
             raise MemoryError
+        if (slow := orders / "step-takes").exists():
+            end = time.monotonic() + int(slow.read_text())
+            slow.unlink()
+            while time.monotonic() < end:
+                pass
         return run(self, plan)
 
     Runner.run = obedient_run

@@ -22,19 +22,24 @@ class GptqTensor(CodedTensor):
     scales: StoredTensor
     zeros: StoredTensor
     zero_offset: int  # the first checkpoint format stores each zero point less one
+    borrows: bool  # GPTQModel subtracts those ones from whole words, so a zero point of 0 borrows from the next
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return split_words(read_values(self.words, columns=range(start, stop)).T, self.bits)[:, : self.columns]
 
     def factors(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
-        zeros = (self._by_output(self.zeros, rows) + np.uint8(self.zero_offset)) & ((1 << self.bits) - 1)
+        mask, offset = (1 << self.bits) - 1, self.zero_offset
+        if self.borrows:
+            zeros = self._by_output(self.zeros, rows, offset * 0xFFFFFFFF // mask)
+        else:
+            zeros = (self._by_output(self.zeros, rows) + np.uint8(offset)) & mask
         return read_values(self.scales, columns=rows).T, zeros
 
-    def _by_output(self, packed: StoredTensor, outputs: range) -> np.ndarray:
+    def _by_output(self, packed: StoredTensor, outputs: range, added: int = 0) -> np.ndarray:
         """`[outputs, any]`, from a tensor whose rows pack the outputs."""
         per_word = 32 // self.bits
         words = read_values(packed, columns=range(outputs.start // per_word, words_for(outputs.stop, self.bits)))
-        words = np.ascontiguousarray(words.T)
+        words = np.ascontiguousarray(words.T).view(np.uint32) + np.uint32(added)
         codes = np.empty((len(words), per_word, words.shape[1]), np.uint8)
         for output in range(per_word):
             codes[:, output] = words >> (self.bits * self._place(output))
@@ -72,6 +77,7 @@ class GptqReader:
         if is_awq:
             require("version", "gemm", "exllama")  # the second names kernels for the same files
         self._zero_offset = 0 if settings.word(layout) == "gptq_v2" else 1
+        self._borrows = "gptqmodel" in str(settings.section("meta").values.get("quantizer")).lower()
         self._group_size = settings.integer(settings.first_of("group_size", "q_group_size"), -1, least=-1)
 
     def find(self, parts: Parts) -> CodedTensor | None:
@@ -90,4 +96,4 @@ class GptqReader:
         size = parts.group_size("scales", groups, [self._group_size])
         zeros = parts.get("qzeros", WORDS, (groups, words_for(rows, bits)))
         index = parts.optional("g_idx", INDICES, (columns,))
-        return kind(shape, f"INT{bits}", parts.stem, size, index, words, scales, zeros, zero_offset)
+        return kind(shape, f"INT{bits}", parts.stem, size, index, words, scales, zeros, zero_offset, self._borrows)
