@@ -4,11 +4,12 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNEL_SOURCES := $(shell find backends/csrc -type f)
 # The GPU targets also run from a bare source tree, on whatever Python has torch.
 GPU_PYTHON := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install dev serve test lint format proto sanitize fuzz soak bench bench-features bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
+.PHONY: install dev serve test test-all lint format proto sanitize fuzz soak bench bench-features bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -33,7 +34,10 @@ serve: install
 	exec $(BIN)/text-generation-launcher --model-id "$(or $(MODEL),HuggingFaceTB/SmolLM2-360M-Instruct)" --hostname 127.0.0.1 $(ARGS)
 
 test: dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: dev
+	$(PYTEST) $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check

@@ -92,7 +92,9 @@ def test_tokens_pass_at_once_and_an_unhealthy_replica_keeps_its_stream_but_gets_
         replicas = {"first": first, "second": second}
 
         def in_use():
-            return {http.get("/info").json()["model_id"] for _ in range(20)}
+            """Between two checks, the proxy may have no replica at all."""
+            answers = [http.get("/info") for _ in range(20)]
+            return {answer.is_success and answer.json()["model_id"] for answer in answers}
 
         with http.stream("POST", "/generate_stream", json={"inputs": "a"}) as stream:
             (busy,) = eventually(lambda: [name for name in replicas if replicas[name].shard.admitted])

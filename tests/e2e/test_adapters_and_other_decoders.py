@@ -57,6 +57,7 @@ def test_three_shards_serve_adapters_on_both_apis(made):
             assert answer.model == (name or str(base))
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_serve_adapters_on_two_shards(made):
     base, flag, expected = made
     env = {"TRITON_INTERPRET": "1", "LORA_ADAPTERS": flag, "CUDA_VISIBLE_DEVICES": ""}
@@ -64,6 +65,7 @@ def test_the_triton_kernels_serve_adapters_on_two_shards(made):
         assert_all_match(server, expected)
 
 
+@pytest.mark.slow
 def test_a_model_of_transformers_uses_one_of_two_shards(tmp_path):
     reference = make_model(tmp_path, "phi3")
     with Server(tmp_path, "--num-shard", 2) as server:

@@ -12,6 +12,8 @@ from tests.support.fixtures import FIXTURES, SMOLLM, TOLERANCE, cases
 from tests.support.server import Server
 from tests.support.tiny_models import greedy, make_model, random_prompt
 
+QUICK_SHARDS = {"baichuan-13b": 3, "llama3-tied": 1, "beacon-llama": 2, "gguf-llama3-tied": 2, "qwen2-moe": 2}
+GENERATING = [*QUICK_SHARDS, "baichuan-7b", "baichuan2-13b"]
 OPERATORS_FLAGS = [
     *("--num-shard", 2, "--trust-remote-code"),
     *("--max-input-length", 1024, "--max-total-tokens", 2048, "--max-batch-total-tokens", 10000),
@@ -44,7 +46,9 @@ def plain_cases(name):
     return [case for case in cases(name) if "messages" not in case]
 
 
-@pytest.mark.parametrize("mode", [["--mode", ""], []], ids=["empty mode", "no mode"])
+@pytest.mark.parametrize(
+    "mode", [["--mode", ""], pytest.param([], marks=pytest.mark.slow)], ids=["empty mode", "no mode"]
+)
 def test_the_operators_command_serves_baichuan(mode):
     with Server(FIXTURES / "baichuan-13b", *OPERATORS_FLAGS, *mode) as server:
         for case in cases("baichuan-13b"):
@@ -56,12 +60,9 @@ def test_the_operators_command_serves_baichuan(mode):
 @pytest.mark.parametrize(
     ("name", "shards"),
     [
-        *((name, shards) for name in ("baichuan-13b", "llama3-tied") for shards in (1, 2, 3)),
-        *(
-            (name, shards)
-            for name in ("baichuan-7b", "baichuan2-13b", "beacon-llama", "gguf-llama3-tied", "qwen2-moe")
-            for shards in (1, 2)
-        ),
+        pytest.param(name, shards, marks=() if shards == QUICK_SHARDS.get(name) else pytest.mark.slow)
+        for name in GENERATING
+        for shards in ((1, 2, 3) if name in ("baichuan-13b", "llama3-tied") else (1, 2))
     ],
 )
 def test_a_fixture_matches(name, shards):
@@ -75,6 +76,7 @@ def test_a_fixture_matches(name, shards):
                 assert answer.choices[0].message.content == case["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2])
 def test_embeddings_match(shards):
     with float32_server("mistral-embedding", shards) as server:
@@ -83,11 +85,13 @@ def test_embeddings_match(shards):
             assert vector == pytest.approx(case["embedding"], abs=TOLERANCE)
 
 
+@pytest.mark.slow
 def test_the_reference_ops_match_in_small_chunks_over_gloo():
     with float32_server("llama3-tied", 3, "--kernels", "reference", "--max-batch-prefill-tokens", 16) as server:
         assert_all_match(server, cases("llama3-tied"))
 
 
+@pytest.mark.slow
 def test_one_head_for_each_shard_with_biases_added_once(tmp_path):
     options = {"num_attention_heads": 4, "attention_bias": True, "mlp_bias": True}
     reference, prompt = make_model(tmp_path, **options), random_prompt(20)

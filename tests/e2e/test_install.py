@@ -23,6 +23,7 @@ def run(*command, **options):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+@pytest.mark.slow
 def test_a_wheel_built_from_the_git_url_serves(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
     home = tmp_path / "environment"

@@ -66,6 +66,7 @@ def serve_rank(kvargs):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a card for each rank")
+@pytest.mark.slow
 def test_two_ranks_with_collectives_in_their_graphs():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         meeting = {"world_size": 2, "master_addr": "127.0.0.1", "master_port": listener.getsockname()[1]}

@@ -11,6 +11,7 @@ from tests.support.server import Server
 
 pytest.importorskip("triton")
 
+NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 TOKENS = 3
 FULL_WINDOW = 33  # more tokens than any fixture's sliding or condensing window
 
@@ -28,7 +29,9 @@ def ask(name, case, shards):
         return client.post("/generate", json=body).raise_for_status().json()["details"]["tokens"]
 
 
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in FIXTURES.glob("*/expected.json")))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "llama3-tied" else pytest.mark.slow) for name in NAMES]
+)
 def test_fixture_on_one_and_two_shards(name):
     plain = sorted((case for case in cases(name) if "messages" not in case), key=lambda case: len(case["input_ids"]))
     case = next((case for case in plain if len(case["input_ids"]) >= FULL_WINDOW), plain[-1])

@@ -17,6 +17,7 @@ def run(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_bench_at_toy_sizes():
     done = run("-m", "benchmarks.gpu.bench", "--toy")
     assert done.returncode == 0, done.stderr
@@ -39,6 +40,7 @@ def test_without_a_card_the_remedy_is_named():
     assert done.stderr.startswith("No CUDA card is visible")
 
 
+@pytest.mark.slow
 def test_compile_fails_a_kernel_that_needs_too_much_shared_memory():
     script = """
 import os; os.environ.pop("TRITON_INTERPRET", None)
@@ -50,6 +52,7 @@ print(*compile.compile_for(86, "decode attention, 1 rows"))
     assert re.search(r"FAILED: out of resource: shared memory.*\] [1-9]$", done.stdout), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_after_warm_up():
     done = run("-m", "tests.gpu.late_compiles")
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

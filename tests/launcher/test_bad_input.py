@@ -67,7 +67,7 @@ def test_offline_without_a_copy(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "(?i)mamba"),
+        ({"model_type": "novel", "architectures": ["NovelForCausalLM"]}, "NovelForCausalLM"),
         ({"num_hidden_layers": 4}, r"model\.layers\.3\."),
     ],
 )

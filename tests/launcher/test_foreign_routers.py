@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.adapter.client import Router
 from tests.launcher.running import LLAMA, Launcher, wait_for
 from tests.support.fixtures import cases
@@ -22,6 +24,7 @@ signal.pause()
 """
 
 
+@pytest.mark.slow
 def test_one_that_we_started_is_restarted_with_the_ranks_and_its_folder_goes_with_a_killed_launcher(tmp_path):
     (tmp_path / "router").write_text(STAND_IN)
     (tmp_path / "router").chmod(0o755)

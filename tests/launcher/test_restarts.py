@@ -45,9 +45,9 @@ def content(response):
     ("number", "fault", "told"),
     [
         (0, "kill", "was killed by SIGKILL"),
-        (1, "kill", "was killed by SIGKILL"),
+        pytest.param(1, "kill", "was killed by SIGKILL", marks=pytest.mark.slow),
         (1, "suspend", "has made no progress"),
-        (1, "hang", "has made no progress"),
+        pytest.param(1, "hang", "has made no progress", marks=pytest.mark.slow),
     ],
 )
 def test_requests_go_on_where_they_stopped(server, number, fault, told):
@@ -71,6 +71,7 @@ def test_requests_go_on_where_they_stopped(server, number, fault, told):
     server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_a_request_that_was_running_in_two_crashes_fails_alone(server):
     first = server.rank(0)
     twice, streamed = server.start_together(first, [generation(CASE), generation(CASE, STREAM)], steps=3)
@@ -146,6 +147,7 @@ def test_one_shard_through_a_frozen_load_a_slow_one_idleness_a_slow_step_a_bad_r
         assert "Giving up after 1 restart" in server.log
 
 
+@pytest.mark.slow
 def test_embeddings_are_computed_again():
     model = FIXTURES / "mistral-embedding"
     case = cases(model)[0]

@@ -94,6 +94,7 @@ def fuzz(server, paths, examples):
     assert "Traceback" not in server.server.log
 
 
+@pytest.mark.slow
 def test_generated_requests_never_fail_the_server(tiny):
     fuzz(tiny, None, 15)
 

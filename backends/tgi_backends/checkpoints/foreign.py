@@ -82,8 +82,7 @@ def transformers_classes(settings: Settings, trusts_code: bool) -> tuple[Any, An
             "run `pip install '.[transformers]'` in Lightshard's folder",
         )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    automatic = import_module("transformers.models.auto.modeling_auto")
-    built_in = automatic.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    built_in = _built_in_class(kind)
     classes = [str(name) for name in settings.items("architectures")]
     own = settings.section("auto_map").values
     # Repositories spell some names in other letter cases, and BLOOM's name the class without its tied head.
@@ -121,6 +120,15 @@ def explained(origin: str) -> Iterator[None]:
             f"transformers cannot run {origin}: {type(error).__name__}: {cause} "
             "Check that the model loads in transformers alone, in the installed release."
         ) from None
+
+
+def _built_in_class(model_type: str) -> str | None:
+    """Importing transformers takes seconds, which a type that its tables never mention need not wait."""
+    spec = find_spec("transformers")
+    tables = list(Path(spec.origin).parent.glob("models/auto/*.py")) if spec and spec.origin else []
+    if tables and not any(f'"{model_type}"' in path.read_text("utf-8") for path in tables):
+        return None
+    return import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
 def _refuse_other_kinds(settings: Settings) -> None:

@@ -61,7 +61,11 @@ class Ones:
 
 @pytest.fixture
 def serve(monkeypatch):
+    def give_up(_, error):
+        raise error
+
     monkeypatch.setattr(sampler, "Download", Ones)
+    monkeypatch.setattr(StepLoop, "_recover", give_up)
 
     def serve(name, ops):
         monkeypatch.setattr(loading, "select_ops", lambda *_: ops)

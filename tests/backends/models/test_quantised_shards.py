@@ -68,7 +68,9 @@ def model(tmp_path_factory):
 
 
 # Unless float32 is asked for, the kernels round activations to 8 bits.
-@pytest.mark.parametrize(("shards", "dtype", "tolerance"), [(2, "float16", 0.1), (3, "float32", 2e-3)])
+@pytest.mark.parametrize(
+    ("shards", "dtype", "tolerance"), [(2, "float16", 0.1), pytest.param(3, "float32", 2e-3, marks=pytest.mark.slow)]
+)
 def test_shards_that_cut_blocks_match_transformers_and_peft(model, tmp_path, shards, dtype, tolerance):
     path, reference = model
     adapted = make_adapter(reference, tmp_path, lora_alpha=1, target_modules=r".*(_proj|lm_head)")

@@ -24,7 +24,10 @@ def arm_binary(tmp_path_factory):
     return emulation.build(tmp_path_factory.mktemp("arm"))
 
 
-@pytest.fixture(scope="module", params=[*available_levels(), *EMULATED_LEVELS])
+@pytest.fixture(
+    scope="module",
+    params=[*available_levels(), *(pytest.param(level, marks=pytest.mark.slow) for level in EMULATED_LEVELS)],
+)
 def make_ops(request):
     """Gives `CpuOps` of a dtype at each level: this processor's own, and Arm's under emulation."""
     level = request.param
