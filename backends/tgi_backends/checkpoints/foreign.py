@@ -87,7 +87,7 @@ def transformers_classes(settings: Settings, trusts_code: bool) -> tuple[Any, An
     own = settings.section("auto_map").values
     # Repositories spell some names in other letter cases, and BLOOM's name the class without its tied head.
     spelled = {name.lower().replace("bloommodel", "bloomforcausallm") for name in classes}
-    is_built_in = built_in is not None and (not classes or built_in.lower() in spelled)
+    is_built_in = bool(built_in) and (not classes or built_in.lower() in spelled)
     if not is_built_in and "AutoModelForCausalLM" not in own:
         named = f"{classes[0]} is" if classes else "it is"
         settings.refuse(
@@ -122,13 +122,13 @@ def explained(origin: str) -> Iterator[None]:
         ) from None
 
 
-def _built_in_class(model_type: str) -> str | None:
+def _built_in_class(model_type: str) -> str:
     """Importing transformers takes seconds, which a type that its tables never mention need not wait."""
     spec = find_spec("transformers")
     tables = list(Path(spec.origin).parent.glob("models/auto/*.py")) if spec and spec.origin else []
     if tables and not any(f'"{model_type}"' in path.read_text("utf-8") for path in tables):
-        return None
-    return import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        return ""
+    return import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "")
 
 
 def _refuse_other_kinds(settings: Settings) -> None:

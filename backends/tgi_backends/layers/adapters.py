@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from tgi_backends.checkpoints.slices import TensorSlice
-from tgi_backends.layers.builder import Builder
+from tgi_backends.layers.builder import FLOATS, Builder
 from tgi_backends.ops.interface import LowRank, Ops
-
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -38,4 +36,4 @@ def load_updates(builder: Builder, *roles: str) -> Updates | None:
 
 
 def _read(part: TensorSlice) -> Tensor:
-    return torch.from_numpy(part.read(0, part.rows)).view(_FLOATS[part.dtype]).float()
+    return torch.from_numpy(part.read(0, part.rows)).view(FLOATS[part.dtype]).float()

@@ -14,7 +14,7 @@ from tgi_backends.ops.interface import Ops, WeightRows
 from tgi_backends.ops.reference import as_floats
 from tgi_backends.ops.rounding import rounded
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Builder:
@@ -36,7 +36,7 @@ class Builder:
 
     def rows(self, role: str, *, unit_length: bool = False) -> WeightRows:
         part = self._checkpoint.slice(role, self.share)
-        dtype = _FLOATS.get(part.dtype)
+        dtype = FLOATS.get(part.dtype)
         stored = WeightRows(
             part.rows,
             part.columns,
