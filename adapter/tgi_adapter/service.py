@@ -18,13 +18,13 @@ from tgi_adapter.inbound import read_prompt, read_request
 from tgi_adapter.outbound import write_generation, write_generation_v1, write_prompt_alternatives
 from tgi_adapter.warmup import BLOCK_SIZE, RouterTraits, answer_warmup
 from tgi_backends.engine.requests import EngineStopped, Finish, Output, RequestError, Token
+from tgi_proto import PROBE_ID
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v3 import generate_pb2 as pb
 
 if TYPE_CHECKING:
     from tgi_backends.engine.engine import Engine
 
-PROBE_ID = 2**64 - 1
 # TGI's router admits no request while a call is open, so Decode must not wait long.
 _DECODE_WAIT = 0.04
 _FOLLOW_SECONDS = 0.25

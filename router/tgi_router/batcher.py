@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 from loguru import logger
 
+from tgi_proto import PROBE_ID
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.errors import ApiError, GenerationFailed, Incomplete, IncompleteStream, InvalidInput
 from tgi_router.jobs import Job, Sequence
@@ -18,8 +19,6 @@ from tgi_router.outages import Outages
 from tgi_router.shard import Stub, is_loss
 
 Answer = pb.PrefillResponse | pb.DecodeResponse
-
-_PROBE_ID = 2**64 - 1  # the shard answers a batch of this id only when it has ended
 
 
 class Batcher:
@@ -114,7 +113,7 @@ class Batcher:
         if key not in self._waiting:
             return
         self._running[key] = self._waiting.pop(key)
-        probe = pb.PrefillRequest(batch=pb.Batch(id=_PROBE_ID, requests=[suspect.request], size=1))
+        probe = pb.PrefillRequest(batch=pb.Batch(id=PROBE_ID, requests=[suspect.request], size=1))
         probe.batch.requests[0].stopping_parameters.max_new_tokens = 1
         try:
             await self._stub.Prefill(probe)

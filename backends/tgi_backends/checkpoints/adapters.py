@@ -13,6 +13,7 @@ from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.families.registry import FAMILIES
 from tgi_backends.checkpoints.files import as_path, is_present, read_json, some_of
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tgi_backends.checkpoints.quantised.coded import read_values
 from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.slices import TensorSlice
 from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
@@ -131,16 +132,9 @@ def _is_copy_of_base(name: str, tensor: StoredTensor, base: Mapping[str, StoredT
     if original.shape != tensor.shape or tensor.dtype not in FLOAT_TYPES.values():
         return False
     rows = tensor.shape[0]
-    spans = ((start, min(start + _ROWS_COMPARED, rows)) for start in range(0, rows, _ROWS_COMPARED))
+    spans = (range(start, min(start + _ROWS_COMPARED, rows)) for start in range(0, rows, _ROWS_COMPARED))
     # Training may have held the base in a narrower type.
-    return all(np.allclose(_floats(tensor, *span), _floats(original, *span), 2**-7, 1e-6) for span in spans)
-
-
-def _floats(tensor: StoredTensor, start: int, stop: int) -> np.ndarray:
-    raw = tensor.read(start, stop)
-    if tensor.dtype == "BF16":
-        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return raw.view(np.float16 if tensor.dtype == "F16" else np.float32)
+    return all(np.allclose(read_values(tensor, span), read_values(original, span), 2**-7, 1e-6) for span in spans)
 
 
 def _checked_factors(file: Path, settings: Settings, spec: WeightSpec, pair: Mapping[str, StoredTensor]) -> Factors:

@@ -47,10 +47,8 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
 
         decoder, buckets = load_network(checkpoint, kvargs, ops, group, output_rows), ()
     else:
-        decoder, buckets = (
-            Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows),
-            _buckets(ops, kvargs),
-        )
+        decoder = Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows)
+        buckets = _buckets(ops, kvargs)
     capacity = Capacity(step_rows, kvargs.max_req_num, step_rows, step_rows, output_rows)
     if limits is None:
         slots = group.least(_slots_that_fit_on_card(decoder, capacity, checkpoint, kvargs))
