@@ -90,6 +90,9 @@ class Step:
     """The rows of one forward pass, sequence after sequence. Tensors are int32 on the device.
 
     A sequence's n rows are its last n cache entries. Masks, windows and ALiBi count in cache entries.
+
+    So that one CUDA graph serves many steps, a step may be padded: it may end in sequences of no rows and no entries,
+    and rows from `row_starts[-1]` on belong to no sequence. Those rows may hold anything, and harm no other.
     """
 
     token_ids: Tensor  # [rows]
@@ -99,8 +102,8 @@ class Step:
     table_rows: Tensor  # [sequences] each sequence's row of `slot_table`
     slot_table: Tensor  # [any, longest sequence] cache entry -> slot
     output_rows: Tensor  # [outputs] the rows whose logits are wanted, ascending
-    decode_count: int  # this many leading sequences have exactly one row
-    longest_query: int  # the most rows of any sequence
+    decode_count: int  # this many leading sequences have exactly one row; later ones may too
+    longest_query: int  # no sequence has more rows
     # For the layers, not the kernels.
     positions: Tensor | None = None  # [rows]
     prompt_lengths: Tensor | None = None  # [rows]
@@ -124,6 +127,8 @@ class Ops(ABC, Generic[Matrix, Experts]):
     name: str
     # Capturing is cheap enough to do for every shape of step, so none needs padding to a bucket.
     captures_any_shape = False
+    # No op reads a tensor on the host, so a capture stays right when lengths change, and steps can be padded.
+    captures_buckets = False
     threads = 1  # of its own, which leave torch only one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -227,6 +232,10 @@ class Ops(ABC, Generic[Matrix, Experts]):
         Sampled rows are left as (logit - best) / temperature, with filtered tokens at minus infinity.
         A row that holds a NaN or no finite value gives a valid id and a NaN logprob.
         """
+
+    def tune(self) -> None:
+        """Choose the fastest kernel for each shape that has run so far. Call it before capturing."""
+        return
 
     def collective(self, call: Callable[[], object]) -> None:
         """Run a `torch.distributed` call at this point of the pass."""

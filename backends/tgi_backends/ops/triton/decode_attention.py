@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgi_backends.ops.interface import Heads, Step
 from tgi_backends.ops.triton.kv_cache import CacheView
-from tgi_backends.ops.triton.launch import Card, power_of_two
+from tgi_backends.ops.triton.launch import Gpu, power_of_two
 from tgi_backends.ops.triton.online_softmax import Queries, accumulate, finish_softmax, start_softmax
 
 _MOST_SPLITS = 64
@@ -24,15 +24,15 @@ def attend_decoding(
     slopes: Tensor | None,
     window: int | None,
     out: Tensor,
-    card: Card,
+    gpu: Gpu,
 ) -> None:
     """Attend for the first `step.decode_count` sequences. The grid depends on their number alone, not their lengths."""
     count = step.decode_count
     channels = max(power_of_two(heads.size), 16)
     keys = min(max((16 << 10) // (channels * qkv.element_size()), 16), 64)
     programs = count * heads.kv
-    splits = min(max(_PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors // programs, 1), _MOST_SPLITS)
-    shortest = _SHORTEST_SPLIT_WHEN_BUSY if programs >= card.multiprocessors else keys
+    splits = min(max(_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // programs, 1), _MOST_SPLITS)
+    shortest = _SHORTEST_SPLIT_WHEN_BUSY if programs >= gpu.multiprocessors else keys
     parts = torch.empty(count, heads.query, splits, heads.size, dtype=torch.float32, device=out.device)
     log_totals = torch.empty(count, heads.query, splits, dtype=torch.float32, device=out.device)
     shared = (step.cache_lengths, parts, log_totals, out, out.stride(0), splits, shortest, heads.query, window, keys)

@@ -11,19 +11,21 @@ _INTERPRETER_GROWTH = 16 if _INTERPRETED else 1
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     multiprocessors: int
     shared_memory: int  # the most bytes that one program may use
+    capability: int = 90  # 75 for sm_75
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "Gpu":
         if _INTERPRETED:
             return cls(multiprocessors=0, shared_memory=227 << 10)
         driver = triton.runtime.driver.active
         properties = driver.utils.get_device_properties(
             driver.get_current_device() if device.index is None else device.index
         )
-        return cls(properties["multiprocessor_count"], properties["max_shared_mem"])
+        capability = driver.get_current_target().arch
+        return cls(properties["multiprocessor_count"], properties["max_shared_mem"], capability)
 
 
 # Triton's own versions of these two can also be called from kernels, which makes them slow on the host.

@@ -11,14 +11,14 @@ from torch import Tensor
 from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
 from tgi_backends.ops.reference import DenseMatrix
 from tgi_backends.ops.triton import embedding, low_rank, rope, rowwise, sampling
-from tgi_backends.ops.triton.decode_attention import attend_decoding
+from tgi_backends.ops.triton.attention import Attention
 from tgi_backends.ops.triton.experts import Experts, mix_experts
 from tgi_backends.ops.triton.graphs import GraphPool
-from tgi_backends.ops.triton.kv_cache import view_cache
-from tgi_backends.ops.triton.launch import Card
+from tgi_backends.ops.triton.launch import Gpu
 from tgi_backends.ops.triton.products import Factor, gated, multiply
-from tgi_backends.ops.triton.prompt_attention import attend_prompts
+from tgi_backends.ops.triton.tuning import Tuner
 from tgi_backends.ops.triton.weights import Weight, stack_weight
+from tgi_backends.ops.triton.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,16 @@ class Matrix:
 
 class TritonOps(Ops[Matrix, Experts]):
     name = "triton"
+    captures_buckets = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
         super().__init__(device, dtype)
         # Triton 3.9 warns unless told whether to fuse multiplies with adds, and later releases stop doing it.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-        self._card = card or Card.of(device)
+        self._gpu = gpu or Gpu.of(device)
+        self.workspace = Workspace(device)
+        self.tuner = Tuner(device)
+        self._attention = Attention(self._gpu, self.workspace, self.tuner)
         self._graphs = GraphPool(device) if device.type == "cuda" else None
 
     def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
@@ -118,14 +122,13 @@ class TritonOps(Ops[Matrix, Experts]):
         window: int | None,
         out: Tensor,
     ) -> None:
-        arguments = (qkv, step, view_cache(cache, heads), heads, slopes, window, out, self._card)
-        if step.decode_count > 0:
-            attend_decoding(*arguments)
-        if step.decode_count < step.cache_lengths.shape[0]:
-            attend_prompts(*arguments)
+        self._attention.attend(qkv, step, cache, heads, slopes, window, out)
 
     def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
         sampling.choose(logits, choice, token_ids, logprobs)
+
+    def tune(self) -> None:
+        self.tuner.tune()
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         return forward if self._graphs is None else self._graphs.capture(forward)

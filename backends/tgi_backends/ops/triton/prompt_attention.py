@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tgi_backends.ops.interface import Heads, Step
 from tgi_backends.ops.triton.kv_cache import CacheView
-from tgi_backends.ops.triton.launch import Card, power_of_two
+from tgi_backends.ops.triton.launch import Gpu, power_of_two
 from tgi_backends.ops.triton.online_softmax import Queries, accumulate, finish_softmax, start_softmax
 
 _SEQUENCES_PER_LOAD = tl.constexpr(128)
@@ -20,7 +20,7 @@ def attend_prompts(
     slopes: Tensor | None,
     window: int | None,
     out: Tensor,
-    card: Card,
+    gpu: Gpu,
 ) -> None:
     """Attend for every sequence after the first `step.decode_count`."""
     sequences = step.cache_lengths.shape[0]
@@ -53,13 +53,13 @@ def attend_prompts(
     )
 
 
-def _settings(channels: int, element_size: int, card: Card) -> tuple[int, int, int, int]:
+def _settings(channels: int, element_size: int, gpu: Gpu) -> tuple[int, int, int, int]:
     """Queries and keys per tile, warps and pipeline stages."""
     if element_size == 4:
         return (64, 32, 4, 1) if channels <= 32 else (16, 16, 8, 1)
     if channels > 128:
         return 64, 32, 8, 2
-    return (128, 64, 8, 3) if card.shared_memory >= 160 << 10 else (128, 32, 8, 3)
+    return (128, 64, 8, 3) if gpu.shared_memory >= 160 << 10 else (128, 32, 8, 3)
 
 
 @triton.jit(

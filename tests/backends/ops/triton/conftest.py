@@ -27,11 +27,11 @@ def device():
 @pytest.fixture
 def make_ops(device):
     from tgi_backends.ops.triton import TritonOps
-    from tgi_backends.ops.triton.launch import Card
+    from tgi_backends.ops.triton.launch import Gpu
 
     # Few multiprocessors, so that the interpreter has few splits of each sequence to go through.
-    default = None if ON_CARD else Card(multiprocessors=2, shared_memory=227 << 10)
-    return lambda dtype, card=default: TritonOps(device, dtype, card)
+    default = None if ON_CARD else Gpu(multiprocessors=2, shared_memory=227 << 10)
+    return lambda dtype, gpu=default: TritonOps(device, dtype, gpu)
 
 
 @pytest.fixture(params=DTYPES)

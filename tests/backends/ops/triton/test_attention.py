@@ -63,9 +63,9 @@ def test_long_sequences_are_split_and_merged(make_ops, reference, sequences):
 
 
 def test_the_settings_of_a_small_card(make_ops, reference):
-    from tgi_backends.ops.triton.launch import Card
+    from tgi_backends.ops.triton.launch import Gpu
 
-    check_attention(make_ops(torch.float16, Card(0, 99 << 10)), reference, GROUPED, RAGGED)
+    check_attention(make_ops(torch.float16, Gpu(0, 99 << 10)), reference, GROUPED, RAGGED)
 
 
 def test_more_prompts_than_one_load_of_their_starts(make_ops, reference):
