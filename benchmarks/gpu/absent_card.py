@@ -9,8 +9,16 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-# Multiprocessors, and the shared memory that one program may have, of an A100, an A10 and an H100.
-CARDS = {80: (108, 163 << 10), 86: (72, 99 << 10), 90: (132, 227 << 10)}
+# Multiprocessors, and the shared memory that one program may have: T4, A100, A10, L4, H100, B200 and RTX 5090.
+CARDS = {
+    75: (40, 64 << 10),
+    80: (108, 163 << 10),
+    86: (72, 99 << 10),
+    89: (58, 99 << 10),
+    90: (132, 227 << 10),
+    100: (148, 227 << 10),
+    120: (170, 99 << 10),
+}
 
 
 class Compiled(NamedTuple):
