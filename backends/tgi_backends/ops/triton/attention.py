@@ -1,14 +1,53 @@
-"""Chooses and launches the attention kernels of a step."""
+"""Chooses and launches the attention kernels of a step: one for short sequences, and one or two for the others."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
 from torch import Tensor
 
 from tgi_backends.ops.interface import Heads, KvCache, Step
-from tgi_backends.ops.triton.decode_attention import attend_decoding
+from tgi_backends.ops.reference import ReferenceOps, write_cache
+from tgi_backends.ops.triton.attention_kernel import Parts, paged_attention
+from tgi_backends.ops.triton.attention_tiles import Tiles, long_tiles, padded_size, short_tiles
+from tgi_backends.ops.triton.attention_work import Tiling
+from tgi_backends.ops.triton.flash_prompts import Staging, attend_staged, flash_serves, take_staging
 from tgi_backends.ops.triton.kv_cache import view_cache
-from tgi_backends.ops.triton.launch import Gpu
-from tgi_backends.ops.triton.prompt_attention import attend_prompts
-from tgi_backends.ops.triton.tuning import Tuner
+from tgi_backends.ops.triton.launch import Gpu, ceil_div
+from tgi_backends.ops.triton.tuning import Trial, Tuner
 from tgi_backends.ops.triton.workspace import Workspace
+
+FLASH = "torch's flash attention"
+_TRIAL_CACHE_BYTES = 64 << 20
+# Programs that find no work cost time too. Past this many for each share, a program takes several items.
+_MOST_PROGRAMS_PER_SHARE = 4
+
+
+class _Load(NamedTuple):
+    """A class of launches that are tuned as one."""
+
+    name: str
+    is_short: bool
+    typical: Sequence[tuple[int, int]]  # each sequence's rows and cache entries
+
+
+_FEW_SHORT = _Load("few short sequences", True, [(1, 1000), (1, 600)])
+_MANY_SHORT = _Load("many short sequences", True, [(1, 128 + 5 * n) for n in range(96)])
+_FEW_ROWS = _Load("few prompt rows", False, [(128, 128), (80, 1000)])
+_MANY_ROWS = _Load("many prompt rows", False, [(512, 1536), (512, 512)])
+
+
+class _Call(NamedTuple):
+    qkv: Tensor
+    step: Step
+    cache: KvCache
+    heads: Heads
+    slopes: Tensor | None
+    window: int | None
+    out: Tensor
 
 
 class Attention:
@@ -25,8 +64,115 @@ class Attention:
         window: int | None,
         out: Tensor,
     ) -> None:
-        arguments = (qkv, step, view_cache(cache, heads), heads, slopes, window, out, self._gpu)
-        if step.decode_count > 0:
-            attend_decoding(*arguments)
-        if step.decode_count < step.cache_lengths.shape[0]:
-            attend_prompts(*arguments)
+        call, sequences = _Call(qkv, step, cache, heads, slopes, window, out), len(step.cache_lengths)
+        self._serve(call, _FEW_SHORT if sequences <= 16 else _MANY_SHORT)
+        if step.decode_count < sequences and step.longest_query > self._short_rows(call):
+            self._serve(call, _FEW_ROWS if len(qkv) < 512 else _MANY_ROWS)
+
+    def _short_rows(self, call: _Call) -> int:
+        """A sequence is short if two small tiles hold it."""
+        tiles = next(iter(short_tiles(call.heads, call.qkv.element_size(), self._gpu).values()))
+        return max(2 * tiles.queries // call.heads.group, 1)
+
+    def _serve(self, call: _Call, load: _Load) -> None:
+        qkv, _, cache, heads, slopes, window, out = call
+        tiles = (short_tiles if load.is_short else long_tiles)(heads, qkv.element_size(), self._gpu)
+        # Scratch memory is taken for every candidate, so that none needs more than warm-up has seen.
+        shares = max((4 if load.is_short else 2) * self._gpu.multiprocessors // heads.kv, 1)
+        parts = self._take_parts(heads, shares, max(each.queries for each in tiles.values()))
+        launch = partial(self._launch, load.is_short, shares, parts)
+        candidates = {name: partial(launch, each, None) for name, each in tiles.items()}
+        if load is _MANY_ROWS and flash_serves(qkv, out, heads, slopes, self._gpu):
+            staging = take_staging(self._workspace, heads, qkv.dtype)
+            candidates[FLASH] = partial(launch, next(iter(tiles.values())), staging)
+
+        shape = f"attention, {load.name}, {heads}, {qkv.dtype}, {cache.data.dtype} cache, window {window}"
+        make_trial = partial(_trial, load, candidates, heads, slopes, window, qkv.dtype, cache.data.dtype, qkv.device)
+        rows = sum(rows for rows, _ in load.typical)
+        chosen = self._tuner.choose(shape if slopes is None else f"{shape}, ALiBi", list(candidates), make_trial, rows)
+        candidates[chosen](call)
+
+    def _take_parts(self, heads: Heads, shares: int, queries: int) -> Parts:
+        take, parts = self._workspace.take, 2 * shares
+        return Parts(
+            take("attention results", torch.float32, heads.kv, parts, queries, heads.size),
+            take("attention totals", torch.float32, heads.kv, parts, queries),
+            take("attention arrivals", torch.int32, heads.kv, parts),
+        )
+
+    def _launch(
+        self, is_short: bool, shares: int, parts: Parts, tiles: Tiles, staging: Staging | None, call: _Call
+    ) -> None:
+        qkv, step, cache, heads, slopes, window, out = call
+        sequences, short_rows = len(step.cache_lengths), self._short_rows(call)
+        tiling = Tiling(
+            HEADS=tl.constexpr(heads.query),
+            GROUP=tl.constexpr(heads.group),
+            OFFSET=tl.constexpr(heads.offset),
+            WINDOW=tl.constexpr(window or 0),
+            QUERIES=tl.constexpr(tiles.queries),
+            KEYS=tl.constexpr(tiles.keys),
+            CHANNELS=tl.constexpr(padded_size(heads)),
+            SHORT_ROWS=tl.constexpr(short_rows),
+            SHORT=tl.constexpr(is_short),
+            SHORTEST_SPLIT=tl.constexpr((128 if is_short else 512) // tiles.keys),
+        )
+        usual_tiles = sequences if is_short else ceil_div(len(qkv) * heads.group, tiles.queries)
+        paged_attention[(heads.kv, min(usual_tiles + shares, _MOST_PROGRAMS_PER_SHARE * shares))](
+            qkv,
+            qkv.stride(0),
+            out,
+            out.stride(0),
+            step.row_starts,
+            step.cache_lengths,
+            step.table_rows,
+            step.slot_table,
+            step.slot_table.stride(0),
+            sequences,
+            shares,
+            view_cache(cache, heads),
+            slopes,
+            parts,
+            staging,
+            tiling,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+        if staging is not None:
+            attend_staged(qkv, staging, heads, window, out)
+
+
+def _trial(
+    load: _Load,
+    candidates: dict[str, Callable[[_Call], None]],
+    heads: Heads,
+    slopes: Tensor | None,
+    window: int | None,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    device: torch.device,
+) -> Trial:
+    """A typical step over a random cache. Sequences share slots where they would need too much memory."""
+    rows, lengths = zip(*load.typical, strict=True)
+    slots = min(sum(lengths), _TRIAL_CACHE_BYTES // (2 * heads.kv * heads.size * dtype.itemsize))
+    random = partial(torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
+    integers = partial(torch.tensor, dtype=torch.int32, device=device)
+
+    data = torch.empty(slots, 2 * heads.kv, heads.size, dtype=cache_dtype, device=device)
+    cache = KvCache(data, data.new_empty(data.shape[:2], dtype=torch.float32) if cache_dtype == torch.int8 else None)
+    for some in torch.arange(slots, device=device).split(1024):
+        write_cache(cache, some, random(len(some), *data.shape[1:]).float())
+    table = (integers([0, *accumulate(lengths[:-1])])[:, None] + integers(range(max(lengths)))) % slots
+    starts, unused = integers([0, *accumulate(rows)]), integers([])
+    step = Step(unused, unused, starts, integers(lengths), integers(range(len(rows))), table, unused, 0, max(rows))
+
+    qkv = random(sum(rows), (heads.query + 2 * heads.kv) * heads.size)
+    out = qkv.new_zeros(len(qkv), heads.query * heads.size)
+    expected = torch.empty_like(out, dtype=torch.float32)
+    ReferenceOps(device, torch.float32).attend(qkv, step, cache, heads, slopes, window, expected)
+
+    def run(name: str) -> Tensor:
+        candidates[name](_Call(qkv, step, cache, heads, slopes, window, out))
+        return out
+
+    return Trial(run, expected)

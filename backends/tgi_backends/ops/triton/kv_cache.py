@@ -1,7 +1,7 @@
 """The KV cache as kernels see it, and the conversions to and from its 8-bit formats.
 
-8-bit floats are converted with integer arithmetic: cards before sm_89 have no instruction for it, and this way every
-card runs the code that the interpreter tests.
+8-bit floats are converted with integer arithmetic: GPUs before sm_89 have no instruction for it, and this way every
+GPU runs the code that the interpreter tests.
 """
 
 from typing import NamedTuple
@@ -33,8 +33,15 @@ def view_cache(cache: KvCache, heads: Heads) -> CacheView:
 
 
 @triton.jit
+def load_entries(cache: CacheView, entry: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Read and widen the vectors at `slot * 2 * KV_HEADS + head`. Those of int8 still lack their scale."""
+    address = cache.data + entry[:, None] * cache.SIZE + channel
+    stored = tl.load(address) if channel.shape[1] == cache.SIZE else tl.load(address, channel < cache.SIZE, 0)
+    return decode_entries(stored, cache.FORMAT, DTYPE)
+
+
+@triton.jit
 def decode_entries(stored: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Widen cache entries. Those of int8 still lack their scale."""
     if FORMAT == "e5m2":
         wide = (stored.to(tl.int16) << 8).to(tl.float16, bitcast=True)
     elif FORMAT == "e4m3":

@@ -1,11 +1,11 @@
-"""The loop that both attention kernels run: a tile of queries over a stretch of one KV head's cache entries."""
+"""Attention's inner loop: a tile of queries over a stretch of one KV head's cache entries."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tgi_backends.ops.triton.kv_cache import CacheView, decode_entries
+from tgi_backends.ops.triton.kv_cache import CacheView, load_entries
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -53,7 +53,7 @@ def accumulate(
         # Past the end, read the last entry again: other slots may hold NaN, which no weight of zero would hide.
         slot = tl.load(queries.slots + (tl.minimum(position, end - 1) if MASKED else position))
         key_entry = slot.to(tl.int64) * (2 * cache.KV_HEADS) + queries.kv_head
-        keys = _load_entries(cache, key_entry, channel, DTYPE)
+        keys = load_entries(cache, key_entry, channel, DTYPE)
         scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * (_LOG2_E / cache.SIZE**0.5)
         if cache.FORMAT == "int8":
             scores *= tl.load(cache.scales + key_entry)[None, :]
@@ -62,7 +62,7 @@ def accumulate(
             scores -= slope * distance.to(tl.float32)
         if MASKED:
             visible = distance >= 0
-            if WINDOW is not None:
+            if WINDOW:
                 visible &= distance < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
 
@@ -73,19 +73,14 @@ def accumulate(
         if cache.FORMAT == "int8":
             # Times 127, undone in `finish_softmax`, so that the products do not underflow float16.
             weights *= tl.load(cache.scales + key_entry + cache.KV_HEADS)[None, :] * 127
-        values = _load_entries(cache, key_entry + cache.KV_HEADS, channel, DTYPE)
+        values = load_entries(cache, key_entry + cache.KV_HEADS, channel, DTYPE)
         weighted = tl.dot(weights.to(DTYPE), values, weighted * decay[:, None], input_precision="ieee")
     return weighted, best, total
 
 
 @triton.jit
-def finish_softmax(state: tl.tuple, cache: CacheView) -> tl.tensor:
-    weighted, _, total = state
-    return weighted * (1 / (total * (127 if cache.FORMAT == "int8" else 1)))[:, None]
-
-
-@triton.jit
-def _load_entries(cache: CacheView, entry: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    address = cache.data + entry[:, None] * cache.SIZE + channel
-    stored = tl.load(address) if channel.shape[1] == cache.SIZE else tl.load(address, channel < cache.SIZE, 0)
-    return decode_entries(stored, cache.FORMAT, DTYPE)
+def finish_softmax(state: tl.tuple, cache: CacheView) -> tl.tuple:
+    """The result, and the base-2 logarithm of the sum of weights. A query that saw no entry gets zeros and no weight."""
+    weighted, best, total = state
+    total = tl.maximum(total, 1e-30)
+    return weighted * (1 / (total * (127 if cache.FORMAT == "int8" else 1)))[:, None], best + tl.log2(total)
