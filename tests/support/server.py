@@ -26,7 +26,8 @@ class Server:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         address = ["--hostname", "127.0.0.1", "--port", str(self.port)]
-        self._command = [launcher, "--model-id", str(model), *address, *map(str, args)]
+        program = launcher if isinstance(launcher, list) else [launcher]
+        self._command = [*program, "--model-id", str(model), *address, *map(str, args)]
         self._env = {**os.environ, **(env or {})}
         self._timeout = timeout
 
