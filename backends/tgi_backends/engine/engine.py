@@ -42,6 +42,7 @@ class EngineInfo:
     speculate: int
     adapter_ids: tuple[str, ...] = ()
     model_path: str = ""
+    kernel_fallbacks: tuple[tuple[str, str], ...] = ()  # each kernel that failed, and what runs instead
 
 
 class Engine:
@@ -204,4 +205,5 @@ def _describe(model: TpPartModel) -> EngineInfo:
         speculate=model.kvargs.speculate,
         adapter_ids=model.adapter_ids,
         model_path=model.kvargs.weight_dir,
+        kernel_fallbacks=tuple(ops.fallbacks.items()),
     )

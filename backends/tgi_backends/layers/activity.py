@@ -11,6 +11,8 @@ class Activity:
     steps: int = 0
     idle: bool = False  # rank 0 has nothing to compute
     in_collective: bool = False
+    # NCCL's calls return at once. The wait for other ranks then hides in whichever call next waits for the GPU.
+    queues_collectives: bool = False
     is_ahead: Callable[[], bool] | None = None  # for exchanges inside a replay, which Python does not see
     _cpu_clock: int | None = None
 

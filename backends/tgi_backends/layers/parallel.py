@@ -1,5 +1,6 @@
 """The ranks of one model and their collectives."""
 
+import json
 import os
 import socket
 from collections.abc import Sequence
@@ -31,15 +32,15 @@ class Group:
     On the C++ kernels, ranks of one host then exchange everything through shared memory.
     """
 
-    def __init__(self, kvargs: Kvargs, ops: Ops[Any, Any]) -> None:
+    def __init__(self, kvargs: Kvargs, device: torch.device) -> None:
         self.rank, self.size = kvargs.tp_rank, kvargs.world_size
-        self._ops = ops
+        self._is_one_host = kvargs.nnodes == 1
         self._peers: HostPeers | None = None
         if self.size == 1:
             return
         if not dist.is_initialized():
             with ACTIVITY:
-                _join(kvargs, ops.device)
+                _join(kvargs, device)
         if (dist.get_rank(), dist.get_world_size()) != (self.rank, self.size):
             raise LoadError(
                 f"tp_rank {self.rank} of world_size {self.size} disagrees with the process group, where this is "
@@ -47,7 +48,11 @@ class Group:
             )
         with ACTIVITY:
             self._host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
-        if self.least(int(ops.name.startswith("cpu") and kvargs.nnodes == 1)):
+
+    def attach(self, ops: Ops[Any, Any]) -> None:
+        """Name the ops whose passes the collectives join. The ranks choose them together, so the group comes first."""
+        self._ops = ops
+        if self.size > 1 and self._is_one_host and ops.name.startswith("cpu"):
             self._share_memory()
 
     def sum_into(self, x: Tensor) -> None:
@@ -57,22 +62,27 @@ class Group:
         elif self.size > 1:
             self._ops.collective(lambda: _all_reduce(x))
 
-    def gather_columns(self, own: Tensor, shares: Sequence[range], scratch: Tensor, out: Tensor) -> None:
-        """Put each rank's `own` in its share of the columns of `out`, at this point of a forward pass.
+    def gather_columns(self, own: Tensor, shares: Sequence[range], scratch: list[Tensor], out: Tensor) -> None:
+        """Put each rank's `own` in its share of the columns of rank 0's `out`, at this point of a forward pass.
 
-        `own` is as wide as the widest share, and `scratch` holds it once for each rank.
+        `own` is as wide as the widest share, and on rank 0 `scratch` holds one like it for each rank.
         """
 
         def gather() -> None:
             with ACTIVITY:
-                dist.all_gather_into_tensor(scratch, own)
-            for share, part in zip(shares, scratch.split(len(own)), strict=True):
+                dist.gather(own, scratch or None, dst=0)
+            for share, part in zip(shares, scratch, strict=self.rank == 0):
                 out[:, share.start : share.stop] = part[:, : len(share)]
 
         if self._peers:
             self._peers.gather_columns(own[:, : len(shares[self.rank])], shares[self.rank].start, out)
         else:
             self._ops.collective(gather)
+
+    def share_gathered(self, out: Tensor) -> None:
+        """Give every rank what `gather_columns` gave rank 0. In shared memory they all have it already."""
+        if self.size > 1 and not self._peers and len(out):
+            self.broadcast(out)
 
     def broadcast(self, x: Tensor) -> None:
         with ACTIVITY:
@@ -86,6 +96,17 @@ class Group:
         with ACTIVITY:
             dist.all_reduce(values, dist.ReduceOp.MIN, group=self._host)
         return int(values)
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in order of rank. It travels as JSON, so that nothing is unpickled."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        own = torch.tensor(list(text.ljust(-self.least(-len(text)))), dtype=torch.uint8)
+        texts = [torch.empty_like(own) for _ in range(self.size)]
+        with ACTIVITY:
+            dist.all_gather(texts, own, group=self._host)
+        return [json.loads(each.numpy().tobytes()) for each in texts]
 
     def send(self, words: np.ndarray) -> None:
         """From rank 0, give int32 `words` to every other rank's `receive`."""
@@ -121,6 +142,7 @@ class Group:
 
 
 def _all_reduce(x: Tensor) -> None:
+    ACTIVITY.queues_collectives = x.is_cuda
     with ACTIVITY:
         dist.all_reduce(x)
 

@@ -15,22 +15,26 @@ from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
-from tgi_backends.models.runner import Capacity, Runner
-from tgi_backends.ops.interface import Ops
+from tgi_backends.models.buckets import Buckets
+from tgi_backends.models.inputs import Capacity
+from tgi_backends.models.runner import Runner
 from tgi_backends.ops.selection import select_device, select_ops
+from tgi_backends.ops.usage import Usage
 
 # Rows of a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
 _STEP_ROWS = {"cpu": (512, 512), "cuda": (8192, 16384)}
 _OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
-_DEFAULT_BUCKETS = (1, 2, 4, *range(8, 65, 8), *range(80, 257, 16))
-_GRAPH_BYTES = 768 << 20
-_SAMPLER_COPIES_OF_LOGITS = 4
+# Left free whatever the memory fraction, for what comes after the KV cache: the CUDA graphs, the sampler's buffers,
+# NCCL's and cuBLAS's needs under capture, and Activation Beacon's pass.
+_RESERVED_BYTES = 1 << 30
 
 
 def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.Limits]:
-    ops = select_ops(kvargs, checkpoint.config.stored_dtype, select_device(kvargs))
+    device = select_device(kvargs)
+    group = Group(kvargs, device)
+    ops = select_ops(kvargs, Usage.of(checkpoint, kvargs), device, group.exchange)
+    group.attach(ops)
     kind = "cuda" if ops.device.type == "cuda" else "cpu"
-    group = Group(kvargs, ops)
     if checkpoint.quantisation and group.rank == 0:
         logger.info("Weights: {}", checkpoint.quantisation)
     limits = None
@@ -41,17 +45,17 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
     output_rows = min(step_rows, _OUTPUT_ROWS[kind])
     decoder: Network
-    buckets: tuple[int, ...]
     if checkpoint.config.family == foreign.FAMILY:
         from tgi_backends.models.foreign.loading import load_network
 
-        decoder, buckets = load_network(checkpoint, kvargs, ops, group, output_rows), ()
+        decoder = load_network(checkpoint, kvargs, ops, group, output_rows)
     else:
         decoder = Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows)
-        buckets = _buckets(ops, kvargs)
-    capacity = Capacity(step_rows, kvargs.max_req_num, step_rows, step_rows, output_rows)
+    longest = kvargs.max_seq_length or longest_sequence(checkpoint.config)
+    capacity = Capacity(step_rows, kvargs.max_req_num, longest, step_rows, output_rows)
+    buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
-        slots = group.least(_slots_that_fit_on_card(decoder, capacity, checkpoint, kvargs))
+        slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs))
         limits = sizing.fit_cache(checkpoint, kvargs, slots)
     if group.rank == 0:
         for note in limits.notes:
@@ -60,22 +64,31 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
     capacity = replace(capacity, slots=limits.slots, entries=min(limits.max_seq_length, limits.slots))
     runner = Runner(decoder, capacity, kvargs.kv_format, buckets)
     group.least(0)  # ranks load at different speeds, and only the host's group may wait for long
-    runner.warm_up()
+    if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
+        runner.warm_up()
     return runner, limits
 
 
-def _buckets(ops: Ops[Any, Any], kvargs: Kvargs) -> tuple[int, ...]:
-    if ops.captures_any_shape:
-        return ()
-    if kvargs.cuda_graphs is not None:
-        return kvargs.cuda_graphs
-    return _DEFAULT_BUCKETS if ops.device.type == "cuda" and ops.name != "reference" else ()
+def _pads_steps(decoder: Network, kvargs: Kvargs) -> bool:
+    ops = decoder.ops
+    if kvargs.cuda_graphs == () or ops.captures_any_shape or not isinstance(decoder, Decoder):
+        return False
+    # A CPU captures no graph, so there the reference can run padded steps too, if asked to.
+    return ops.captures_buckets or (ops.device.type == "cpu" and kvargs.cuda_graphs is not None)
 
 
-def _slots_that_fit_on_card(decoder: Network, probe: Capacity, checkpoint: Checkpoint, kvargs: Kvargs) -> int:
-    """Run the largest step on a small cache, and see what memory is left at its peak."""
+def _slots_that_fit_on_gpu(
+    decoder: Network, capacity: Capacity, buckets: Buckets | None, checkpoint: Checkpoint, kvargs: Kvargs
+) -> int:
+    """Run every size of step on a small cache and tune the kernels, then see what memory is left.
+
+    The kernels keep the scratch memory that they take meanwhile, and tuning may use what the cache will get.
+    """
     config, ops, group = decoder.config, decoder.ops, decoder.group
-    runner = Runner(decoder, replace(probe, slots=1, sequences=1), kvargs.kv_format, buckets=())
+    runner = Runner(decoder, replace(capacity, slots=1, sequences=1), kvargs.kv_format, buckets)
+    group.least(0)
+    runner.rehearse()
+    ops.tune()
     group.least(0)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(ops.device)
@@ -87,10 +100,9 @@ def _slots_that_fit_on_card(decoder: Network, probe: Capacity, checkpoint: Check
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(ops.device)
 
-    step_bytes = peak - torch.cuda.memory_reserved(ops.device)
+    runner_bytes = peak - torch.cuda.memory_reserved(ops.device)  # its buffers, and a step's temporaries
     # The slot table, and the sampler's table of tokens.
-    table_bytes = 4 * (probe.sequences + probe.output_rows) * (kvargs.max_seq_length or longest_sequence(config))
-    sampler_bytes = _SAMPLER_COPIES_OF_LOGITS * 4 * probe.output_rows * config.vocab_size
-    room = free - (1 - kvargs.mem_fraction) * total - step_bytes - table_bytes - sampler_bytes - _GRAPH_BYTES
+    table_bytes = 4 * (capacity.sequences + capacity.output_rows) * capacity.entries
+    room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
     dtype: Any = str(ops.dtype).removeprefix("torch.")
     return int(room // sizing.slot_bytes(config, checkpoint.share(group.rank, group.size), dtype, kvargs.kv_format))

@@ -5,7 +5,7 @@ Every op writes into a buffer that the caller owns and reads nothing back to the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -135,6 +135,12 @@ class Ops(ABC, Generic[Matrix, Experts]):
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
+        self.fallbacks: Mapping[str, str] = {}  # each kernel that failed its self-check, and what runs instead
+
+    @property
+    def recorder(self) -> "Ops[Any, Any]":
+        """The implementation that captures a pass: this one, unless it wraps others."""
+        return self
 
     @abstractmethod
     def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:

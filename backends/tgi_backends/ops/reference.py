@@ -1,17 +1,27 @@
-"""Every op in plain PyTorch: the oracle for the other implementations, and the fall-back on any device."""
+"""Every op in plain PyTorch: the oracle for the other implementations, on any device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
+from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 from tgi_backends.ops import reference_sampling
 from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
+from tgi_backends.ops.widening import widen
 
 _QUERIES_PER_BLOCK = 256
+
+
+class Matrix(Protocol):
+    def __len__(self) -> int: ...
+
+    def rows(self, indices: Tensor) -> Tensor: ...
+
+    def multiply(self, x: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -19,32 +29,26 @@ class DenseMatrix:
     weight: Tensor
     bias: Tensor | None = None
 
+    def __len__(self) -> int:
+        return len(self.weight)
 
-Expert = tuple[DenseMatrix, DenseMatrix]
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.weight[indices]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+Expert = tuple[Matrix, Matrix]
 
 
 def dequantise(raw: Tensor, block_format: str) -> Tensor:
     """Turn rows of blocks into float32."""
     if block_format in GROUP_FORMATS:
-        return _dequantise_groups(raw.reshape(-1, SIZES[block_format][1]), block_format).view(len(raw), -1)
+        return widen(raw, block_format)
     import gguf
 
     return torch.from_numpy(gguf.dequantize(raw.cpu().numpy(), gguf.GGMLQuantizationType[block_format]))
-
-
-def _dequantise_groups(blocks: Tensor, block_format: str) -> Tensor:
-    def field(start: int, stop: int | None, dtype: torch.dtype) -> Tensor:
-        return blocks[:, start:stop].clone(memory_format=torch.contiguous_format).view(dtype).float()
-
-    kind, scales = GROUP_FORMATS[block_format][0], field(0, 4, torch.float32)
-    if kind == "FP8":
-        return scales * field(4, None, torch.float8_e4m3fn)
-    if kind == "INT8":
-        codes = field(6, None, torch.int8)
-    else:
-        runs = blocks[:, 6:].unflatten(1, (-1, 16))
-        codes = torch.cat([runs & 15, runs >> 4], dim=2).flatten(1)
-    return scales * (codes - field(4, 6, torch.float16))
 
 
 def as_floats(weight: WeightRows) -> WeightRows:
@@ -94,15 +98,15 @@ def read_cache(cache: KvCache, slots: Tensor) -> Tensor:
     return entries if cache.scales is None else entries * cache.scales[slots][..., None]
 
 
-class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
+class ReferenceOps(Ops[Matrix, list[Expert]]):
     """Unlike the fast implementations, this one reads lengths back to the host and widens quantised weights."""
 
     name = "reference"
 
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> DenseMatrix:
+    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
         return DenseMatrix(stack_dense(parts, self.dtype, self.device), None if bias is None else bias.to(self.dtype))
 
-    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> DenseMatrix:
+    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
         return self.pack([gate, up], bias)
 
     def pack_experts(
@@ -115,10 +119,10 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
     def pack_low_rank(self, updates: Sequence[LowRank]) -> list[LowRank]:
         return [replace(one, down=one.down.to(self.device), up=one.up.to(self.device)) for one in updates]
 
-    def embed(self, token_ids: Tensor, matrix: DenseMatrix, first_id: int, out: Tensor) -> None:
+    def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
         rows = token_ids - first_id
-        held = rows.clamp(0, len(matrix.weight) - 1)
-        out.copy_(torch.where((rows == held)[:, None], matrix.weight[held], 0))
+        held = rows.clamp(0, len(matrix) - 1)
+        out.copy_(torch.where((rows == held)[:, None], matrix.rows(held), 0))
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x[rows])
@@ -128,10 +132,10 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
             residual += delta
         out.copy_(rms_norm(residual, weight, eps))
 
-    def linear(self, x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
-        out.copy_(functional.linear(x, matrix.weight, matrix.bias))
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        out.copy_(matrix.multiply(x))
 
-    def gated_linear(self, x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(_gated(x, matrix))
 
     def add_low_rank(self, x: Tensor, adapters: Tensor, updates: list[LowRank], out: Tensor) -> None:
@@ -152,7 +156,8 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
         total = torch.zeros_like(out, dtype=torch.float32)
         for index, (gate_up, down) in enumerate(experts):
             rows, places = torch.where(chosen == index)
-            total[rows] += functional.linear(_gated(x[rows], gate_up), down.weight) * weights[rows, places, None]
+            if len(rows):
+                total[rows] += down.multiply(_gated(x[rows], gate_up)) * weights[rows, places, None]
         out.copy_(total)
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
@@ -187,6 +192,8 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
         for start, stop, length, table_row in zip(
             starts, starts[1:], step.cache_lengths.tolist(), step.table_rows.tolist(), strict=False
         ):
+            if start == stop:  # padding
+                continue
             entries = read_cache(cache, step.slot_table[table_row, :length])
             keys, values = entries[:, kv_head], entries[:, heads.kv + kv_head]
             indices = torch.arange(length, device=self.device)
@@ -205,6 +212,6 @@ class ReferenceOps(Ops[DenseMatrix, list[Expert]]):
         reference_sampling.choose(logits, choice, token_ids, logprobs)
 
 
-def _gated(x: Tensor, matrix: DenseMatrix) -> Tensor:
-    gate, up = functional.linear(x, matrix.weight, matrix.bias).chunk(2, dim=-1)
+def _gated(x: Tensor, matrix: Matrix) -> Tensor:
+    gate, up = matrix.multiply(x).chunk(2, dim=-1)
     return functional.silu(gate) * up

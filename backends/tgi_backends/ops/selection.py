@@ -1,7 +1,7 @@
-"""Choose a rank's device, weight type and kernels, once, at load."""
+"""Choose a rank's device, weight type and kernels, once, at load. All ranks of a model choose the same."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,54 +9,49 @@ from typing import Any
 import torch
 from loguru import logger
 
-from tgi_backends.checkpoints.config import DtypeName
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.ops.compact import CompactOps
+from tgi_backends.ops.fallback import Checked, FallbackOps
+from tgi_backends.ops.gpus import claim_gpu
 from tgi_backends.ops.interface import Ops
 from tgi_backends.ops.reference import ReferenceOps
-from tgi_backends.ops.self_check import check_ops
+from tgi_backends.ops.self_check import check_ops, describe
+from tgi_backends.ops.usage import Usage
 
-_OLDEST_CAPABILITY = (8, 0)
-_REMEDIES = {
-    "cpu": "Install the package with a C++ compiler at hand, or pass `--kernels reference`.",
-    "triton": "They need the `triton` package and a C compiler. Install both, or pass `--kernels reference`.",
+Build = Callable[[], Ops[Any, Any]]
+Exchange = Callable[[Any], list[Any]]  # gives every rank's value, in order of rank
+
+_OLDEST_FOR_TRITON = (7, 5)
+_OLDEST_WITH_BFLOAT16 = (8, 0)
+_ALL = "all"  # in place of a kernel's name
+_NEEDS = {
+    "cpu": "They are built when the package is installed with a C++ compiler at hand.",
+    "triton": "They need the `triton` package and a C compiler.",
 }
 
 
 def select_device(kvargs: Kvargs) -> torch.device:
-    """Give this rank's device, and make a card the current one of the calling thread."""
     if kvargs.device == "cpu" or (kvargs.device is None and kvargs.kernels == "cpu"):
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        if kvargs.device == "cuda":
-            raise LoadError("No CUDA card is visible. Check the driver and CUDA_VISIBLE_DEVICES, or run on the CPU.")
-        return torch.device("cpu")
-    device = torch.device("cuda", kvargs.tp_rank % kvargs.local_size % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
+    if torch.cuda.is_available():
+        return claim_gpu(kvargs)
+    if kvargs.device == "cuda":
+        raise LoadError("No CUDA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES, or run on the CPU.")
+    return torch.device("cpu")
 
 
-def select_ops(kvargs: Kvargs, stored_dtype: DtypeName, device: torch.device) -> Ops[Any, Any]:
-    """Give the fastest kernels that `kvargs` allows and that agree with the reference on this machine."""
+def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, exchange: Exchange) -> Ops[Any, Any]:
+    """Give the fastest kernels that `kvargs` allows and that agree with the reference on every rank."""
     kernels = kvargs.kernels
     if kernels == "auto":
         kernels = "triton" if device.type == "cuda" else "cpu"
-    dtype_name = kvargs.data_type or stored_dtype
-    if device.type == "cuda":
-        if kvargs.data_type is None and stored_dtype == "float32":
-            dtype_name = "float16"
-        if card := _find_old_card(kvargs.local_size):
-            if kvargs.kernels == "triton":
-                raise LoadError(f"The Triton kernels need compute capability 8.0, and {card}. Pass `--kernels auto`.")
-            dtype_name = "float16" if dtype_name == "bfloat16" else dtype_name
-            logger.warning(
-                "Using the reference kernels in {}: ours need compute capability 8.0, and {}", dtype_name, card
-            )
-            return ReferenceOps(device, getattr(torch, dtype_name))
     _refuse_wrong_device(kernels, device)
-
+    dtype_name = _agree_on_dtype(kvargs, usage.config.stored_dtype, device, exchange)
     dtype = getattr(torch, dtype_name)
-    ops = _first_sound(kernels, kvargs, device, dtype) or ReferenceOps(device, dtype)
+    ops: Ops[Any, Any] = ReferenceOps(device, dtype)
+    if kernels != "reference":
+        ops = _checked_ops(kernels, kvargs, usage, CompactOps(device, dtype), exchange)
     # Torch's idle threads spin, which would take the cores from the C++ kernels' own.
     has_own_threads = kernels == "cpu" and ops.name != ReferenceOps.name
     torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.local_size))
@@ -65,62 +60,120 @@ def select_ops(kvargs: Kvargs, stored_dtype: DtypeName, device: torch.device) ->
     return ops
 
 
-def _find_old_card(local_ranks: int) -> str | None:
-    """Look at every rank's card, since all ranks must agree on the weight type."""
-    for index in range(min(local_ranks, torch.cuda.device_count())):
-        major, minor = torch.cuda.get_device_capability(index)
-        if (major, minor) < _OLDEST_CAPABILITY:
-            return f"the {torch.cuda.get_device_name(index)} has {major}.{minor}"
-    return None
-
-
 def _refuse_wrong_device(kernels: str, device: torch.device) -> None:
     if kernels == "cpu" and device.type != "cpu":
-        raise LoadError("The C++ kernels do not run on a CUDA card. Pass `--kernels auto`.")
+        raise LoadError("The C++ kernels do not run on a GPU. Pass `--kernels auto`.")
     interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     if kernels == "triton" and device.type != "cuda" and not interpreted:
         raise LoadError(
-            "The Triton kernels need a CUDA card, and none is in use. "
+            "The Triton kernels need a CUDA GPU, and none is in use. "
             "Pass `--kernels auto`, or set TRITON_INTERPRET=1 to emulate them very slowly."
         )
 
 
-def _first_sound(kernels: str, kvargs: Kvargs, device: torch.device, dtype: torch.dtype) -> Ops[Any, Any] | None:
-    """Try each candidate in turn. Compilers and drivers raise all kinds of error, so all but LoadError count."""
-    if kernels == "reference":
-        return None
-    failure = "this processor has no instruction set that they support"
+def _agree_on_dtype(kvargs: Kvargs, stored: str, device: torch.device, exchange: Exchange) -> str:
+    name, lacks_bfloat16 = kvargs.data_type or stored, False
+    if device.type == "cuda":
+        name = kvargs.data_type or ("float16" if stored == "float32" else stored)
+        lacks_bfloat16 = torch.cuda.get_device_capability(device) < _OLDEST_WITH_BFLOAT16
+    elif kvargs.kernels == "triton" and name == "bfloat16":
+        name = "float32"  # Triton's interpreter has no arithmetic in bfloat16
+    settings, lacking = zip(*exchange([f"{name} and --kernels {kvargs.kernels}", lacks_bfloat16]), strict=True)
+    if len(set(settings)) > 1:
+        raise LoadError(f"The shards differ: {'; '.join(settings)}. Give them all the same --dtype and --kernels.")
+    if name == "bfloat16" and any(lacking):
+        logger.warning("Using float16, since the GPU of rank {} has no bfloat16", lacking.index(True))
+        return "float16"
+    return name
+
+
+def _checked_ops(kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOps, exchange: Exchange) -> Ops[Any, Any]:
+    """Kernels that were asked for by name must pass. Otherwise `stand_in` takes over those that pass nowhere."""
+    candidates, obstacle = _shared_candidates(kernels, kvargs.local_size, stand_in.device, stand_in.dtype, exchange)
+    chain = _check_in_turn(candidates, usage, exchange)
+    problem = None
+    if not candidates:
+        problem = f"cannot be used: {obstacle}"
+    elif not chain:
+        problem = "failed their start-up check"
+    elif unsolved := _failed_in_all(chain.values()):
+        problem = f"failed their start-up check in {', '.join(unsolved)}"
+    if problem and kvargs.kernels != "auto":
+        raise LoadError(f"The {kernels} kernels {problem}. Pass `--kernels auto` to fall back. {_NEEDS[kernels]}")
+    if not chain:
+        logger.warning("The {} kernels {}. {}", kernels, problem, _NEEDS[kernels])
+
+    links = [*chain.values(), Checked(stand_in)]
+    ops = FallbackOps(links, usage.embedding_rows) if links[0].failed else links[0].ops
+    if next(iter(candidates), None) not in chain:
+        ops.fallbacks = {_ALL: ops.name, **ops.fallbacks}
+    for name, replacement in ops.fallbacks.items():
+        logger.warning("Falling back to the slower {} kernels for: {}", replacement, name)
+    if links[0].ops.captures_buckets and not ops.captures_buckets:
+        logger.warning("CUDA graphs are off, since a kernel that fell back cannot be captured")
+    return ops
+
+
+def _check_in_turn(candidates: dict[str, Build], usage: Usage, exchange: Exchange) -> dict[str, Checked]:
+    """Stops once every kernel has passed in some candidate. Those in which nothing works are left out."""
+    chain: dict[str, Checked] = {}
+    for label, build in candidates.items():
+        failures = _failures_on_any_rank(build, usage, exchange)
+        for name, reason in failures.items():
+            subject = "kernels failed their" if name == _ALL else f"kernel `{name}` failed its"
+            logger.warning("The {} {} start-up check: {}", label, subject, reason)
+        if _ALL not in failures:
+            # Built anew, so that it has none of the check's shapes to tune and none of its buffers.
+            chain[label] = Checked(build(), failures.keys())
+            if not _failed_in_all(chain.values()):
+                break
+    return chain
+
+
+def _failed_in_all(chain: Iterable[Checked]) -> list[str]:
+    return sorted(set.intersection(*(set(one.failed) for one in chain)))
+
+
+def _shared_candidates(
+    kernels: str, local_ranks: int, device: torch.device, dtype: torch.dtype, exchange: Exchange
+) -> tuple[dict[str, Build], str]:
+    """Those that every rank has, best first, and what to blame if there are none."""
+    own: dict[str, Build] = {}
+    obstacle = None
     try:
-        for label, build in _candidates(kernels, kvargs.local_size, device, dtype):
-            try:
-                ops = build()
-                check_ops(ops, kvargs.kv_format)
-                return ops
-            except LoadError:
-                raise
-            except Exception as error:
-                logger.warning("The {} kernels failed their start-up check: {}", label, _describe(error))
-                failure = "they failed their start-up check"
+        package = import_module(f"tgi_backends.ops.{kernels}")
+        if kernels == "cpu":
+            threads = package.default_threads(local_ranks)
+            for level in package.available_levels():
+                own[f"cpu ({level})"] = partial(package.CpuOps, dtype, threads, level)
+        elif device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_FOR_TRITON:
+            obstacle = f"they need compute capability 7.5, which the {torch.cuda.get_device_name(device)} lacks"
+        else:
+            own["triton"] = partial(package.TritonOps, device, dtype)
     except LoadError:
         raise
     except Exception as error:
-        failure = _describe(error)
-    message = f"The {kernels} kernels cannot be used: {failure}."
-    if kvargs.kernels != "auto":
-        raise LoadError(f"{message} {_REMEDIES[kernels]}")
-    logger.warning("{} Falling back to the reference kernels, which are much slower.", message)
-    return None
+        obstacle = describe(error)
+    labels, obstacles = zip(*exchange([list(own), obstacle]), strict=True)
+    shared = {label: own[label] for label in labels[0] if all(label in theirs for theirs in labels)}
+    return shared, next(filter(None, obstacles), "no instruction set that they support is on every host")
 
 
-def _candidates(
-    kernels: str, local_ranks: int, device: torch.device, dtype: torch.dtype
-) -> Iterator[tuple[str, Callable[[], Ops[Any, Any]]]]:
-    package = import_module(f"tgi_backends.ops.{kernels}")
-    if kernels == "triton":
-        yield "triton", partial(package.TritonOps, device, dtype)
-        return
-    for level in package.available_levels():
-        yield f"cpu ({level})", partial(package.CpuOps, dtype, package.default_threads(local_ranks), level)
+def _failures_on_any_rank(build: Build, usage: Usage, exchange: Exchange) -> dict[str, str]:
+    """The reason for each, by kernel name."""
+    try:
+        verdicts = check_ops(build(), usage)
+    except LoadError:
+        raise
+    except Exception as error:
+        verdicts = {_ALL: describe(error)}
+    own = {name: reason for name, reason in verdicts.items() if reason}
+    reports = exchange({_ALL: next(iter(own.values()))} if len(own) == len(verdicts) else own)
+    return {
+        name: f"{reason} (rank {rank})" if len(reports) > 1 else reason
+        for rank, report in enumerate(reports)
+        for name, reason in report.items()
+    }
 
 
 def _share_of_threads(local_ranks: int) -> int:
@@ -128,9 +181,3 @@ def _share_of_threads(local_ranks: int) -> int:
         return int(import_module("tgi_backends.ops.cpu").default_threads(local_ranks))
     except ImportError:
         return max((os.cpu_count() or 1) // local_ranks, 1)
-
-
-def _describe(error: Exception) -> str:
-    """A compiler's error quotes the source first and gives the cause last."""
-    lines = str(error).strip().splitlines()
-    return lines[-1].rstrip(".") if lines else type(error).__name__

@@ -1,116 +1,241 @@
-"""A quick comparison of a kernel set with the reference, since no one machine can test every processor or card."""
+"""Compares each kernel that a model uses with the reference, since no one machine can test every processor or GPU."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tgi_backends.ops.interface import Choice, Heads, Ops, Step, WeightRows
-from tgi_backends.ops.reference import ReferenceOps
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.ops.compact import CompactOps
+from tgi_backends.ops.interface import Choice, HeadNorm, LowRank, Ops, Step
+from tgi_backends.ops.reference import read_cache, write_cache
+from tgi_backends.ops.samples import Samples
+from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
 
-# Wide enough for 16-bit and 8-bit rounding. A wrong kernel misses by about 1.
-_TOLERANCE = 0.05
-_HEADS = Heads(query=4, kv=2, size=64, group=2)
-_HIDDEN = _HEADS.query * _HEADS.size
+# Of each row's norm. Wide enough for activations that are rounded to 8 bits; a wrong kernel misses by about 1.
+_TOLERANCE = 0.1
+_FP8_TOLERANCE = 0.2
 _ROWS = 19
-_SLOTS = 48
+_MANY_ROWS = 150  # a GPU has other kernels for these
+_INPUTS, _OUTPUTS = 256, 64
+_LONGEST_CACHE = 300
+_WINDOW = 12
+_VOCABULARY = 1000
+# Temperature, top_k, top_p, typical_p and min_p: a greedy row, then one for each filter.
+_FILTERS = [[0, 0, 1, 1, 0], [1.5, 4, 1, 1, 0], [1.5, 0, 0.3, 1, 0], [1.5, 0, 1, 0.3, 0], [1.5, 0, 1, 1, 0.3]]
+
+Results = Iterator[Tensor]
 
 
-class SelfCheckError(RuntimeError):
-    pass
+def check_ops(ops: Ops[Any, Any], usage: Usage) -> dict[str, str | None]:
+    """For each kernel that the model uses, why it failed, or None."""
+    reference, many_rows = CompactOps(torch.device("cpu"), torch.float32), ops.device.type == "cuda"
+    expectations = _Exercise(reference, usage, many_rows).kernels()
+    verdicts: dict[str, str | None] = {}
+    for (name, run), (_, expect) in zip(_Exercise(ops, usage, many_rows).kernels(), expectations, strict=True):
+        expected = list(expect())
+        try:
+            failure = _compare(run(), expected, _FP8_TOLERANCE if "FP8" in name else _TOLERANCE)
+        except Exception as error:  # compilers and drivers raise all kinds
+            failure = describe(error)
+            _require_working_gpu(ops.device, name)
+        verdicts[name] = verdicts.get(name) or failure
+    return verdicts
 
 
-def check_ops(ops: Ops[Any, Any], kv_format: str | None = None) -> None:
-    """Raise `SelfCheckError`, naming the first op whose result is not the reference's."""
-    expected = _Exercise(ReferenceOps(torch.device("cpu"), torch.float32), kv_format).results()
-    for name, result in _Exercise(ops, kv_format).results().items():
-        error = float((result - expected[name]).norm() / expected[name].norm())
-        if not error < _TOLERANCE:
-            raise SelfCheckError(f"`{name}` differs from the reference by {error:.0%}")
+def describe(error: Exception) -> str:
+    """A compiler's error quotes the source first and gives the cause last."""
+    lines = str(error).strip().splitlines()
+    return lines[-1].rstrip(".") if lines else type(error).__name__
+
+
+def _compare(results: Results, expected: list[Tensor], tolerance: float) -> str | None:
+    for result, wanted in zip(results, expected, strict=True):
+        errors = (result.to("cpu", torch.float32) - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-3)
+        if not (error := float(errors.max())) < tolerance:
+            return f"it differs from the reference by {error:.0%}"
+    return None
+
+
+def _require_working_gpu(device: torch.device, name: str) -> None:
+    """After an illegal access, every later CUDA call of the process fails, so nothing can stand in."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise LoadError(f"The `{name}` kernel crashed the GPU ({cause}). Pass `--kernels reference`.") from None
 
 
 class _Exercise:
-    """Runs the ops of a dense decoder, each on inputs of its own that are the same for every implementation."""
+    """Runs each kernel on inputs of its own, so that a broken one fails no other."""
 
-    def __init__(self, ops: Ops[Any, Any], kv_format: str | None) -> None:
+    def __init__(self, ops: Ops[Any, Any], usage: Usage, many_rows: bool) -> None:
         self._ops = ops
-        self._kv_format = kv_format
-        self._generator = torch.Generator().manual_seed(0)
+        self._usage = usage
+        self._row_counts = (1, _ROWS, _MANY_ROWS) if many_rows else (1, _ROWS)
 
-    def results(self) -> dict[str, Tensor]:
-        results = self._products() | self._norm() | self._attention() | self._choice()
-        return {name: result.to("cpu", torch.float32) for name, result in results.items()}
+    def kernels(self) -> Iterator[tuple[str, Callable[[], Results]]]:
+        """A name comes once for each way in which the model uses that kernel."""
+        usage, config = self._usage, self._usage.config
+        for use in sorted(usage.matrices, key=str):
+            yield kernel_name(use.op, use.block_format), partial(getattr(self, use.op), Samples(self._ops), use)
+        is_used = {
+            "take_rows": True,
+            "add_norm": bool(usage.matrices),
+            "rope_store": True,
+            "attend": True,
+            "add_low_rank": usage.lora,
+            "silu_multiply": usage.lora,
+            "add_gated": bool(config.moe and config.moe.shared_expert_size),
+            "choose": config.task == "generate",
+        }
+        for op in filter(is_used.get, is_used):
+            yield op, partial(getattr(self, op), Samples(self._ops))
 
-    def _products(self) -> dict[str, Tensor]:
-        ops, x = self._ops, self._activations(_ROWS, _HIDDEN)
-        matrix, gated = ops.pack([self._weight()]), ops.pack_gated(self._weight(), self._weight())
-        ids = self._integers(*range(_ROWS))
-        embedded, one, many, mixed = (torch.zeros_like(x) for _ in range(4))
+    def embed(self, samples: Samples, use: MatrixUse) -> Results:
+        matrix = self._ops.pack([samples.weight(use, _OUTPUTS, _INPUTS, samples.order(use, _INPUTS))])
+        ids, out = samples.integers(9, 10, 40, 9 + _OUTPUTS, 10 + _OUTPUTS), samples.activations(5, _INPUTS)
+        self._run(self._ops.embed, ids, matrix, 10, out)  # the first and the last belong to other ranks
+        yield out
 
-        def forward() -> None:
-            ops.embed(ids, matrix, 0, embedded)
-            ops.linear(x[:1], matrix, one[:1])
-            ops.linear(x, matrix, many)
-            ops.gated_linear(x, gated, mixed)
+    def linear(self, samples: Samples, use: MatrixUse) -> Results:
+        order = samples.order(use, _INPUTS)
+        parts = [samples.weight(use, _OUTPUTS // 2, _INPUTS, order) for _ in range(2)]
+        matrix = self._ops.pack(parts, samples.floats(_OUTPUTS) if use.biased else None)
+        for rows in self._row_counts:
+            x, out = samples.activations(rows, _INPUTS), samples.activations(rows, _OUTPUTS)
+            logits = samples.floats(rows, _OUTPUTS)
+            self._run(self._ops.linear, x, matrix, out)
+            self._run(self._ops.logits, x, matrix, logits)
+            yield from (out, logits)
 
-        ops.run(forward)
-        return {"embed": embedded, "linear of one row": one, "linear": many, "gated_linear": mixed}
+    def gated_linear(self, samples: Samples, use: MatrixUse) -> Results:
+        order = samples.order(use, _INPUTS)
+        gate, up = (samples.weight(use, _OUTPUTS, _INPUTS, order) for _ in range(2))
+        matrix = self._ops.pack_gated(gate, up, samples.floats(2 * _OUTPUTS) if use.biased else None)
+        for rows in self._row_counts:
+            out = samples.activations(rows, _OUTPUTS)
+            self._run(self._ops.gated_linear, samples.activations(rows, _INPUTS), matrix, out)
+            yield out
 
-    def _norm(self) -> dict[str, Tensor]:
-        ops = self._ops
-        residual, delta, out = (self._activations(_ROWS, _HIDDEN) for _ in range(3))
-        weight = self._random(_HIDDEN).to(ops.device)
-        ops.run(lambda: ops.add_norm(residual, delta, weight, 1e-5, out))
-        return {"add_norm": out}
-
-    def _attention(self) -> dict[str, Tensor]:
-        """A prompt, then a step in which its sequence decodes beside a new prompt."""
-        ops = self._ops
-        cache = ops.allocate_cache(_SLOTS, _HEADS, self._kv_format)
-        table = torch.randperm(_SLOTS, generator=self._generator).view(2, -1).to(ops.device, torch.int32)
-        qkv = self._activations(2 * _ROWS, (_HEADS.query + 2 * _HEADS.kv) * _HEADS.size)
-        angles = self._random(2 * _ROWS, _HEADS.size // 2)
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(ops.device)
-        slots = torch.cat([table[0, : _ROWS + 1], table[1, : _ROWS - 1]])
-        step = Step(
-            token_ids=slots[_ROWS:],
-            slots=slots[_ROWS:],
-            row_starts=self._integers(0, 1, _ROWS),
-            cache_lengths=self._integers(_ROWS + 1, _ROWS - 1),
-            table_rows=self._integers(0, 1),
-            slot_table=table,
-            output_rows=self._integers(0),
-            decode_count=1,
-            longest_query=_ROWS - 1,
+    def mix_experts(self, samples: Samples, use: MatrixUse) -> Results:
+        moe = self._usage.config.moe
+        assert moe is not None
+        top_k = min(moe.experts_per_token, 2)
+        count = top_k + 2
+        inner, outer = ([samples.order(use, _INPUTS) for _ in range(count)] for _ in range(2))
+        experts = self._ops.pack_experts(
+            *([samples.weight(use, _INPUTS, _INPUTS, order) for order in orders] for orders in (inner, inner, outer))
         )
-        out = self._activations(_ROWS, _HIDDEN)
+        for rows in self._row_counts:
+            x, out = (samples.activations(rows, _INPUTS) for _ in range(2))
+            scores = torch.stack([samples.permutation(count) / 4 for _ in range(rows)]).to(self._ops.device)  # no ties
+            self._run(self._ops.mix_experts, x, scores, experts, top_k, moe.normalise_top_k, out)
+            yield out
 
-        def forward() -> None:
-            ops.rope_store(qkv, rotation, slots, cache, _HEADS, None)
-            ops.attend(qkv[_ROWS:], step, cache, _HEADS, None, None, out)
+    def take_rows(self, samples: Samples) -> Results:
+        for make in (samples.activations, samples.floats):
+            out = make(3, _INPUTS)
+            self._run(self._ops.take_rows, make(_ROWS, _INPUTS), samples.integers(2, 7, 18), out)
+            yield out
 
-        ops.run(forward)
-        return {"rope_store": qkv, "attend of one row": out[:1], "attend": out[1:]}
+    def add_norm(self, samples: Samples) -> Results:
+        width = self._usage.config.hidden_size
+        residual, delta, out = (samples.activations(3, width) for _ in range(3))
+        for added in (delta, None):
+            self._run(self._ops.add_norm, residual, added, samples.floats(width), 1e-5, out)
+            yield from (residual.clone(), out.clone())
 
-    def _choice(self) -> dict[str, Tensor]:
-        ops = self._ops
-        logits = (3 * self._random(2, 1000)).to(ops.device)
-        settings = torch.tensor([[0, 0, 1, 1, 0], [1.5, 40, 0.9, 1, 0]], device=ops.device)
-        choice = Choice(settings, self._integers(1, 2, 3, 4).view(2, 2), any_sampled=True)
-        token_ids, logprobs = self._integers(0, 0), torch.zeros(2, device=ops.device)
-        ops.run(lambda: ops.choose(logits, choice, token_ids, logprobs))
-        return {"choose": token_ids, "logprobs of choose": logprobs}
+    def add_low_rank(self, samples: Samples) -> Results:
+        updates = [
+            LowRank(adapter, first, samples.on_host(rank, _INPUTS) / 16, samples.on_host(_OUTPUTS // 2, rank))
+            for adapter, first, rank in ((1, 0, 8), (1, _OUTPUTS // 2, 8), (2, _OUTPUTS // 2, 5))
+        ]
+        packed = self._ops.pack_low_rank(updates)
+        for rows in self._row_counts:
+            adapters = samples.integers(*((row + 1) % 3 for row in range(rows)))
+            x, out = samples.activations(rows, _INPUTS), samples.activations(rows, _OUTPUTS)
+            self._run(self._ops.add_low_rank, x, adapters, packed, out)
+            yield out
 
-    def _random(self, *shape: int) -> Tensor:
-        """Numbers that every activation type holds exactly."""
-        return torch.randn(shape, generator=self._generator).bfloat16().float()
+    def silu_multiply(self, samples: Samples) -> Results:
+        out = samples.activations(3, _INPUTS)
+        self._run(self._ops.silu_multiply, samples.activations(3, 2 * _INPUTS), out)
+        yield out
 
-    def _activations(self, rows: int, columns: int) -> Tensor:
-        return self._random(rows, columns).to(self._ops.device, self._ops.activation_dtype)
+    def add_gated(self, samples: Samples) -> Results:
+        out = samples.activations(_ROWS, _INPUTS)
+        self._run(self._ops.add_gated, samples.activations(_ROWS, _INPUTS), samples.floats(_ROWS, 1), out)
+        yield out
 
-    def _weight(self) -> WeightRows:
-        weight = self._random(_HIDDEN, _HIDDEN) / 16
-        return WeightRows(_HIDDEN, _HIDDEN, lambda start, stop: weight[start:stop])
+    def rope_store(self, samples: Samples) -> Results:
+        usage, heads = self._usage, self._usage.heads
+        cache = self._ops.allocate_cache(2 * _ROWS, heads, usage.kv_format)
+        slots = samples.permutation(2 * _ROWS)[:_ROWS].to(self._ops.device)
+        qkv = samples.activations(_ROWS, (heads.query + 2 * heads.kv) * heads.size)
+        rotation = norm = None
+        if usage.config.rope and usage.matrices:
+            angles = samples.floats(_ROWS, heads.size // 2)
+            rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        if usage.head_norm:
+            norm = HeadNorm(samples.floats(heads.size), samples.floats(heads.size), 1e-5)
+        self._run(self._ops.rope_store, qkv, rotation, slots, cache, heads, norm)
+        yield from (qkv, read_cache(cache, slots).flatten(1))
 
-    def _integers(self, *values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._ops.device)
+    def attend(self, samples: Samples) -> Results:
+        usage, config, heads, device = self._usage, self._usage.config, self._usage.heads, self._ops.device
+        cache = self._ops.allocate_cache(_LONGEST_CACHE, heads, usage.kv_format)
+        table = torch.stack([samples.permutation(_LONGEST_CACHE) for _ in range(3)]).to(device)
+        write_cache(cache, table[0], samples.floats(_LONGEST_CACHE, 2 * heads.kv, heads.size))
+        slopes = torch.linspace(0.5, 0.1, heads.query, device=device) if usage.matrices and not config.rope else None
+        # The model's own window may be too long to show here. Transformers names a window only as it runs.
+        windows = dict.fromkeys(config.windows or [None]) if usage.matrices else (None, _WINDOW)
+        # Each sequence's rows and cache length: decoding alone, then beside a later chunk of a prompt and a new one.
+        for sequences in ([(1, _LONGEST_CACHE), (1, 5)], [(1, 70), (_ROWS, 90), (3, 3)]):
+            step, rows = _step(samples, sequences, table, self._ops.captures_buckets), sum(n for n, _ in sequences)
+            for window in dict.fromkeys(size and _WINDOW for size in windows):
+                qkv = 2 * samples.activations(rows, (heads.query + 2 * heads.kv) * heads.size)
+                qkv = functional.pad(qkv, (0, 0, 0, len(step.slots) - rows), value=torch.nan)
+                out = qkv.new_zeros(len(qkv), heads.query * heads.size)
+                self._run(self._ops.attend, qkv, step, cache, heads, slopes, window, out)
+                yield out[:rows]
+
+    def choose(self, samples: Samples) -> Results:
+        for rows in (1, len(_FILTERS)):
+            logits, logprobs = 2 * samples.floats(rows, _VOCABULARY), samples.floats(rows)
+            settings = torch.tensor(_FILTERS[:rows], dtype=torch.float32, device=self._ops.device)
+            choice = Choice(settings, samples.integers(*range(2 * rows)).view(rows, 2), any_sampled=rows > 1)
+            token_ids = samples.integers(*[0] * rows)
+            self._run(self._ops.choose, logits, choice, token_ids, logprobs)
+            yield (token_ids.cpu()[:, None] == torch.arange(_VOCABULARY)).float()
+            yield from (logprobs.exp()[:, None], logits.softmax(-1))
+
+    def _run(self, op: Callable[..., None], *arguments: object) -> None:
+        self._ops.run(partial(op, *arguments))
+
+
+def _step(samples: Samples, sequences: list[tuple[int, int]], table: Tensor, may_pad: bool) -> Step:
+    """A step with a prompt in it is padded wherever a real one may be."""
+    counts, lengths = map(list, zip(*sequences, strict=True))
+    rows, decode_count, longest = sum(counts), counts.count(1), max(counts)
+    table_rows = list(reversed(range(len(counts))))
+    if may_pad and longest > 1:
+        rows, decode_count, longest = 32, 0, 32
+        counts, lengths, table_rows = ([*values, 0, 0] for values in (counts, lengths, table_rows))
+    unread = samples.integers(*[0] * rows)
+    return Step(
+        token_ids=unread,
+        slots=unread,
+        row_starts=samples.integers(0, *accumulate(counts)),
+        cache_lengths=samples.integers(*lengths),
+        table_rows=samples.integers(*table_rows),
+        slot_table=table,
+        output_rows=unread[:1],
+        decode_count=decode_count,
+        longest_query=longest,
+    )

@@ -47,8 +47,8 @@ class HostPeers:
         path, peers = Path(f"/proc/{process}/fd/{file}"), None
         with suppress(OSError):
             # On another host, the path names nothing or something else.
-            if isinstance(ops, CpuOps) and _name_file(token) in str(path.readlink()):
-                peers = cls(ops, os.open(path, os.O_RDWR), rank, ranks)
+            if isinstance(ops.recorder, CpuOps) and _name_file(token) in str(path.readlink()):
+                peers = cls(ops.recorder, os.open(path, os.O_RDWR), rank, ranks)
         all_joined = torch.tensor(int(peers is not None))
         dist.all_reduce(all_joined, dist.ReduceOp.MIN, group)
         return peers if all_joined else None
