@@ -68,6 +68,7 @@ class ShardService:
             task=info.task,
             vocab_size=info.vocab_size,
             kernels=info.kernels,
+            kernel_fallbacks=dict(info.kernel_fallbacks),
             adapter_ids=info.adapter_ids,
         )
 

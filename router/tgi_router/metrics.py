@@ -1,4 +1,4 @@
-"""TGI's Prometheus metrics under TGI's names, and ours for first tokens and the KV cache."""
+"""TGI's Prometheus metrics under TGI's names, and ours for first tokens, the KV cache and the kernels."""
 
 import itertools
 import operator
@@ -23,6 +23,7 @@ class Metrics:
         disable_created_metrics()
         self._registry = CollectorRegistry()
         self._stats = pb.StatsResponse()
+        self._kernels = model.kernels
         self.request_count = self._counter("request_count", "Requests received")
         self.request_success = self._counter("request_success", "Requests answered in full")
         self.request_failure = self._counter("request_failure", "Requests that failed", "err")
@@ -102,6 +103,12 @@ class Metrics:
         )
         yield CounterMetricFamily("tgi_prefix_cache_query_tokens", "Prompt tokens admitted", stats.prompt_tokens)
         yield CounterMetricFamily("tgi_prefix_cache_hit_tokens", "Prompt tokens reused", stats.prefix_hit_tokens)
+        in_use = GaugeMetricFamily("tgi_kernels_info", "The kernels in use", labels=["kernels"])
+        in_use.add_metric([self._kernels.name], 1)
+        fallbacks = GaugeMetricFamily("tgi_kernel_fallback", "A kernel that failed", labels=["kernel", "replacement"])
+        for labels in self._kernels.fallbacks.items():
+            fallbacks.add_metric(labels, 1)
+        yield from (in_use, fallbacks)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"tgi_{name}", meaning, labels, registry=self._registry)

@@ -38,7 +38,7 @@ class Service:
         self.settings = settings
         self.model = model
         self.stub = Stub(channel)
-        self.outages = Outages(channel)
+        self.outages = Outages(channel, model.kernels)
         self.tokenizer = tokenizer
         self.chat = chat
         self.tracing = tracing

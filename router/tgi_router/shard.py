@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import grpc
@@ -25,6 +25,17 @@ _OPTIONS = (
 )
 
 
+@dataclass
+class Kernels:
+    """What the shards run on. Restarted shards check their kernels again, so this can change."""
+
+    name: str = ""
+    fallbacks: dict[str, str] = field(default_factory=dict)
+
+    def update(self, info: pb.InfoResponse) -> None:
+        self.name, self.fallbacks = info.kernels, dict(sorted(info.kernel_fallbacks.items()))
+
+
 @dataclass(frozen=True)
 class Model:
     embeds: bool  # and so does not generate
@@ -33,6 +44,7 @@ class Model:
     max_input_tokens: int
     max_total_tokens: int
     adapter_ids: tuple[str, ...] = ()
+    kernels: Kernels = field(default_factory=Kernels)
 
 
 def open_channel(settings: Settings) -> grpc.aio.Channel:
@@ -68,7 +80,7 @@ async def warm_up(stub: Stub, settings: Settings) -> Model:
         raise StartError(f"Warm-up failed: {error.details()}") from None
     if not info.vocab_size:
         raise StartError(f"{settings.master_shard_uds_path} is not a Lightshard shard: use TGI's router with TGI's.")
-    return Model(
+    model = Model(
         info.task == "embed",
         info.vocab_size,
         info.device_type,
@@ -76,3 +88,5 @@ async def warm_up(stub: Stub, settings: Settings) -> Model:
         fitted.max_total_tokens,
         tuple(info.adapter_ids),
     )
+    model.kernels.update(info)
+    return model

@@ -157,6 +157,7 @@ class TextGenerationServiceServicer(object):
     def Follow(self, request, context):
         """Decode, repeated on one stream, which costs far less than a call for each token. It ends when the batch does,
         when the shard holds another batch, or after a fraction of a second, so that the router can merge and cancel.
+        Tokens that follow each other closely share an answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,6 +32,8 @@ class Info(TypedDict):
     version: str
     sha: str | None
     docker_label: str | None
+    kernels: str
+    kernel_fallbacks: dict[str, str]
 
 
 class ModelInfo(TypedDict):
@@ -67,7 +69,7 @@ def status_routes(service: Service) -> APIRouter:
 
     @routes.get("/info")
     async def info() -> Info:
-        """The model and the limits in force."""
+        """The model, the limits in force and the kernels in use."""
         return Info(
             model_id=settings.model_id,
             model_sha=settings.model_sha,
@@ -83,6 +85,8 @@ def status_routes(service: Service) -> APIRouter:
             version=service.version,
             sha=None,
             docker_label=settings.docker_label,
+            kernels=service.model.kernels.name,
+            kernel_fallbacks=service.model.kernels.fallbacks,
         )
 
     @routes.get("/v1/models")
