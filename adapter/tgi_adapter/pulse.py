@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import threading
 import time
+import traceback
 
 from tgi_adapter.logs import write_line
 from tgi_backends.layers.activity import ACTIVITY
@@ -22,15 +24,36 @@ def start_pulse() -> None:
         threading.Thread(target=_beat, args=(float(interval),), name="pulse", daemon=True).start()
 
 
+class Watch:
+    """Tells what this rank has done since the last look. It makes no CUDA call, since those may hang too."""
+
+    def __init__(self, interval: float, loading_thread: threading.Thread) -> None:
+        self._interval = interval
+        self._thread = loading_thread
+        self._steps, self._seconds = ACTIVITY.steps, ACTIVITY.seconds_computed
+        self._stack: object = None
+
+    def look(self) -> str:
+        steps, self._steps = self._steps, ACTIVITY.steps
+        seconds, self._seconds = self._seconds, ACTIVITY.seconds_computed
+        stack, self._stack = self._stack, _stack_of(self._thread)
+        if ACTIVITY.idle or steps != self._steps:
+            return "moving"
+        if ACTIVITY.waits_for_others:
+            return "waiting"
+        if self._seconds - seconds > _LEAST_SHARE * self._interval:
+            return "moving"
+        # CUDA spins while it waits, so a thread that is stuck there uses as much CPU time as one that works.
+        return "blocked" if ACTIVITY.queues_collectives and stack == self._stack else "busy"
+
+
+def _stack_of(thread: threading.Thread) -> object:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame and [(each.f_code, each.f_lasti) for each, _ in traceback.walk_stack(frame)]
+
+
 def _beat(interval: float) -> None:
-    steps, seconds = ACTIVITY.steps, ACTIVITY.seconds_computed
+    watch = Watch(interval, threading.main_thread())
     while True:
         time.sleep(interval)
-        before, steps = steps, ACTIVITY.steps
-        earlier, seconds = seconds, ACTIVITY.seconds_computed
-        if ACTIVITY.idle or steps != before:
-            tell_launcher(pulse="moving")
-        elif ACTIVITY.waits_for_others:
-            tell_launcher(pulse="waiting")
-        else:
-            tell_launcher(pulse="moving" if seconds - earlier > _LEAST_SHARE * interval else "busy")
+        tell_launcher(pulse=watch.look())

@@ -30,19 +30,30 @@ class Clock:
 
 
 class Vitals:
-    """When a rank last gave each sign of life. Its pulse says "moving", "waiting" (for other ranks) or "busy"."""
+    """When a rank last gave each sign of life.
+
+    Its pulse says "moving", "waiting" (for other ranks), "busy", or "blocked": the thread that loads it has stayed in
+    one call, with collectives queued on its GPU.
+    """
 
     def __init__(self, child: Child, clock: Clock) -> None:
         self.child = child
         self.heard_at = self.well_at = self.moved_at = clock.now
         self._clock = clock
         self._usage: object = None
+        self._was_waiting = False
         self._looked_at = clock.now
 
     def update(self) -> None:
         now, pulse = self._clock.now, self.child.facts.pop("pulse", None)
-        if not self.child.ready and pulse != "waiting" and self._is_loading():
-            pulse = "moving"
+        if pulse == "blocked" and not self.child.ready:
+            pulse = "waiting"  # perhaps for a rank that is still compiling or tuning
+        if pulse:
+            self._was_waiting = pulse == "waiting"
+        # NCCL and CUDA spin while they wait, which must not pass for loading between two pulses either.
+        is_waiting = self._was_waiting and (pulse or not self._clock.has_expired(self.heard_at, 0.25))
+        if not self.child.ready and not is_waiting and self._is_loading():
+            pulse, self._was_waiting = "moving", False
         if pulse:
             self.heard_at = now
         if pulse in ("moving", "waiting"):
