@@ -22,8 +22,8 @@ from benchmarks.serving import DEFAULT_MODEL
 from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts, Workload
 from tgi_backends.checkpoints.locate import locate_model
 from tgi_backends.models import TpPartModel
+from tgi_backends.models.inputs import Shape
 from tgi_backends.models.plan import StepPlan
-from tgi_backends.models.runner import Shape
 from tgi_backends.ops.cpu import default_threads
 
 Rows = Iterator[list[str]]

@@ -81,7 +81,7 @@ class Kvargs:
     kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2"] | None = None
     max_step_tokens: int | None = None
     cuda_graphs: tuple[int, ...] | None = None  # None takes the default sizes; empty captures none
-    mem_fraction: float = 1.0
+    mem_fraction: float = 0.95
     rope_scaling: Literal["linear", "dynamic"] | None = None
     rope_factor: float | None = None
     speculate: int = 0

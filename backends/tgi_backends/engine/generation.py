@@ -18,16 +18,7 @@ Ranked = list[tuple[int, float]]  # (id, logprob), best first
 Drawn = tuple[int, float, Ranked]
 
 NOT_FINITE = "The model's outputs are not finite. If it runs in float16, try --dtype bfloat16."
-_LONG_WORD = (1 << 64) - 1
 _COLDEST = 1e-10  # a smaller temperature may round to zero on the device
-
-
-def _mix(bits: int) -> int:
-    """A bijection of 64-bit words in which each input bit flips half of the output's (SplitMix64's)."""
-    bits = (bits + 0x9E3779B97F4A7C15) & _LONG_WORD
-    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _LONG_WORD
-    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _LONG_WORD
-    return bits ^ (bits >> 31)
 
 
 class Generation:
@@ -51,16 +42,11 @@ class Generation:
         self.needs_host = rules.watermark or request.grammar is not None
         self.is_adjusted = bool(self.needs_host or self.is_penalised or rules.logit_bias or request.min_new_tokens)
         self._matched = sequence.prompt_length
-        self._seed_bits = _mix(rules.seed & _LONG_WORD)
         self._tokenizer = tokenizer
         self._stream = TextStream(tokenizer, request.prompt_ids, request.stop)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
         self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if request.prompt_logprobs else None
-
-    def noise_key(self, position: int) -> int:
-        """The draws for the token at `position` depend on nothing else but the seed."""
-        return _mix(self._seed_bits + position)
 
     def fill_mask(self, words: np.ndarray) -> None:
         """Set the bits of the tokens that the grammar allows after the output so far."""

@@ -51,7 +51,7 @@ class StepLoop:
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (on_card if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         history_shape = (budget.sequences, model.limits.max_seq_length)
-        self._sampler = Sampler(runner, Adjustments(kvargs, eos_ids, history_shape, runner.last_tokens), self._overlaps)
+        self._sampler = Sampler(runner, Adjustments(kvargs, eos_ids, history_shape, runner), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
         self._paused: list[Sequence] = []
@@ -165,13 +165,14 @@ class StepLoop:
             return None
         if self._group.size > 1:
             self._group.send(plan.encode())
+        self._sampler.prepare(plan, works, self._generations)
         outputs = None
         try:
             outputs = self._runner.run(plan)
             if not (rows := outputs.shape[0]):
                 return Queued(works, None)
             if self._embeddings:
-                return Queued(works, Download([outputs.float()]))
+                return Queued(works, self._runner.downloads.start([outputs]))
             return Queued(works, self._sampler.sample(rows, works, self._generations))
         except Exception as error:
             if outputs is None and self._group.size > 1:  # the other ranks are left inside the pass

@@ -10,7 +10,6 @@ import torch
 from loguru import logger
 
 from tgi_backends.engine.engine import Engine
-from tgi_backends.engine.sampler import warm_up_sampling
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.tppart import TpPartModel
@@ -47,9 +46,10 @@ class Rank:
 
 def load_rank(kvargs: Mapping[str, Any]) -> Rank:
     model = TpPartModel(kvargs)
+    if model.runner.decoder.ops.device.type == "cuda":
+        torch.set_num_threads(1)  # once woken, torch's threads spin on the cores that the engine and the router need
     engine = None
     if model.kvargs.tp_rank == 0:
-        warm_up_sampling(model.runner)
         engine = Engine(model, load_tokenizer(model.kvargs.weight_dir))
     # A full collection over torch's objects would stall every stream for a tenth of a second.
     gc.freeze()

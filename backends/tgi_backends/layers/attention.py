@@ -46,22 +46,24 @@ class Attention:
         first_own = self._own_mixed.storage_offset()
         self._own_columns = slice(first_own, first_own + self._own_mixed.shape[1])
 
-    def forward(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache, out: Tensor) -> None:
-        """If `out` is shorter than `x`, it gets only the step's output rows."""
+    def mix(self, x: Tensor, step: Step, rotation: Rotation, cache: KvCache, attends: bool = True) -> None:
+        """Store the rows' keys and values, and leave what the rows attend to for `project`."""
         ops, rows = self._ops, x.shape[0]
-        qkv, mixed, adapters = self._qkv[:rows], self._mixed[:rows], step.adapters
+        qkv = self._qkv[:rows]
         ops.linear(x, self._qkv_matrix, qkv)
         if self._qkv_updates:
-            self._qkv_updates.add(x, adapters, qkv)
+            self._qkv_updates.add(x, step.adapters, qkv)
         ops.rope_store(qkv, rotation.angles, step.slots, cache, self._heads, self._norm)
-        if out.shape[0]:
+        if attends:
             ops.attend(qkv, step, cache, self._heads, self._slopes, self._window, self._own_mixed[:rows])
-            if out.shape[0] < rows:
-                wanted = self._wanted[: out.shape[0]]
-                ops.take_rows(mixed, step.output_rows, wanted)
-                mixed, adapters = wanted, step.output_adapters
-            ops.linear(mixed, self._output_matrix, out)
-            if self._output_updates:
-                self._output_updates.add(mixed[:, self._own_columns], adapters, out)
         if rotation.stored_angles is not None:
             ops.rope_store(qkv, rotation.stored_angles, step.slots, cache, self._heads, self._norm)
+
+    def project(self, rows: Tensor | None, adapters: Tensor | None, out: Tensor) -> None:
+        """The output projection of the given `rows`, or of all."""
+        mixed = (self._mixed if rows is None else self._wanted)[: out.shape[0]]
+        if rows is not None:
+            self._ops.take_rows(self._mixed, rows, mixed)
+        self._ops.linear(mixed, self._output_matrix, out)
+        if self._output_updates:
+            self._output_updates.add(mixed[:, self._own_columns], adapters, out)

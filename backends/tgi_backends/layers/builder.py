@@ -66,7 +66,9 @@ class Builder:
         key = (name, width, dtype, rows)
         if key not in self._buffers:
             shape = (rows or self._step_rows, width)
-            self._buffers[key] = torch.empty(shape, dtype=dtype or self.ops.activation_dtype, device=self.ops.device)
+            # A padded step computes on rows that nothing has written.
+            allocate = torch.zeros if self.ops.captures_buckets else torch.empty
+            self._buffers[key] = allocate(shape, dtype=dtype or self.ops.activation_dtype, device=self.ops.device)
         return self._buffers[key]
 
     def input_of(self, role: str, name: str) -> tuple[Tensor, Tensor]:

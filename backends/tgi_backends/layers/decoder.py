@@ -42,10 +42,27 @@ class Decoder(Network):
             self._beacon_layers = [_load_twin(builder, index, layer) for index, layer in enumerate(self._layers)]
 
     def forward(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        self.forward_body(step, rotation, caches)
+        if outputs := step.output_rows.shape[0]:
+            self.forward_head(step, narrows=outputs < step.token_ids.shape[0])
+
+    def forward_body(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        """Up to the last layer's attention. From there on, only the output rows matter."""
         self._embedding.forward(step.token_ids, self._residual[: step.token_ids.shape[0]])
         self._run_layers(self._layers, step, rotation, caches)
-        if self._head and (outputs := step.output_rows.shape[0]):
-            self._head.forward(self._normed[:outputs], step.output_adapters)
+
+    def forward_head(self, step: Step, narrows: bool) -> None:
+        """The rest of the pass, for the output rows. Unless it `narrows`, those are all the rows."""
+        ops, outputs, last = self.ops, step.output_rows.shape[0], self._layers[-1]
+        residual = (self._wanted if narrows else self._residual)[:outputs]
+        normed, delta = self._normed[:outputs], self._delta[:outputs]
+        if narrows:
+            ops.take_rows(self._residual, step.output_rows, residual)
+        last.attention.project(step.output_rows if narrows else None, step.output_adapters, delta)
+        self._feed_forward(last, step.output_adapters, residual, normed, delta)
+        ops.add_norm(residual, delta, self._norm, self.config.norm_eps, normed)
+        if self._head:
+            self._head.forward(normed, step.output_adapters)
 
     def forward_beacons(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
         """Compute the cache entries of beacons, whose token ids are 0."""
@@ -53,24 +70,25 @@ class Decoder(Network):
         self._run_layers(self._beacon_layers, step, rotation, caches)
 
     def _run_layers(self, layers: Sequence[Layer], step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
-        ops, eps = self.ops, self.config.norm_eps
-        rows, outputs = step.token_ids.shape[0], step.output_rows.shape[0]
+        ops, eps, rows = self.ops, self.config.norm_eps, step.token_ids.shape[0]
         residual, normed, delta = self._residual[:rows], self._normed[:rows], self._delta[:rows]
         for layer, cache in zip(layers, caches, strict=True):
             ops.add_norm(residual, None if layer is layers[0] else delta, layer.attention_norm, eps, normed)
-            # Once the last layer's keys and values are stored, only the output rows matter.
-            narrows = layer is layers[-1] and outputs < rows
-            layer.attention.forward(normed, step, rotation, cache, delta[:outputs] if narrows else delta)
-            if narrows:
-                if not outputs:
-                    return
-                ops.take_rows(residual, step.output_rows, self._wanted[:outputs])
-                residual, normed, delta = self._wanted[:outputs], normed[:outputs], delta[:outputs]
-            self.group.sum_into(delta)
-            ops.add_norm(residual, delta, layer.mlp_norm, eps, normed)
-            layer.mlp.forward(normed, step.output_adapters if narrows else step.adapters, delta)
-            self.group.sum_into(delta)
-        ops.add_norm(residual, delta, self._norm, eps, normed)
+            if layer is layers[-1]:
+                layer.attention.mix(normed, step, rotation, cache, attends=step.output_rows.shape[0] > 0)
+            else:
+                layer.attention.mix(normed, step, rotation, cache)
+                layer.attention.project(None, step.adapters, delta)
+                self._feed_forward(layer, step.adapters, residual, normed, delta)
+
+    def _feed_forward(
+        self, layer: Layer, adapters: Tensor | None, residual: Tensor, normed: Tensor, delta: Tensor
+    ) -> None:
+        """`delta` comes with this rank's part of the attention's output, and leaves with the MLP's whole output."""
+        self.group.sum_into(delta)
+        self.ops.add_norm(residual, delta, layer.mlp_norm, self.config.norm_eps, normed)
+        layer.mlp.forward(normed, adapters, delta)
+        self.group.sum_into(delta)
 
 
 def _load_layer(builder: Builder, index: int) -> Layer:

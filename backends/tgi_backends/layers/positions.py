@@ -8,8 +8,8 @@ from torch import Tensor
 from tgi_backends.checkpoints.config import RopeConfig
 
 _TABLE_ROWS_AT_ONCE = 4096
-# Small enough for the allowances that the KV cache leaves free.
-_MOST_TABLE_BYTES = 32 << 20
+# On a CPU, small enough for the allowances that the KV cache leaves free. On a GPU, the table is counted.
+_MOST_TABLE_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
 
 
 def alibi_slopes(heads: int) -> Tensor:
@@ -46,7 +46,8 @@ class Rotary:
 
     def table(self, length: int) -> Tensor | None:
         """What `fill` gives for each position below `length`, or None if that is large or depends on the prompt."""
-        if length > (length_threshold(self._rope) or length) or 4 * length * self._size > _MOST_TABLE_BYTES:
+        most_bytes = _MOST_TABLE_BYTES["cuda" if self._frequencies.is_cuda else "cpu"]
+        if length > (length_threshold(self._rope) or length) or 4 * length * self._size > most_bytes:
             return None
         positions = torch.arange(length, device=self._frequencies.device)
         table = self._frequencies.new_empty(length, self._size)

@@ -35,9 +35,10 @@ class Head:
         if group.size > 1:
             widest = max(map(len, self._shares))
             self._own = builder.buffer("own logits", widest, torch.float32, rows)
-            self._gathered = builder.buffer("gathered logits", widest, torch.float32, group.size * rows)
+            self._gathered = [torch.empty_like(self._own) for _ in range(group.size if group.rank == 0 else 0)]
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> None:
+        """Fills `logits` on rank 0."""
         group, rows = self._group, x.shape[0]
         own = (self._own if group.size > 1 else self.logits)[:rows]
         logits = own[:, : len(self._shares[group.rank])]
@@ -45,4 +46,4 @@ class Head:
         if self._updates:
             self._updates.add(x, adapters, logits)
         if group.size > 1:
-            group.gather_columns(own, self._shares, self._gathered[: group.size * rows], self.logits[:rows])
+            group.gather_columns(own, self._shares, [part[:rows] for part in self._gathered], self.logits[:rows])

@@ -6,7 +6,6 @@ Each beacon runs as a one-row sequence over its own list of slots, so the attent
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.positions import Rotary
 from tgi_backends.models.plan import Condensation
-from tgi_backends.models.transfer import upload
+from tgi_backends.models.transfer import Uploads
 from tgi_backends.ops.interface import KvCache, Step
 
 
@@ -23,14 +22,16 @@ def condense(
     decoder: Decoder,
     caches: Sequence[KvCache],
     slot_table: Tensor,
-    rotary: Rotary | None,
+    rotary: Rotary,
     condensation: Condensation,
+    uploads: Uploads,
     step_rows: int,
 ) -> None:
     beacon, device = decoder.config.beacon, decoder.ops.device
-    assert beacon and rotary
+    assert beacon
     table_row, condensed, _, new_slots = condensation
-    slots = upload(new_slots, np.int32, device)
+    slots = slot_table.new_empty(len(new_slots))
+    uploads.copy(new_slots, slots)
     entries = slot_table[table_row, : condensed + beacon.window]
     for first in range(0, len(new_slots), step_rows):
         beacons = torch.arange(first, min(first + step_rows, len(new_slots)), dtype=torch.int32, device=device)

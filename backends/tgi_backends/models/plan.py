@@ -28,6 +28,17 @@ class CachedPrefix(NamedTuple):
 
 
 @dataclass
+class SamplingBatch:
+    """How to pick a token from each output row of a step."""
+
+    rows: int
+    table_rows: list[int] | None = None  # whose `LAST_SAMPLED` each token becomes; None keeps no token
+    settings: np.ndarray | None = None  # as in `Choice`; None if all rows are greedy
+    noise_keys: np.ndarray | None = None  # uint64
+    done: bool = False  # by the step's own graph
+
+
+@dataclass
 class StepPlan:
     # One entry per row.
     token_ids: list[int] = field(default_factory=list)
@@ -45,6 +56,8 @@ class StepPlan:
     adapters: dict[int, int] = field(default_factory=dict)  # of the sequences that start, by table row
     prefixes: list[CachedPrefix] = field(default_factory=list)
     condensations: list[Condensation] = field(default_factory=list)
+    # Rank 0's alone, and not sent to the others. A padded step ends by sampling this way.
+    sampling: SamplingBatch | None = None
 
     def add(
         self, table_row: int, tokens: Sequence[int], position: int, slots: Sequence[int], prompt: int, outputs: int

@@ -1,13 +1,8 @@
 """Runs step plans through the decoder, from fixed buffers, so that a pass can be captured and replayed."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,176 +10,199 @@ from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.positions import Rotary
+from tgi_backends.models.buckets import Buckets
 from tgi_backends.models.condensing import condense
-from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
-from tgi_backends.models.transfer import stage, upload
-from tgi_backends.ops.interface import Step
+from tgi_backends.models.inputs import Capacity, Shape, StepInputs, Views
+from tgi_backends.models.plan import LAST_SAMPLED, SamplingBatch, StepPlan
+from tgi_backends.models.sampling import DeviceSampler
+from tgi_backends.models.transfer import Downloads, Mirror, Uploads
 
 # Where capturing is cheap, steps up to this size are kept: recording a larger one is little beside running it.
 _MOST_CAPTURED_ROWS = 256
 _CAPTURES_KEPT = 256
+_RESULT_WORDS_PER_ROW = 256  # a token, its logprob and the top tokens
 
-
-@dataclass(frozen=True)
-class Capacity:
-    slots: int
-    sequences: int  # rows of the slot table
-    entries: int  # its columns
-    step_rows: int
-    output_rows: int
-
-
-class Shape(NamedTuple):
-    rows: int
-    sequences: int
-    outputs: int
-    decode_count: int
-    longest_query: int
-
-
-class _Pass(NamedTuple):
-    """Views of the fixed buffers for one shape, and the call that runs the decoder on them."""
-
-    step: Step
-    positions: Tensor
-    owners: Tensor
-    prompt_lengths: Tensor
-    angles: Tensor
-    forward: Callable[[], None]
+Pass = Callable[[], None]
+_Part = tuple[Callable[[Shape], Pass], Shape]  # what builds the pass of one graph, and for which sizes
 
 
 class Runner:
-    def __init__(self, decoder: Network, capacity: Capacity, kv_format: str | None, buckets: Sequence[int]) -> None:
+    """With `buckets`, a step is padded and replayed: one graph if it only decodes, else a body and a head."""
+
+    def __init__(self, decoder: Network, capacity: Capacity, kv_format: str | None, buckets: Buckets | None) -> None:
         self.decoder = decoder
         self.capacity = capacity
+        self.buckets = buckets
         config, self._ops = decoder.config, decoder.ops
-        self._device = device = self._ops.device
+        device, generates = self._ops.device, config.task == "generate"
         # Padding rows write to one slot and one table row past those in use.
         self.caches = [self._ops.allocate_cache(capacity.slots + 1, heads, kv_format) for heads in decoder.cached_heads]
         self.slot_table = torch.empty(capacity.sequences + 1, capacity.entries, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
-        self._adapters = torch.zeros_like(self.last_tokens)
-        self._step_adapters = torch.zeros(2, capacity.step_rows, dtype=torch.int32, device=device)
+        self.uploads = Uploads(device)
+        result_words = _RESULT_WORDS_PER_ROW if generates else config.hidden_size
+        self.downloads = Downloads(device, capacity.output_rows * result_words)
+        self.sampler = DeviceSampler(self._ops, self.uploads, decoder.outputs[: capacity.output_rows], self.last_tokens)
+        self._samples = generates and decoder.group.rank == 0
+        self._inputs = StepInputs(capacity, self.uploads, self.slot_table, bool(decoder.adapter_count))
+        self._adapters = Mirror(self.uploads, capacity.sequences + 1)  # by table row
         self._rotary = Rotary(config.rope, config.head_dim, device) if config.rope else None
         self._angle_table = self._rotary.table(capacity.entries) if self._rotary else None
         self._angles = torch.empty(capacity.step_rows, config.head_dim, device=device)
-        # Rows are a multiple of 16 bytes apart, as kernels compiled for aligned pointers expect.
-        self._staging = np.zeros((len(StepPlan().columns()), capacity.step_rows // 4 * 4 + 4), np.int32)
-        self._inputs = torch.from_numpy(self._staging).to(device)  # on a CPU, the same memory
         # After a pass has emptied the processor's caches, each call into torch costs some 30 microseconds.
         self._host_slot_table = self.slot_table.numpy() if device.type == "cpu" else None
-        self._buckets = [size for size in sorted(buckets) if size <= capacity.output_rows]
-        keep = lru_cache(max(_CAPTURES_KEPT, len(self._buckets)))
-        self._kept_view = keep(self._view)
-        self.outputs = keep(lambda count: decoder.outputs[:count])
-        self.replay = keep(self._capture)
+        self.outputs = cache(lambda count: decoder.outputs[:count])
+        self.replay = lru_cache(_CAPTURES_KEPT)(lambda shape: self._ops.capture(self._exact_pass(shape)))
+        self._graph = cache(lambda build, shape: self._ops.capture(build(shape)))
 
     def run(self, plan: StepPlan) -> Tensor:
         """Queue the step, and give the buffer that will hold its outputs until the next one."""
         for table_row, slots in plan.prefixes:
-            self.slot_table[table_row, : len(slots)] = upload(slots, np.int32, self._device)
+            self.uploads.copy(slots, self.slot_table[table_row])
         if self.decoder.adapter_count and plan.adapters:
-            table_rows, adapters = upload([list(plan.adapters), list(plan.adapters.values())], np.int32, self._device)
-            self._adapters.index_put_((table_rows,), adapters)
+            self._adapters.host[list(plan.adapters)] = list(plan.adapters.values())
+            self._adapters.send(min(plan.adapters), max(plan.adapters) + 1)
         for condensation in plan.condensations:
-            assert isinstance(self.decoder, Decoder)
-            condense(self.decoder, self.caches, self.slot_table, self._rotary, condensation, self.capacity.step_rows)
-        outputs = self.outputs(len(plan.output_rows))
-        if not plan.token_ids:
-            return outputs
-        padded = self._pad(plan)
-        shape = self._load(plan)
-        replayed = padded or (self._ops.captures_any_shape and shape.rows <= _MOST_CAPTURED_ROWS)
-        views = self._kept_view(shape) if replayed else self._view(shape)
-        self._prepare(views, plan)
-        if replayed:
-            self.replay(shape)()
-        else:
-            self._ops.run(views.forward)
-        return outputs
+            assert isinstance(self.decoder, Decoder) and self._rotary
+            rows = self.capacity.step_rows
+            condense(self.decoder, self.caches, self.slot_table, self._rotary, condensation, self.uploads, rows)
+        if plan.token_ids:
+            if self.buckets and (shape := self.buckets.fit(plan)):
+                self._run_padded(plan, shape)
+            else:
+                self._run_exact(plan)
+        return self.outputs(len(plan.output_rows))
 
     def warm_up(self) -> None:
-        """Compile and capture now what would otherwise delay the first requests."""
-        for size in reversed(self._buckets):  # the largest first, so that the others fit in its memory
-            self.run(self._filler([1] * size))
-        # Kernels have variants for one row, for a few and for many. Only a card has to compile them.
-        for lengths in ([1], [1, 2], [1] * 64) if self._device.type == "cuda" else ([1],):
+        """Capture every bucket that is not captured yet, and run a step."""
+        if self._ops.device.type == "cuda":
+            for build, shape in self._each_part():
+                self._graph(build, shape)
+        self.run(self._filler([1]))
+
+    def rehearse(self) -> None:
+        """Run each size of step without capturing it: kernels compile, take scratch memory and note their shapes."""
+        self.run_largest_step()
+        for build, shape in self._each_part():
+            build(shape)()
+        # Kernels have variants for one row, for a few and for many.
+        for lengths in () if self.buckets else ([1] * 64, [1, 2], [1]):
             if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.entries:
-                self.run(self._filler(lengths))
+                self._run_exact(self._filler(lengths))
+                if self._samples:
+                    self.sampler.run(SamplingBatch(len(lengths)))
 
     def run_largest_step(self) -> None:
         lengths = [1] * (self.capacity.output_rows - 1)
-        self.run(self._filler([*lengths, min(self.capacity.step_rows - len(lengths), self.capacity.entries)]))
+        self._run_exact(self._filler([*lengths, min(self.capacity.step_rows - len(lengths), self.capacity.entries)]))
 
-    def _filler(self, lengths: Sequence[int], plan: StepPlan | None = None) -> StepPlan:
-        plan = plan or StepPlan()
+    def _each_part(self) -> Iterator[_Part]:
+        """Every graph of the buckets, each while the inputs hold a step that it can run."""
+        for shape in self.buckets.shapes() if self.buckets else ():
+            self._load_padded(self._filler([1], outputs=min(shape.outputs, 1)), shape)
+            yield from self._parts(shape)
+
+    def _filler(self, lengths: Sequence[int], outputs: int = 1) -> StepPlan:
+        plan = StepPlan()
         for length in lengths:
-            plan.add(self.capacity.sequences, [0] * length, 0, [self.capacity.slots] * length, length, outputs=1)
+            plan.add(self.capacity.sequences, [0] * length, 0, [self.capacity.slots] * length, length, outputs)
         return plan
 
-    def _pad(self, plan: StepPlan) -> bool:
-        """Fill a step in which every sequence decodes up to the next bucket, if there is one."""
-        rows = len(plan.token_ids)
-        bucket = bisect_left(self._buckets, rows)
-        if bucket == len(self._buckets) or not rows == len(plan.table_rows) == len(plan.output_rows):
-            return False
-        self._filler([1] * (self._buckets[bucket] - rows), plan)
-        return True
-
-    def _load(self, plan: StepPlan) -> Shape:
-        for target, column in zip(self._staging, plan.columns(), strict=True):
-            target[: len(column)] = column
+    def _run_exact(self, plan: StepPlan) -> None:
+        shape = Shape.of(plan)
+        self._inputs.load(plan, shape)
+        views = self._inputs.views(shape)
         if self._host_slot_table is None:
-            self._inputs.copy_(stage(self._staging, self._device), non_blocking=True)
-        rows, sequences = len(plan.token_ids), len(plan.table_rows)
-        if rows == sequences:
-            return Shape(rows, rows, len(plan.output_rows), rows, 1)
-        counts = [stop - start for start, stop in pairwise(plan.row_starts)]
-        decode_count = next(index for index, count in enumerate(counts) if count > 1)
-        return Shape(rows, sequences, len(plan.output_rows), decode_count, max(counts))
-
-    def _view(self, shape: Shape) -> _Pass:
-        token_ids, positions, slots, owners, prompt_lengths = self._inputs[:5, : shape.rows]
-        row_starts, cache_lengths, table_rows, output_rows = self._inputs[5:]
-        step = Step(
-            token_ids=token_ids,
-            slots=slots,
-            row_starts=row_starts[: shape.sequences + 1],
-            cache_lengths=cache_lengths[: shape.sequences],
-            table_rows=table_rows[: shape.sequences],
-            slot_table=self.slot_table,
-            output_rows=output_rows[: shape.outputs],
-            decode_count=shape.decode_count,
-            longest_query=shape.longest_query,
-            positions=positions,
-            prompt_lengths=prompt_lengths,
-            adapters=self._step_adapters[0, : shape.rows] if self.decoder.adapter_count else None,
-            output_adapters=self._step_adapters[1, : shape.outputs] if self.decoder.adapter_count else None,
-        )
-        angles = self._angles[: shape.rows]
-
-        def forward() -> None:
-            if self._angle_table is not None:
-                self._ops.take_rows(self._angle_table, positions, angles)
-            self.decoder.forward(step, Rotation(angles if self._rotary else None), self.caches)
-
-        return _Pass(step, positions, owners, prompt_lengths, angles, forward)
-
-    def _capture(self, shape: Shape) -> Callable[[], None]:
-        return self._ops.capture(self._kept_view(shape).forward)
-
-    def _prepare(self, views: _Pass, plan: StepPlan) -> None:
-        step = views.step
-        if self._host_slot_table is None:
-            self.slot_table.index_put_((views.owners, views.positions), step.slots)
+            self._store_slots(views)
         else:
             self._host_slot_table[plan.owners, plan.positions] = plan.slots
+        self._prepare_rows(views, feeds_back=LAST_SAMPLED in plan.token_ids)
+        self._prepare_outputs(views)
+        if self._ops.captures_any_shape and shape.rows <= _MOST_CAPTURED_ROWS:
+            self.replay(shape)()
+        else:
+            self._ops.run(self._exact_pass(shape))
+
+    def _exact_pass(self, shape: Shape) -> Pass:
+        views = self._inputs.views(shape)
+        return lambda: self.decoder.forward(views.step, self._rotation(views), self.caches)
+
+    def _run_padded(self, plan: StepPlan, shape: Shape) -> None:
+        self._load_padded(plan, shape)
+        for build, part in self._parts(shape):
+            self._graph(build, part)()
+        if plan.sampling:
+            plan.sampling.done = True
+
+    def _load_padded(self, plan: StepPlan, shape: Shape) -> None:
+        self._inputs.load(plan, shape)
+        if self._samples and shape.outputs:
+            self.sampler.load(plan.sampling, shape.outputs)
+
+    def _parts(self, shape: Shape) -> list[_Part]:
+        """The graphs of a padded step. Each is named by only the sizes that it depends on."""
+        assert self.buckets
+        if shape.decode_count:
+            return [(self._decoding_pass, shape)]
+        body = (self._body_pass, self.buckets.mixed_shape(shape.rows, outputs=1))
+        head = (self._head_pass, self.buckets.mixed_shape(self.capacity.step_rows, shape.outputs))
+        return [body, head] if shape.outputs else [body]
+
+    def _decoding_pass(self, shape: Shape) -> Pass:
+        body, head = self._body_pass(shape), self._head_pass(shape)
+
+        def forward() -> None:
+            body()
+            head()
+
+        return forward
+
+    def _body_pass(self, shape: Shape) -> Pass:
+        views, decoder = self._inputs.views(shape), self.decoder
+        assert isinstance(decoder, Decoder)
+
+        def forward() -> None:
+            self._store_slots(views)
+            self._prepare_rows(views, feeds_back=True)
+            decoder.forward_body(views.step, self._rotation(views), self.caches)
+
+        return forward
+
+    def _head_pass(self, shape: Shape) -> Pass:
+        views, decoder = self._inputs.views(shape), self.decoder
+        assert isinstance(decoder, Decoder)
+
+        def forward() -> None:
+            self._prepare_outputs(views)
+            decoder.forward_head(views.step, narrows=not shape.decode_count)
+            if self._samples:
+                self.sampler.call(shape.outputs, True, True)()
+
+        return forward
+
+    def _store_slots(self, views: Views) -> None:
+        self.slot_table.index_put_((views.owners, views.positions), views.step.slots)
+
+    def _prepare_rows(self, views: Views, feeds_back: bool) -> None:
+        """This calls torch, which a CUDA graph can capture and the C++ kernels' recording cannot."""
+        step = views.step
         if self._rotary and self._angle_table is None:
-            self._rotary.fill(views.positions, views.prompt_lengths, views.angles)
-        if step.adapters is not None and step.output_adapters is not None:
-            torch.index_select(self._adapters, 0, views.owners, out=step.adapters)
-            torch.index_select(step.adapters, 0, step.output_rows, out=step.output_adapters)
-        if LAST_SAMPLED in plan.token_ids:
-            step.token_ids.copy_(torch.where(step.token_ids < 0, self.last_tokens[views.owners], step.token_ids))
+            self._rotary.fill(views.positions, views.prompt_lengths, self._angles[: len(views.positions)])
+        if step.adapters is not None:
+            torch.index_select(self._adapters.tensor, 0, views.owners, out=step.adapters)
+        if feeds_back:
+            sampled = self.last_tokens.index_select(0, views.owners)
+            torch.where(step.token_ids == LAST_SAMPLED, sampled, step.token_ids, out=step.token_ids)
             if self.decoder.group.size > 1:
                 self.decoder.group.broadcast(step.token_ids)
+
+    def _prepare_outputs(self, views: Views) -> None:
+        step = views.step
+        if step.adapters is not None and step.output_adapters is not None:
+            torch.index_select(step.adapters, 0, step.output_rows, out=step.output_adapters)
+
+    def _rotation(self, views: Views) -> Rotation:
+        angles = self._angles[: len(views.positions)]
+        if self._angle_table is not None:
+            self._ops.take_rows(self._angle_table, views.positions, angles)
+        return Rotation(angles if self._rotary else None)

@@ -70,14 +70,19 @@ class TpPartModel:
                 output_room = capacity.output_rows - len(plan.output_rows)
                 count = min(left, capacity.step_rows - len(plan.token_ids), output_room if every_row else left)
                 if not count or not output_room:
-                    results.append(self.runner.run(plan).to(torch.float32, copy=True))
+                    results.append(self._run(plan).to(torch.float32, copy=True))
                     plan = StepPlan()
                     continue
                 rows = slice(done, done + count)
                 outputs = count if every_row else int(count == left)
                 plan.add(table_row, tokens[rows], length - left, slots[rows], length, outputs)
                 done, left = done + count, left - count
-        return torch.cat([*results, self.runner.run(plan).float()])
+        return torch.cat([*results, self._run(plan).float()])
+
+    def _run(self, plan: StepPlan) -> Tensor:
+        outputs = self.runner.run(plan)
+        self.runner.decoder.group.share_gathered(outputs)
+        return outputs
 
     def _check(self, tokens: list[int], table_rows: list[int], lengths: list[int], expected_tokens: int) -> None:
         longest = self.runner.capacity.entries

@@ -18,8 +18,9 @@ from tgi_backends.layers.parallel import Group
 from tgi_backends.models.foreign.network import ForeignNetwork
 from tgi_backends.models.foreign.plugged import PluggedNetwork
 from tgi_backends.models.foreign.separate import SeparateNetwork
+from tgi_backends.models.inputs import Capacity
 from tgi_backends.models.plan import StepPlan
-from tgi_backends.models.runner import Capacity, Runner
+from tgi_backends.models.runner import Runner
 from tgi_backends.ops.interface import Ops
 
 _PROBE_LENGTH = 6
@@ -94,7 +95,7 @@ def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, ForeignNetwo
 def _compare(network: ForeignNetwork, prompts: list[list[int]], expected: Tensor) -> None:
     """Two prompts in one step, then one more token of each, must give the logits that each gives alone and whole."""
     slots = len(prompts) * _PROBE_LENGTH
-    runner = Runner(network, Capacity(slots, len(prompts), _PROBE_LENGTH, slots, len(prompts)), None, buckets=())
+    runner = Runner(network, Capacity(slots, len(prompts), _PROBE_LENGTH, slots, len(prompts)), None, buckets=None)
     steps = []
     for part in (slice(0, _PROBE_LENGTH - 1), slice(_PROBE_LENGTH - 1, _PROBE_LENGTH)):
         plan = StepPlan()

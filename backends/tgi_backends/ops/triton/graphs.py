@@ -1,6 +1,8 @@
 """CUDA graphs that share one memory pool."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -34,14 +36,22 @@ class GraphPool:
 
         sibling = next(iter(self._live), None)
         graph = torch.cuda.CUDAGraph()
+        pool = sibling.graph.pool() if sibling else None
         # Thread-local, or a call from another thread, such as NCCL's watchdog, would void the capture.
-        with torch.cuda.graph(
-            graph,
-            pool=sibling.graph.pool() if sibling else None,
-            stream=self._stream,
-            capture_error_mode="thread_local",
-        ):
+        with _no_garbage_collection(), torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             forward()
         replay = Replay(graph, forward)
         self._live.add(replay)
         return replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing a dead model's graphs or pinned memory in the middle of a capture would void it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

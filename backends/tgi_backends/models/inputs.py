@@ -1,0 +1,112 @@
+"""A step's plan as tensors, at addresses that depend only on its shape, so that a captured pass finds them."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tgi_backends.models.plan import StepPlan
+from tgi_backends.models.transfer import Mirror, Uploads, aligned
+from tgi_backends.ops.interface import Step
+
+_SHAPES_KEPT = 512
+
+
+@dataclass(frozen=True)
+class Capacity:
+    slots: int
+    sequences: int  # rows of the slot table
+    entries: int  # its columns
+    step_rows: int
+    output_rows: int
+
+
+class Shape(NamedTuple):
+    rows: int
+    sequences: int
+    outputs: int
+    decode_count: int
+    longest_query: int
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> "Shape":
+        rows, sequences = len(plan.token_ids), len(plan.table_rows)
+        if rows == sequences:
+            return cls(rows, rows, len(plan.output_rows), rows, 1)
+        counts = [stop - start for start, stop in pairwise(plan.row_starts)]
+        decode_count = next(index for index, count in enumerate(counts) if count > 1)
+        return cls(rows, sequences, len(plan.output_rows), decode_count, max(counts))
+
+
+class Views(NamedTuple):
+    step: Step
+    # One entry for each row.
+    positions: Tensor
+    owners: Tensor
+    prompt_lengths: Tensor
+
+
+class StepInputs:
+    """A shape's columns lie end to end, so that one short copy sends them all.
+
+    The output rows end where the others begin. So the rows' addresses do not depend on the number of outputs, nor the
+    other way round, and any graph over the rows can be followed by any graph over the outputs.
+    """
+
+    def __init__(self, capacity: Capacity, uploads: Uploads, slot_table: Tensor, has_adapters: bool) -> None:
+        self._capacity = capacity
+        self._slot_table = slot_table
+        self._origin = aligned(capacity.output_rows)
+        self._mirror = Mirror(uploads, self._origin + len(StepPlan().columns()) * aligned(capacity.step_rows + 1))
+        self._adapters = None
+        if has_adapters:
+            self._adapters = torch.zeros(2, aligned(capacity.step_rows), dtype=torch.int32, device=uploads.device)
+        self.views = lru_cache(_SHAPES_KEPT)(self._views)
+        self._places = lru_cache(_SHAPES_KEPT)(self._lay_out)
+
+    def load(self, plan: StepPlan, shape: Shape) -> None:
+        """Send the plan to the device, padded to `shape`."""
+        host, places = self._mirror.host, self._places(shape)
+        for place, column in zip(places, plan.columns(), strict=True):
+            host[place.start : place.start + len(column)] = column
+        if (len(plan.token_ids), len(plan.table_rows), len(plan.output_rows)) != shape[:3]:
+            for place, column, padding in zip(places, plan.columns(), self._padding(plan, shape), strict=True):
+                host[place.start + len(column) : place.stop] = padding
+        self._mirror.send(places[-1].start, places[-2].stop)
+
+    def _padding(self, plan: StepPlan, shape: Shape) -> tuple[int | np.ndarray, ...]:
+        """For each column. Added rows write to the spare slot and the spare row of the table."""
+        slot, table_row, rows = self._capacity.slots, self._capacity.sequences, len(plan.token_ids)
+        # Added sequences have one row each in a step that only decodes, and otherwise none.
+        row_starts, length = (np.arange(rows + 1, shape.rows + 1), 1) if shape.decode_count else (rows, 0)
+        return 0, 0, slot, table_row, 1, row_starts, length, table_row, (plan.output_rows or [0])[-1]
+
+    def _lay_out(self, shape: Shape) -> list[slice]:
+        """In the order of `StepPlan.columns`."""
+        sizes = [*[shape.rows] * 5, shape.sequences + 1, shape.sequences, shape.sequences, shape.outputs]
+        starts = [*accumulate(map(aligned, sizes[:-2]), initial=self._origin), self._origin - aligned(shape.outputs)]
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+    def _views(self, shape: Shape) -> Views:
+        columns = [self._mirror.tensor[place] for place in self._places(shape)]
+        token_ids, positions, slots, owners, prompt_lengths, row_starts, cache_lengths, table_rows, outputs = columns
+        step = Step(
+            token_ids=token_ids,
+            slots=slots,
+            row_starts=row_starts,
+            cache_lengths=cache_lengths,
+            table_rows=table_rows,
+            slot_table=self._slot_table,
+            output_rows=outputs,
+            decode_count=shape.decode_count,
+            longest_query=shape.longest_query,
+            positions=positions,
+            prompt_lengths=prompt_lengths,
+            adapters=None if self._adapters is None else self._adapters[0, : shape.rows],
+            output_adapters=None if self._adapters is None else self._adapters[1, : shape.outputs],
+        )
+        return Views(step, positions, owners, prompt_lengths)
