@@ -1,4 +1,4 @@
-"""Time whole models beside transformers and the reference ops, then each kernel beside PyTorch's."""
+"""Time whole models under several kinds of traffic, beside transformers; then each kernel beside PyTorch's."""
 
 import argparse
 import sys
@@ -6,13 +6,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from benchmarks.gpu import speed, targets
 from benchmarks.gpu.bare_tree import fresh_processes, prepare
 
 Result = TypeVar("Result")
 
-# The reference ops attend one sequence at a time, so a full batch would take them minutes.
-_REQUESTS = {"triton": 256, "transformers": 256, "reference": 8}
-_TOKENS = 128
+_REFERENCE_REQUESTS = 8  # those ops attend one sequence at a time, so a full batch would take them minutes
 
 
 def main() -> int:
@@ -31,9 +30,8 @@ def _run(only: str | None, toy: bool) -> int:
 
     device = torch.device("cpu") if toy else torch.device("cuda", 0)
     models = shapes.TOYS if toy else shapes.MODELS
-    tokens = 3 if toy else _TOKENS
-    description, bandwidth = timing.describe_device(device)
-    print(description, flush=True)
+    sizes = speed.TOY_SIZES if toy else speed.Sizes()
+    print(timing.describe_device(device)[0], flush=True)
     failures = 0
 
     def isolated(task: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -47,17 +45,20 @@ def _run(only: str | None, toy: bool) -> int:
             failures += 1
             return None
 
-    for shape in models if only != "kernels" else ():
-        title = f"{shape.name}, {tokens} in and {tokens} out"
-        print(
-            f"\n{title:<36}{'one, tokens/s':>14}{'of bandwidth':>14}{'requests':>10}{'all, tokens/s':>15}", flush=True
-        )
-        for name, requests in _REQUESTS.items():
-            if speed := isolated(contenders.measure, name, shape, device, 2 if toy else requests, tokens):
-                share = speed.single * shape.bytes_per_token / bandwidth
-                print(
-                    f"{name:<36}{speed.single:>14.1f}{share:>14.0%}{speed.requests:>10}{speed.batch:>15.0f}", flush=True
-                )
+    for index, shape in enumerate(models if only != "kernels" else ()):
+        figures = {}
+        for weights in targets.WEIGHTS if index == 0 else ["16-bit"]:
+            print(f"\n{shape.name}, {weights} weights, {sizes.tokens} tokens in and {sizes.tokens} out", flush=True)
+            figures[weights] = isolated(speed.report, index, weights, toy) or {}
+        if index == 0:
+            print(f"\n{targets.compare(figures)[0]}")
+        print(f"\n{shape.name + ', 16-bit':<36}{'one, tokens/s':>14}{'requests':>10}{'all, tokens/s':>15}", flush=True)
+        for name, contender, requests in (
+            ("transformers", contenders.time_transformers, sizes.batch),
+            ("reference", contenders.time_reference, min(sizes.batch, _REFERENCE_REQUESTS)),
+        ):
+            if other := isolated(contender, shape, device, requests, sizes.tokens):
+                print(f"{name:<36}{other.single:>14.1f}{other.requests:>10}{other.batch:>15.0f}", flush=True)
     for shape in models if only != "models" else ():
         isolated(timing.time_kernels, shape, device, workloads.TOY_SIZES if toy else workloads.Sizes())
     return 1 if failures else 0

@@ -1,55 +1,111 @@
-"""Compile every kernel for sm_80, sm_86 and sm_90 without a card, and print what each needs."""
+"""Compile the kernels for each GPU without having one, launch them on a stub driver, and print what each needs."""
 
 import argparse
+import multiprocessing
 import os
+import re
 import sys
+import traceback
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
-from benchmarks.gpu.bare_tree import fresh_processes
+os.environ.pop("TRITON_INTERPRET", None)  # which Triton reads when it is imported
+
+import torch
+
+from benchmarks.gpu.absent_card import CARDS
+from benchmarks.gpu.candidates import with_each_candidate
+from benchmarks.gpu.shapes import MODELS, Shape
+from benchmarks.gpu.stub_driver import StubDriver
+from benchmarks.gpu.workloads import Sizes, Workloads
+from tgi_backends.ops.reference import ReferenceOps
+from tgi_backends.ops.triton import TritonOps
+
+_META = torch.device("meta")
+_FIRST_WITH_BFLOAT16 = 80
+# Everything on every GPU would take CI too long. These two differ the most, so they get every workload.
+_IN_FULL = (90, 75)
+# The others get the 8B model's step, and the kernels that need the most shared memory or have code for one GPU.
+_SAMPLE = re.compile(r"^(qkv|gate and up|(decode|prompt|mixed) attention|(Q4_K|FP8_G128) down|experts)")
 
 
-def compile_for(capability: int, only: str) -> tuple[list[str], int]:
-    """Run the ops themselves on tensors without memory, so that the launch settings are those really used."""
-    import torch
-    import triton
+class Job(NamedTuple):
+    capability: int
+    shape: Shape
+    workload: str
+    every_candidate: bool
 
-    from benchmarks.gpu.absent_card import AbsentCard
-    from benchmarks.gpu.shapes import MODELS
-    from benchmarks.gpu.workloads import Sizes, Workloads
-    from tgi_backends.ops.triton import TritonOps
 
-    card = AbsentCard(capability)
-    card.activate()
-    lines, failures = [], 0
-    for shape in MODELS:
-        for name, build in Workloads(TritonOps(torch.device("meta"), shape.dtype), shape, Sizes()).all().items():
-            if only not in name:
-                continue
-            label = f"sm_{capability} {shape.name:<13}{name:<48}"
-            try:
-                build().run()
-            except triton.TritonError as error:
-                lines.append(f"{label}FAILED: {error}")
-                failures += 1
-            lines += [f"{label}{kernel:<18}{a:>9}{b:>9}{c:>9}" for kernel, a, b, c in card.compiled]
-            card.compiled.clear()
-    return lines, failures
+def list_jobs(capabilities: list[int], only: str, everything: bool) -> list[Job]:
+    jobs = []
+    for capability in capabilities:
+        in_full = everything or capability in _IN_FULL
+        for shape in MODELS if in_full else MODELS[:1]:
+            if capability < _FIRST_WITH_BFLOAT16:
+                shape = replace(shape, dtype=torch.float16)
+            names = Workloads(ReferenceOps(_META, shape.dtype), shape, Sizes()).all()
+            chosen = [name for name in names if only in name and (in_full or _SAMPLE.match(name))]
+            jobs += [Job(capability, shape, name, in_full) for name in chosen]
+    return jobs
+
+
+@cache
+def _driver(capability: int) -> StubDriver:
+    return StubDriver(capability)
+
+
+def launch(job: Job) -> tuple[list[str], int, bool]:
+    """Run the op itself on tensors without memory, so that the launch settings are those really used.
+
+    Gives the lines to print, the number of launches, and whether it failed.
+    """
+    driver = _driver(job.capability)
+    driver.activate()
+    driver.compiled.clear()
+    label, before = f"sm_{job.capability:<4}{job.shape.name:<13}{job.workload:<50}", driver.launches
+    try:
+        ops = TritonOps(_META, job.shape.dtype)
+        run = Workloads(ops, job.shape, Sizes()).all()[job.workload]().run
+        with_each_candidate(ops, run) if job.every_candidate else run()
+    except Exception as error:
+        return [f"{label}FAILED: {''.join(traceback.format_exception_only(error)).strip()}"], 0, True
+    lines = [f"{label}{kernel:<22}{a:>9}{b:>9}{c:>9}" for kernel, a, b, c in driver.compiled]
+    return lines, driver.launches - before, False
+
+
+def launch_all(jobs: list[Job]) -> list[tuple[list[str], int, bool]]:
+    return list(map(launch, jobs))
+
+
+def related(jobs: list[Job]) -> list[list[Job]]:
+    """Workloads that share kernels go to one process, so that no two compile the same at once."""
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[job.capability, "attention" in job.workload].append(job)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capabilities", type=int, nargs="+", choices=(80, 86, 90), default=(80, 86, 90))
+    parser.add_argument("--capabilities", type=int, nargs="+", choices=CARDS, default=list(CARDS))
     parser.add_argument("--only", default="", help="compile the workloads whose name holds this text")
+    parser.add_argument("--all", action="store_true", help="every workload and tuning candidate on every GPU")
     arguments = parser.parse_args()
-    os.environ.pop("TRITON_INTERPRET", None)
+    if not (jobs := list_jobs(arguments.capabilities, arguments.only, arguments.all)):
+        parser.error(f"no workload's name holds {arguments.only!r}. Shorten it, or add --all.")
 
-    print(f"{'':<67}{'kernel':<18}{'registers':>9}{'spilled':>9}{'shared':>9}")
-    failures = 0
-    with fresh_processes(len(arguments.capabilities)) as pool:
-        for job in [pool.submit(compile_for, capability, arguments.only) for capability in arguments.capabilities]:
-            lines, failed = job.result()
-            print("\n".join(lines), flush=True)
-            failures += failed
-    print(f"{failures} workloads failed." if failures else "Every kernel compiles and fits its card.")
+    print(f"{'':<70}{'kernel':<22}{'registers':>9}{'spilled':>9}{'shared':>9}")
+    launches = failures = 0
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")) as pool:
+        for lines, count, failed in chain.from_iterable(pool.map(launch_all, related(jobs))):
+            for line in lines:
+                print(line, flush=True)
+            launches, failures = launches + count, failures + failed
+    print(f"{len(jobs)} workloads made {launches} launches, and {failures or 'none'} failed.")
     return 1 if failures else 0
 
 

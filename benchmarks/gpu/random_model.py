@@ -10,15 +10,17 @@ from torch import Tensor
 
 from benchmarks.gpu.shapes import Shape
 
+_POSITIONS = 16384
+
 
 def llama_config(shape: Shape) -> dict[str, Any]:
-    return _sizes(shape) | {"num_key_value_heads": shape.kv_heads, "max_position_embeddings": 4096}
+    return _sizes(shape) | {"num_key_value_heads": shape.kv_heads, "max_position_embeddings": _POSITIONS}
 
 
 def random_model(shape: Shape, folder: Path, device: torch.device) -> dict[str, Any]:
     """Write the config and a tokenizer into `folder`, and give the kvargs that load the model."""
     if shape.alibi:
-        config = _sizes(shape) | {"model_type": "baichuan", "model_max_length": 4096}
+        config = _sizes(shape) | {"model_type": "baichuan", "model_max_length": _POSITIONS}
     else:
         config = llama_config(shape) | {"model_type": "llama"}
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
@@ -48,7 +50,7 @@ def _tokenizer(size: int) -> Tokenizer:
 
 
 def _weights(shape: Shape, device: torch.device) -> dict[str, Tensor]:
-    """All layers have the same numbers on the host, and each gets its own copy on the card."""
+    """All layers have the same numbers on the host, and each gets its own copy on the GPU."""
     generator = torch.Generator(device).manual_seed(0)
 
     def matrix(rows: int, columns: int = shape.hidden) -> Tensor:

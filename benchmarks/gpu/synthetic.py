@@ -6,6 +6,7 @@ from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
 from tgi_backends.ops.interface import LowRank, Step, WeightRows
@@ -63,7 +64,7 @@ def shuffled(weight: WeightRows, columns: int) -> WeightRows:
 
 
 def dequantised(weight: WeightRows) -> WeightRows:
-    """The weight in float32, worked out without the `gguf` package, which a card's machine may lack."""
+    """The weight in float32, worked out without the `gguf` package, which a GPU's machine may lack."""
     from tgi_backends.ops.triton import block_formats
 
     if weight.block_format is None:
@@ -103,6 +104,24 @@ def scattered_step(sequences: Sequence[tuple[int, int]], device: torch.device, f
         output_rows=integers([stop - 1 for stop in starts[1:]], device),
         decode_count=len(list(takewhile(lambda count: count == 1, rows))),
         longest_query=max(rows),
+    )
+
+
+def padded(step: Step, rows: int, sequences: int) -> Step:
+    """The step as a CUDA graph of that size sees it, which knows nothing of its sequences' lengths."""
+
+    def extended(values: Tensor, length: int) -> Tensor:
+        return functional.pad(values, (0, length - len(values)))
+
+    return replace(
+        step,
+        token_ids=extended(step.token_ids, rows),
+        slots=extended(step.slots, rows),
+        row_starts=functional.pad(step.row_starts, (0, sequences + 1 - len(step.row_starts)), value=len(step.slots)),
+        cache_lengths=extended(step.cache_lengths, sequences),
+        table_rows=extended(step.table_rows, sequences),
+        decode_count=0,
+        longest_query=rows,
     )
 
 

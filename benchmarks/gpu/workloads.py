@@ -1,6 +1,6 @@
-"""Each op at a model's shapes. The same list is compiled without a card, and checked and timed on one."""
+"""Each op at a model's shapes. The same list is compiled without a GPU, and checked and timed on one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.shapes import Shape
-from benchmarks.gpu.synthetic import BLOCK_FORMATS, dequantised, random_updates, random_weight, scattered_step, shuffled
-from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Ops, WeightRows
+from benchmarks.gpu.synthetic import (
+    BLOCK_FORMATS,
+    dequantised,
+    padded,
+    random_updates,
+    random_weight,
+    scattered_step,
+    shuffled,
+)
+from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Ops, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, write_cache
 
 _ACT_ORDER = "act-order"  # stands where a block format may
@@ -49,7 +57,7 @@ class Workloads:
     def _of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """What a step of the 16-bit model runs."""
         shape = self._shape
-        one, _, batch, prompt = self._sizes.rows
+        context, (one, few, batch, prompt) = self._sizes.context, self._sizes.rows
         yield f"embed, {batch} rows", partial(self._embed, batch)
         yield f"take_rows, {batch} rows", partial(self._take_rows, batch)
         for rows in (one, prompt):
@@ -60,11 +68,16 @@ class Workloads:
             yield f"gate and up, {rows} rows", partial(self._gated_linear, rows)
             yield f"down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate)
             yield f"head, {rows} rows", partial(self._linear, rows, shape.vocabulary, shape.hidden, None, torch.float32)
-            yield f"decode attention, {rows} rows", partial(self._attend, rows, 1, self._sizes.context)
+            yield f"decode attention, {rows} rows", partial(self._attend, rows, 1, context)
             yield f"argmax, {rows} rows", partial(self._choose, rows, 0.0)
             yield f"top-k and top-p, {rows} rows", partial(self._choose, rows, 0.8)
         yield f"decode attention, {one} rows over {prompt}", partial(self._attend, one, 1, prompt)
         yield f"prompt attention, {prompt} rows", partial(self._attend, 1, prompt, prompt)
+        for rows in (4, 4 * few):  # a draft, and the end of a prompt whose start was cached
+            yield f"prompt attention, {rows} rows over {2 * prompt}", partial(self._attend_padded, [(rows, 2 * prompt)])
+        for rows in (2 * few, prompt // 4):
+            mixed = [*[(1, context)] * few, (3, context), (rows, rows), (1, context), (rows, prompt)]
+            yield f"mixed attention, padded, prompts of {rows}", partial(self._attend_padded, mixed)
 
     def _of_other_models(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """The other options of each kernel, at this model's sizes."""
@@ -164,21 +177,31 @@ class Workloads:
     def _attend(
         self, sequences: int, rows: int, length: int, kv_format: str | None = None, window: int | None = None
     ) -> Work:
-        ops, shape, heads = self._ops, self._shape, self._shape.heads
-        step = scattered_step([(rows, length)] * sequences, ops.device)
-        cache = ops.allocate_cache(sequences * length, heads, kv_format)
-        entries = self._random(*cache.data.shape)
-        write_cache(cache, torch.arange(len(entries), device=ops.device), entries.float())
-        qkv, out = self._random(sequences * rows, shape.qkv_width), self._random(sequences * rows, shape.hidden)
-        slopes = 0.5 ** torch.linspace(0.25, 8, heads.query, device=ops.device) if shape.alibi else None
+        step = scattered_step([(rows, length)] * sequences, self._ops.device)
+        work, qkv, entries = self._attention(step, sequences * length, kv_format, window)
         # PyTorch gets the easier job: each sequence's 16-bit entries side by side, with no ALiBi and no window.
-        queries = qkv[:, : shape.hidden].view(sequences, rows, -1, heads.size).transpose(1, 2)
-        keys, values = entries.view(sequences, length, -1, heads.size).transpose(1, 2).chunk(2, dim=1)
-        return Work(
-            lambda: ops.attend(qkv, step, cache, heads, slopes, window, out),
-            out,
-            lambda: functional.scaled_dot_product_attention(queries, keys, values, is_causal=rows > 1, enable_gqa=True),
-        )
+        size = self._shape.heads.size
+        queries = qkv[:, : self._shape.hidden].view(sequences, rows, -1, size).transpose(1, 2)
+        keys, values = entries.view(sequences, length, -1, size).transpose(1, 2).chunk(2, dim=1)
+        attend = partial(functional.scaled_dot_product_attention, is_causal=rows > 1, enable_gqa=True)
+        return replace(work, in_torch=partial(attend, queries, keys, values))
+
+    def _attend_padded(self, sequences: Sequence[tuple[int, int]]) -> Work:
+        """Each sequence has so many new rows, and so many cache entries."""
+        rows, lengths = zip(*sequences, strict=True)
+        step = padded(scattered_step(sequences, self._ops.device), rows=sum(rows) + 5, sequences=len(rows) + 5)
+        work = self._attention(step, sum(lengths), None, None)[0]
+        return replace(work, out=work.out[: sum(rows)])
+
+    def _attention(self, step: Step, slots: int, kv: str | None, window: int | None) -> tuple[Work, Tensor, Tensor]:
+        """Also gives the queries, and the cache's entries before they were rounded."""
+        ops, shape, heads = self._ops, self._shape, self._shape.heads
+        cache = ops.allocate_cache(slots, heads, kv)
+        entries = self._random(*cache.data.shape)
+        write_cache(cache, torch.arange(slots, device=ops.device), entries.float())
+        qkv, out = (self._random(len(step.token_ids), width) for width in (shape.qkv_width, shape.hidden))
+        slopes = 0.5 ** torch.linspace(0.25, 8, heads.query, device=ops.device) if shape.alibi else None
+        return Work(lambda: ops.attend(qkv, step, cache, heads, slopes, window, out), out), qkv, entries
 
     def _choose(self, rows: int, temperature: float) -> Work:
         ops, device = self._ops, self._ops.device

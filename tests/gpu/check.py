@@ -1,67 +1,144 @@
-"""Run the CUDA path's tests on a card, in several processes, since most of their time goes to compiling.
+"""Prove the CUDA path on a GPU and time it, from a source tree with nothing built or installed and no network.
 
-Other arguments, such as `-k attention`, go to pytest.
+Exits with 0 if all that could run passed, 1 if a check failed, hung or found no time, and 3 if only a speed target was
+missed on an H100.
 """
 
 import argparse
-import io
+import json
+import math
 import os
+import re
+import signal
 import sys
-from contextlib import redirect_stdout
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
 
-from benchmarks.gpu.bare_tree import ROOT, fresh_processes, prepare
+from benchmarks.gpu import targets
+from benchmarks.gpu.bare_tree import ROOT, missing_packages, prepare, unpack_wheels
+from tests.gpu.supervisor import ALONE, PASSED, SKIPPED, Check, supervise
 
+_DEADLINE = 510  # seconds, which leaves half a minute of nine for starting and stopping
+_TOY_SLOWDOWN = 5  # the interpreter on a few busy cores
 _KERNEL_TESTS = "tests/backends/ops/triton"
-_TESTS = [_KERNEL_TESTS, "tests/gpu/test_real_shapes.py", "tests/gpu/test_engine.py"]
-_MOST_PROCESSES = 8
-_BYTES_PER_PROCESS = 10 << 30
-_NOTHING_SELECTED = 5
+# The other conftest files need the server's packages or the C++ kernels.
+_PYTEST = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-p", "tests.gpu.share"]
+_PYTEST += ["-p", f"{_KERNEL_TESTS.replace('/', '.')}.conftest", "-o", "addopts=--import-mode=importlib"]
+_PYTEST += ["-q", "-rfEs", "--tb=short", "--disable-warnings"]
+_MOST_LINES_SHOWN = 60
+_MISSED_TARGET = 3
 
 
-class _Share:
-    """A pytest plugin that keeps every `count`th test."""
+def list_checks(folder, toy, keyword):
+    """Most important first. Compiling takes most of a test's time, so tests run side by side; timing runs alone."""
 
-    def __init__(self, index, count):
-        self._kept = slice(index, None, count)
+    def tests(name, target, *options, shares=1, gigabytes=2, limit=150, skip=""):
+        shares = 1 if toy else shares
+        command = [*_PYTEST, target if "/" in target else f"tests/gpu/{target}", *options, "-k", keyword, "--share"]
+        # Kernels that were timed beside other processes must not be kept for the speed checks.
+        environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        for index in range(shares):
+            label = f"{name} ({index + 1} of {shares})" if shares > 1 else name
+            yield Check(label, [*command, str(index), str(shares)], limit, gigabytes, environment, skip)
 
-    def pytest_collection_modifyitems(self, items):
-        items[:] = items[self._kept]
+    def speed(weights, limit):
+        command = [sys.executable, "-m", "benchmarks.gpu.speed", weights, "--json", folder / f"{weights}.json"]
+        return [] if keyword else [Check(f"speed, {weights} weights", command + ["--toy"] * toy, limit, ALONE)]
+
+    missing = ", ".join(missing_packages())
+    no_server = missing and f"The server needs {missing}. Bring wheels of them and of what they need, and add --wheels."
+    checks = [
+        *tests("fixtures in 16 bits", "test_fixtures.py::test_in_16_bits", shares=7),
+        *tests("the server over HTTP", "test_server.py", skip=no_server),
+        *tests("graphs against eager steps", "test_engine.py::test_graphs", shares=2, gigabytes=10),
+        *tests("int8, 4-bit and FP8 models", "test_engine.py::test_quantised_weights", shares=3, gigabytes=10),
+        *tests("sampling", "test_engine.py::test_sampling_equals_the_reference_and_never_waits_for_the_gpu"),
+        *tests("two GPUs", "test_engine.py::test_two_ranks_with_collectives_in_their_graphs"),
+        *speed("16-bit", 150),
+        *speed("4-bit", 120),
+        *tests("every candidate at real shapes", "test_real_shapes.py", shares=6, gigabytes=9),
+        *tests("fixtures in float32", "test_fixtures.py::test_in_float32", shares=3),
+        *tests("kernels at small shapes", _KERNEL_TESTS, "-m", "not slow", shares=7),
+        *speed("fp8", 120),
+        *speed("int8", 120),
+    ]
+    return [check._replace(limit=check.limit * _TOY_SLOWDOWN) if toy else check for check in checks]
 
 
-def run_share(index, count, options):
-    import pytest
+def describe(result):
+    """A line for each result, and below it the figures, the reasons for skipping, or the output of a failure."""
+    lines = result.output.strip().splitlines()
+    heading = f"{result.outcome:<10}{result.check.name:<44}{result.seconds:>5.0f} s"
+    if result.outcome in (PASSED, SKIPPED) and not result.check.skip:
+        heading += "".join(f"   {counts}" for counts in re.findall(r"^(\d+ \w+.*) in [\d.]+s", result.output, re.M))
+        lines = re.findall(r"^(?:  \S.*\d$|SKIPPED .*)", result.output, re.M)
+    return heading, lines
 
-    os.chdir(ROOT)
-    # The other conftest files need the server's packages or the C++ kernels.
-    isolation = ["--noconftest", "-p", f"{_KERNEL_TESTS.replace('/', '.')}.conftest", "-p", "no:cacheprovider"]
-    with redirect_stdout(io.StringIO()) as report:
-        code = pytest.main([*_TESTS, *isolation, "-q", "--tb=short", *options], [_Share(index, count)])
-    return int(code), report.getvalue()
+
+def summarise(results, folder, judge_targets):
+    """The text and the exit code."""
+    figures = {path.stem: json.loads(path.read_text() or "{}") for path in folder.glob("*.json")}
+    table, missed = targets.compare(figures)
+    counts = Counter(result.outcome for result in results)
+    lines = [f"\n{table}\n", *(describe(result)[0] for result in results if result.outcome != PASSED)]
+    lines.append(", ".join(f"{count} {outcome}" for outcome, count in counts.items()) + ".")
+    if counts.keys() - {SKIPPED} != {PASSED}:
+        return "\n".join(lines), 1
+    return "\n".join(lines), _MISSED_TARGET if missed and judge_targets else 0
 
 
-def count_processes(toy):
-    import torch
-
-    by_memory = 2 if toy else torch.cuda.get_device_properties(0).total_memory // _BYTES_PER_PROCESS
-    return max(min(_MOST_PROCESSES, os.cpu_count(), by_memory), 1)
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="try this program on the CPU, with tiny shapes")
+    parser.add_argument("--only", default="", help="run the checks whose name holds this text")
+    parser.add_argument("-k", default="", help="run the tests that match, as in pytest, and time nothing")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels, for packages that this Python lacks")
+    parser.add_argument("--deadline", type=float, help=f"seconds for everything (default: {_DEADLINE})")
+    folder = Path(os.environ.get("OUT") or ROOT / "build")
+    parser.add_argument("--report", type=Path, default=folder / "gpu-check.txt", help="default: %(default)s")
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="try this program on the CPU, with tiny shapes")
-    arguments, options = parser.parse_known_args()
-    prepare(arguments.toy)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    count = count_processes(arguments.toy)
-    codes = set()
-    with fresh_processes(count) as pool:
-        for job in [pool.submit(run_share, index, count, options) for index in range(count)]:
-            code, report = job.result()
-            print(report, flush=True)
-            codes.add(code)
-    passed = codes - {_NOTHING_SELECTED} == {0}
-    print("Every check passed." if passed else "Some checks failed, or none ran.")
-    return 0 if passed else 1
+    started, arguments = time.monotonic(), parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the checks' processes are stopped too
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if arguments.wheels:
+            unpack_wheels(arguments.wheels, folder / "packages")
+        prepare(arguments.toy)
+        checks = list_checks(folder, arguments.toy, arguments.k)
+        if not (chosen := [check for check in checks if arguments.only.lower() in check.name.lower()]):
+            sys.exit(f"No check's name holds {arguments.only!r}. They are: {'; '.join(one.name for one in checks)}.")
+        arguments.report.parent.mkdir(parents=True, exist_ok=True)
+        with arguments.report.open("w") as report:
+            os.chdir(ROOT)
+            deadline = started + (arguments.deadline or _DEADLINE * (_TOY_SLOWDOWN if arguments.toy else 1))
+            return run(chosen, deadline, folder, report, arguments.toy)
+
+
+def run(checks, deadline, folder, report, toy):
+    import torch
+
+    from benchmarks.gpu.timing import describe_device
+
+    def say(heading, lines=()):
+        """The report gets every line, and the terminal the last ones."""
+        print(heading, *lines, sep="\n", file=report, flush=True)
+        print(heading, *lines[-_MOST_LINES_SHOWN:], sep="\n", flush=True)
+
+    device = describe_device(torch.device("cpu" if toy else "cuda:0"))[0]
+    gigabytes = math.inf if toy else torch.cuda.get_device_properties(0).total_memory / 1e9
+    say(f"{device}. The report is {report.name}.")
+    results = []
+    for result in supervise(checks, deadline - time.monotonic(), len(os.sched_getaffinity(0)), gigabytes):
+        results.append(result)
+        say(*describe(result))
+    summary, code = summarise(results, folder, judge_targets="H100" in device)
+    say(summary)
+    return code
 
 
 if __name__ == "__main__":

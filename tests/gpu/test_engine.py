@@ -1,4 +1,4 @@
-"""The engine on the Triton kernels: on a card with graphs, and otherwise on a small part of this in the interpreter."""
+"""The engine on the Triton kernels: on a GPU with graphs, and otherwise on a small part of this in the interpreter."""
 
 import multiprocessing
 import socket
@@ -11,61 +11,32 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu.random_model import random_model
 from benchmarks.gpu.shapes import MODELS, TOYS
-from tests.support.engines import generate, ids, logprobs, request, running_engine
-from tests.support.fixtures import FIXTURES, TOLERANCE, cases
+from benchmarks.gpu.synthetic import dequantised
+from benchmarks.gpu.targets import WEIGHTS
+from tests.gpu.settings import DEVICE, ON_GPU, TRITON
+from tests.gpu.test_fixtures import check_exactly, chosen_cases
+from tests.support.engines import generate, ids, request, running_engine
+from tests.support.fixtures import FIXTURES, cases
 from tgi_backends.engine.rank import load_rank
+from tgi_backends.layers.builder import Builder
+from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.tppart import TpPartModel
 
-ON_CARD = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
-TRITON = {
-    "device": DEVICE.type,
-    "kernels": "triton",
-    "data_type": "float32",
-    "max_total_token_num": 4096,
-    "max_seq_length": 512,
-    "max_step_tokens": 512,
-    "cuda_graphs": (1, 4, 16),
-    "overlap": True,
-}
-if not ON_CARD:
-    TRITON["cuda_graphs"] = (2,)
-GENERATING = ["baichuan-13b", "baichuan-7b", "baichuan2-13b", "beacon-llama", "gguf-llama3-tied", "qwen2-moe"]
-
-
-def check_cases(engine, name):
-    chosen, most_tokens = (cases(name), None) if ON_CARD else (cases(name)[:1], 3)
-    expected = [(case["generated_ids"][:most_tokens], case["logprobs"][:most_tokens]) for case in chosen]
-    requests = [request(case["input_ids"], len(tokens)) for case, (tokens, _) in zip(chosen, expected, strict=True)]
-    for output, (tokens, scores) in zip(generate(engine, *requests), expected, strict=True):
-        assert ids(output) == tokens
-        assert logprobs(output) == pytest.approx(scores, abs=TOLERANCE)
-
-
-@pytest.mark.parametrize("name", ["llama3-tied", *(GENERATING if ON_CARD else [])])
-def test_fixture(name):
-    if name.startswith("gguf"):
-        pytest.importorskip("gguf")
-    with running_engine(name, **TRITON) as engine:
-        check_cases(engine, name)
-
-
-def test_embedding_fixture():
-    chosen = cases("mistral-embedding")[: None if ON_CARD else 1]
-    with running_engine("mistral-embedding", **TRITON) as engine:
-        for case, state in zip(chosen, engine.embed([case["input_ids"] for case in chosen]), strict=True):
-            assert state / (state**2).sum() ** 0.5 == pytest.approx(case["embedding"], abs=TOLERANCE)
+# Each step gives the sequences' new rows: prompts, decoding, decoding beside a prompt, drafts, and one row alone.
+STEPS = [(60, 250, 5), *[(1, 1, 1)] * 5, (1, 1, 1, 70), (1, 1, 130, 1), (3, 1, 2, 4), (1, 1, 1, 1), *[(0, 1)] * 3]
+TOY_STEPS = [(5, 2), (1, 1), (1, 2, 3), (0, 1)]
+LONGEST_DRAFT = 4
 
 
 def serve_rank(kvargs):
     rank = load_rank(kvargs)
     try:
-        check_cases(rank.engine, "llama3-tied") if rank.engine else rank.follow()
+        check_exactly(rank.engine, chosen_cases("llama3-tied")) if rank.engine else rank.follow()
     finally:
         rank.close()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a card for each rank")
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 @pytest.mark.slow
 def test_two_ranks_with_collectives_in_their_graphs():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -81,9 +52,9 @@ def test_two_ranks_with_collectives_in_their_graphs():
     assert [rank.exitcode for rank in ranks] == [0, 0]
 
 
-def test_sampling_with_every_adjustment_equals_the_reference_and_never_waits_for_the_card():
+def test_sampling_equals_the_reference_and_never_waits_for_the_gpu():
     def run(**kvargs):
-        prompt, count = cases("llama3-tied")[0]["input_ids"], 12 if ON_CARD else 2
+        prompt, count = cases("llama3-tied")[0]["input_ids"], 12 if ON_GPU else 2
         requests = [
             request(prompt, count, seed=1, temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.3, top_n=2),
             request(prompt, count, seed=2, typical_p=0.8, min_p=0.01, logit_bias={5: 2.0}, prompt_logprobs=True),
@@ -94,32 +65,58 @@ def test_sampling_with_every_adjustment_equals_the_reference_and_never_waits_for
             try:
                 return [(output.finish.reason, ids(output)) for output in generate(engine, *requests)]
             finally:
-                if ON_CARD:
+                if ON_GPU:
                     torch.cuda.set_sync_debug_mode("default")
 
     assert run(**TRITON) == run(kernels="reference")
 
 
-def decoding_logits(kvargs, prompt_lengths, steps):
+def logits_of_steps(kvargs):
     """Feed fixed tokens, so that no near tie can send two runs different ways."""
-    model = TpPartModel(kvargs)
-    tokens = torch.randint(256, (sum(prompt_lengths),), generator=torch.Generator().manual_seed(0))
-    lengths, rows = torch.tensor(prompt_lengths), model.req_manager.alloc(len(prompt_lengths))
-    logits = [model.forward(0, 0, 0, tokens, rows, lengths, lengths)]
-    for step in range(1, steps + 1):
-        active = len(lengths) if step <= steps // 2 else 1  # a padded bucket, then another graph
-        fed = tokens[step : step + active]
-        logits.append(model.forward(0, 0, 0, fed, rows[:active], lengths, lengths[:active] + step, is_prefill=False))
-    return torch.cat(logits).cpu()
+    runner, generator = TpPartModel(kvargs).runner, torch.Generator().manual_seed(0)
+    lengths, logits = [0] * 4, []
+    for step in STEPS if ON_GPU else TOY_STEPS:
+        plan = StepPlan()
+        for sequence, rows in enumerate(step):
+            if rows:
+                tokens = torch.randint(256, (rows,), generator=generator).tolist()
+                first = sequence * TRITON["max_seq_length"] + lengths[sequence]
+                outputs = rows if rows <= LONGEST_DRAFT else 1
+                plan.add(sequence, tokens, lengths[sequence], range(first, first + rows), rows, outputs)
+                lengths[sequence] += rows
+        logits.append(runner.run(plan).to("cpu", torch.float32, copy=True))
+    return torch.cat(logits)
 
 
-@pytest.mark.parametrize("shape", MODELS if ON_CARD else TOYS[1:], ids=lambda shape: shape.name)
-def test_graphs_equal_eager_steps_and_the_reference_as_lengths_grow(shape, tmp_path):
-    kvargs = TRITON | random_model(replace(shape, layers=2), tmp_path, DEVICE) | {"data_type": None}
-    sequences = ([60, 250, 5], 16) if ON_CARD else ([5, 2, 3], 2)
+def assert_close(actual, expected, tolerance):
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
-    graphs = decoding_logits(kvargs | {"cuda_graphs": (1, 4)}, *sequences)
+
+def two_layers_of(shape, folder):
+    return TRITON | random_model(replace(shape, layers=2 if ON_GPU else 1), folder, DEVICE) | {"data_type": None}
+
+
+@pytest.mark.parametrize("shape", MODELS if ON_GPU else TOYS[1:], ids=lambda shape: shape.name)
+def test_graphs(shape, tmp_path):
+    """They equal eager steps and the reference, for every kind of step and as lengths grow."""
+    kvargs = two_layers_of(shape, tmp_path)
+
+    graphs = logits_of_steps(kvargs)
 
     for twin in ({"cuda_graphs": ()}, {"cuda_graphs": (), "kernels": "reference"}):
-        expected = decoding_logits(kvargs | twin, *sequences)
-        assert ((graphs - expected).norm(dim=1) / expected.norm(dim=1)).max() < (4e-2 if ON_CARD else 1e-4)
+        assert_close(graphs, logits_of_steps(kvargs | twin), 4e-2 if ON_GPU else 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", [name for name in WEIGHTS if WEIGHTS[name]])
+def test_quantised_weights(weights, tmp_path, monkeypatch):
+    """The reference gets the same rounded weights, widened."""
+    kvargs = two_layers_of((MODELS if ON_GPU else TOYS)[0], tmp_path) | {"quantize": WEIGHTS[weights]}
+
+    actual = logits_of_steps(kvargs)
+
+    rows = Builder.rows  # widened here, since the reference's own way needs the `gguf` package
+    monkeypatch.setattr(Builder, "rows", lambda *arguments, **options: dequantised(rows(*arguments, **options)))
+    expected = logits_of_steps(kvargs | {"cuda_graphs": (), "kernels": "reference"})
+    # FP8 tensor cores round the activations to three bits of mantissa, in each of eight matmuls.
+    assert_close(actual, expected, 0.12 if weights == "fp8" else 4e-2 if ON_GPU else 1e-4)

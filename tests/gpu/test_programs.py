@@ -1,4 +1,4 @@
-"""The three programs' own code, without a card."""
+"""The three programs' own code, without a GPU."""
 
 import os
 import re
@@ -21,35 +21,34 @@ def run(*arguments):
 def test_bench_at_toy_sizes():
     done = run("-m", "benchmarks.gpu.bench", "--toy")
     assert done.returncode == 0, done.stderr
-    assert (
-        re.findall(r"^(triton|transformers|reference) ", done.stdout, re.M)
-        == ["triton", "transformers", "reference"] * 2
-    )
+    assert re.findall(r"^(transformers|reference) ", done.stdout, re.M) == ["transformers", "reference"] * 2
+    assert len(re.findall(r"^  steady arrivals: requests/s +[\d.]+$", done.stdout, re.M)) == 5
     assert len(re.findall(r"^prompt attention, \d+ rows( +[\d.]+){3}$", done.stdout, re.M)) == 2
 
 
-def test_check_at_toy_sizes():
-    done = run("-m", "tests.gpu.check", "--toy", "-k", "take_rows")
+def test_check_at_toy_sizes(tmp_path):
+    report = tmp_path / "report.txt"
+    done = run("-m", "tests.gpu.check", "--toy", "--only", "small shapes", "-k", "take_rows", "--report", report)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(map(int, re.findall(r"(\d+) passed", done.stdout))) == 3
+    assert re.search(r"^passed +kernels at small shapes .* 2 passed", done.stdout, re.M)
+    assert report.read_text() == done.stdout
 
 
-def test_without_a_card_the_remedy_is_named():
+def test_without_a_gpu_the_remedy_is_named():
     done = run("-m", "tests.gpu.check")
     assert done.returncode == 1
-    assert done.stderr.startswith("No CUDA card is visible")
+    assert done.stderr.startswith("No CUDA GPU is visible")
 
 
-@pytest.mark.slow
-def test_compile_fails_a_kernel_that_needs_too_much_shared_memory():
-    script = """
-import os; os.environ.pop("TRITON_INTERPRET", None)
-from benchmarks.gpu import absent_card, compile
-absent_card.CARDS[86] = (72, 1024)
-print(*compile.compile_for(86, "decode attention, 1 rows"))
-"""
-    done = run("-c", script)
-    assert re.search(r"FAILED: out of resource: shared memory.*\] [1-9]$", done.stdout), done.stdout + done.stderr
+def test_the_stub_driver_refuses_what_a_real_one_would():
+    done = run("-m", "tests.gpu.bad_launches")
+    assert done.stdout.splitlines() == [
+        "fine: 1 launched",
+        "grid: Triton Error [CUDA]: the grid is too large",
+        "host tensor: _copy was given a tensor in the host's memory",
+        "shared memory: out of resource: shared memory",
+        "parameters: The launcher passes parameters of [64, 32, 64, 64] bits, and the kernel takes [64, 64, 64, 64]",
+    ], done.stderr
 
 
 @pytest.mark.slow
