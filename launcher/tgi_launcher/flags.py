@@ -46,7 +46,7 @@ class Flags:
     kv_cache_dtype: Annotated[str | None, _flag("`fp8_e4m3fn` or `fp8_e5m2`, for a smaller cache.")] = None
     speculate: Annotated[int | None, _count("Tokens to guess ahead in each step, from n-grams.", 0)] = None
     cuda_graphs: Annotated[str | None, _flag("Batch sizes to capture, separated by commas; `0` for none.")] = None
-    cuda_memory_fraction: Annotated[float | None, _flag("The share of each GPU's memory to use.")] = None
+    cuda_memory_fraction: Annotated[float | None, _flag("The share of each GPU's memory to use. Unset: 0.95.")] = None
     rope_scaling: Annotated[str | None, _flag("`linear` or `dynamic`, in place of the model's scaling.")] = None
     rope_factor: Annotated[float | None, _flag("The factor of `--rope-scaling`. Alone, it means `linear`.")] = None
     watermark_gamma: Annotated[float | None, _flag("The share of tokens that the watermark favours.")] = None

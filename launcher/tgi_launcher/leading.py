@@ -13,7 +13,7 @@ from tgi_launcher.flags import Flags
 from tgi_launcher.nodes import Nodes
 from tgi_launcher.ranks import Ranks
 from tgi_launcher.restarts import Restarts
-from tgi_launcher.stalls import Clock
+from tgi_launcher.stalls import Clock, is_deadlock
 
 # With the shards gone, a router's requests can only fail, which it needs a moment to tell their clients.
 _FAILURE_GRACE = 3
@@ -79,7 +79,7 @@ class Leader:
             self._nodes.check()
             self._ranks.check()
             moved_at = max(self._ranks.moved_at, self._nodes.moved_at)
-            if self._ranks.started and self._clock.has_expired(moved_at, 1.5):
+            if self._ranks.started and is_deadlock(moved_at, self._clock):
                 raise Fault("The ranks all wait for each other (--stall-timeout): check the network between them.")
         except Fault as fault:
             self._restarts.allow(fault, "the shards")

@@ -82,6 +82,11 @@ def _usage(pid: int) -> object:
     return main, process.num_ctx_switches(), process.memory_info().rss, helpers
 
 
+def is_deadlock(moved_at: float, clock: Clock) -> bool:
+    """From when any host's rank last moved. It takes longer than a stall, so that a rank to blame is named first."""
+    return clock.has_expired(moved_at, 1.5)
+
+
 def find_stalled(ranks: Sequence[Vitals], clock: Clock) -> Child | None:
     stalled = [rank for rank in ranks if clock.has_expired(rank.well_at)]
     if not stalled:

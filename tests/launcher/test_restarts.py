@@ -148,6 +148,14 @@ def test_one_shard_through_a_frozen_load_a_slow_one_idleness_a_slow_step_a_bad_r
 
 
 @pytest.mark.slow
+def test_ranks_that_spin_in_a_collective_while_they_warm_up_are_stalled():
+    flags = ("--num-shard", 2, "--stall-timeout", 6, "--max-restarts", 0)
+    with Faulty(LLAMA, *flags, orders={"warm-up-spins": ""}) as server:
+        assert (server.process.wait(180), server.survivors()) == (1, [])
+        assert "The ranks all wait for each other" in server.log
+
+
+@pytest.mark.slow
 def test_embeddings_are_computed_again():
     model = FIXTURES / "mistral-embedding"
     case = cases(model)[0]

@@ -16,6 +16,7 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         self.admitted = []
         self.batches = {}
         self.broken = False
+        self.kernels = {"kernels": "triton"}
         self._script = {}
         self._changed = threading.Condition()
         self._server = grpc.server(ThreadPoolExecutor(16))
@@ -24,7 +25,7 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         self._server.start()
 
     def tell(self, request_id, what, text="x"):
-        """`what` is "token", "end", "error", "vanish" or "crash"."""
+        """`what` is "token", "end", "error", "vanish", "crash" or "restart"."""
         with self._changed:
             self._script[request_id] = what, text
             self._changed.notify_all()
@@ -35,7 +36,7 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         self._server.stop(0)
 
     def Info(self, request, context):
-        return pb.InfoResponse(task="generate", vocab_size=576, device_type="cpu")
+        return pb.InfoResponse(task="generate", vocab_size=576, device_type="cpu", **self.kernels)
 
     def Warmup(self, request, context):
         return pb.WarmupResponse(max_input_tokens=99, max_total_tokens=100)
@@ -69,6 +70,8 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         for key, (what, text) in steps.items():
             if what == "crash":
                 context.abort(grpc.StatusCode.INTERNAL, text)
+            if what == "restart":
+                context.abort(grpc.StatusCode.UNAVAILABLE, text)
             if what != "token":
                 ids.remove(key)
             if what == "error":

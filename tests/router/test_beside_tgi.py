@@ -56,6 +56,7 @@ OTHERS = [
 ]
 # Values that belong to one run or one release. TGI names the model after the folder of its tokenizer.
 OWN = {"created", "system_fingerprint", "version", "sha", "model_pipeline_tag", "model", "model_id", "owned_by"}
+OWN |= {"kernels", "kernel_fallbacks"}
 
 
 @pytest.fixture(scope="module", params=programs("TGI_ROUTER"))

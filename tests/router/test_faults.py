@@ -172,3 +172,18 @@ def test_a_bad_start_is_one_error_line(tmp_path, flags, words):
     line = json.loads(result.stdout)
     assert (result.returncode, result.stderr, line["record"]["level"]["name"]) == (1, b"", "ERROR")
     assert words in line["text"]
+
+
+def test_info_and_metrics_show_the_kernels_and_follow_a_restart():
+    def shown():
+        info, lines = router.http.get("/info").json(), router.http.get("/metrics").text.splitlines()
+        return info["kernels"], info["kernel_fallbacks"], [line for line in lines if line.startswith("tgi_kernel")]
+
+    in_use = 'tgi_kernels_info{kernels="triton"} 1.0'
+    with scripted() as router:
+        assert shown() == ("triton", {}, [in_use])
+        router.shard.kernels["kernel_fallbacks"] = {"linear (Q4_K)": "reference"}
+        router.shard.tell(router.start()[0], "restart")
+        router.shard.tell(eventually(lambda: router.shard.admitted[1:])[0], "end")
+        fallback = 'tgi_kernel_fallback{kernel="linear (Q4_K)",replacement="reference"} 1.0'
+        assert shown() == ("triton", {"linear (Q4_K)": "reference"}, [in_use, fallback])

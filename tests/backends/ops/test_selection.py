@@ -1,31 +1,58 @@
+import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from loguru import logger
 
+from tests.backends.ops.usages import settings, usage_of
 from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
-from tgi_backends.ops.reference import ReferenceOps
+from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.selection import select_device, select_ops
-from tgi_backends.ops.self_check import SelfCheckError, check_ops
 
-CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+PINNED_TORCH = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+own = threading.local()  # `rank`, where threads play the ranks
 
 
-class FakeOps(ReferenceOps):
+class FakeOps(CompactOps):
     """Right, unless its name says which op to skip."""
 
     def __init__(self, dtype, name):
         super().__init__(CPU, dtype)
         self.name = name
+        if name == "crashes":
+            raise RuntimeError("some source\nits cause")
         if name.startswith("broken "):
             setattr(self, name.removeprefix("broken "), lambda *arguments: None)
 
 
-def settings(**values):
-    return Kvargs.parse({"weight_dir": "unused", **values})
+def select(stored="float32", device=CPU, exchange=lambda value: [value], **values):
+    usage = usage_of()
+    usage = replace(usage, config=replace(usage.config, stored_dtype=stored))
+    return select_ops(settings(**values), usage, device, exchange)
+
+
+def on_two_ranks(task):
+    barrier, values = threading.Barrier(2, timeout=60), [None, None]
+
+    def exchange(value):
+        values[own.rank] = json.dumps(value)
+        barrier.wait()
+        found = list(map(json.loads, values))
+        barrier.wait()
+        return found
+
+    def play(rank):
+        own.rank = rank
+        return task(rank, exchange)
+
+    with ThreadPoolExecutor(2) as pool:
+        return [pool.submit(play, rank) for rank in range(2)]
 
 
 @pytest.fixture(autouse=True)
@@ -38,95 +65,127 @@ def log():
 
 
 @pytest.fixture
-def cpu_levels(monkeypatch):
-    levels = []
+def cpu(monkeypatch):
     package = SimpleNamespace(
-        available_levels=lambda: levels,
+        levels=[],
+        available_levels=lambda: package.levels,
         default_threads=lambda ranks: 6 // ranks,
         CpuOps=lambda dtype, threads, level: FakeOps(dtype, level),
     )
     monkeypatch.setitem(sys.modules, "tgi_backends.ops.cpu", package)
-    return levels
+    return package
 
 
 @pytest.fixture
-def cards(monkeypatch):
-    """Compute capabilities of cards that exist only as far as selection looks."""
+def gpus(monkeypatch):
+    """Compute capabilities of GPUs that exist only as far as selection looks."""
     capabilities = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capabilities[device.index])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla {X}")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: PINNED_TORCH)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     package = SimpleNamespace(TritonOps=lambda device, dtype: FakeOps(dtype, "triton"))
     monkeypatch.setitem(sys.modules, "tgi_backends.ops.triton", package)
     return capabilities
 
 
-@pytest.mark.parametrize("op", ["embed", "linear", "gated_linear", "add_norm", "rope_store", "attend", "choose"])
-def test_the_check_names_a_broken_op(op):
-    with pytest.raises(SelfCheckError, match=f"`{op}"):
-        check_ops(FakeOps(torch.float32, f"broken {op}"))
+def test_a_kernel_that_fails_gives_way_alone_and_loudly(cpu, log):
+    cpu.levels += ["broken attend", "broken choose", "crashes"]
+    ops = select("bfloat16", kernels="cpu")
+    assert (ops.name, ops.fallbacks) == ("broken attend", {"attend": "broken choose"})
+    assert (ops.dtype, torch.get_num_threads()) == (torch.bfloat16, 1)
+    assert "`attend` failed" in log[0]
+    assert log[2] == "Falling back to the slower broken choose kernels for: attend"
 
 
-def test_a_level_that_fails_gives_way_to_the_next(cpu_levels, log):
-    cpu_levels += ["broken attend", "good", "slow"]
-    ops = select_ops(settings(), "bfloat16", CPU)
-    assert (ops.name, ops.dtype, torch.get_num_threads()) == ("good", torch.bfloat16, 1)
-    assert "`attend" in log[0]
-    assert log[1:] == ["Using the good kernels in bfloat16 on the CPU"]
+def test_the_reference_is_the_last_resort_and_gets_the_rank_s_threads(cpu, log):
+    cpu.levels.append("crashes")
+    ops = select(world_size=2)
+    assert (type(ops), ops.fallbacks, torch.get_num_threads()) == (CompactOps, {"all": "reference"}, 3)
+    assert log[0].endswith("start-up check: its cause")
 
 
-def test_the_reference_is_the_last_resort_and_gets_the_rank_s_threads(cpu_levels, log):
-    cpu_levels.append("broken linear")
-    assert select_ops(settings(world_size=2), "float32", CPU).name == "reference"
-    assert torch.get_num_threads() == 3
-    assert "Falling back" in log[1]
+def test_kernels_that_were_asked_for_do_not_fall_back_to_the_reference(cpu):
+    cpu.levels.append("broken attend")
+    with pytest.raises(LoadError, match=r"check in attend.*--kernels auto"):
+        select(kernels="cpu")
 
 
 def test_kernels_that_are_not_built_are_an_error_only_if_asked_for(monkeypatch):
     monkeypatch.setitem(sys.modules, "tgi_backends.ops.cpu", None)
-    assert select_ops(settings(), "float32", CPU).name == "reference"
+    assert select().fallbacks == {"all": "reference"}
     with pytest.raises(LoadError, match=r"C\+\+ compiler"):
-        select_ops(settings(kernels="cpu"), "float32", CPU)
+        select(kernels="cpu")
 
 
 def test_a_bad_setting_is_not_hidden_by_falling_back(monkeypatch):
     monkeypatch.setenv("LIGHTSHARD_CPU_LEVEL", "nonsense")
     with pytest.raises(LoadError, match="LIGHTSHARD_CPU_LEVEL"):
-        select_ops(settings(), "float32", CPU)
+        select()
 
 
-def test_triton_needs_a_card_or_the_interpreter(monkeypatch):
+def test_ranks_take_the_best_level_that_both_have_and_share_their_failures(cpu, log):
+    cpu.available_levels = lambda: ["new", "old"][own.rank :]
+    cpu.CpuOps = lambda dtype, threads, level: FakeOps(dtype, "broken add_norm" if own.rank else level)
+    first, second = (each.result() for each in on_two_ranks(lambda rank, exchange: select(exchange=exchange)))
+    assert (first.name, first.fallbacks, second.fallbacks) == ("old", *[{"add_norm": "reference"}] * 2)
+    assert "(rank 1)" in log[0]
+
+
+def test_ranks_that_were_told_different_types_all_refuse():
+    for each in on_two_ranks(lambda rank, exchange: select(exchange=exchange, data_type=("fp32", "fp16")[rank])):
+        assert "same --dtype" in str(each.exception())
+
+
+def test_triton_needs_a_gpu_or_the_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "")
-    with pytest.raises(LoadError, match="need a CUDA card"):
-        select_ops(settings(kernels="triton"), "float32", CPU)
+    with pytest.raises(LoadError, match="need a CUDA GPU"):
+        select(kernels="triton")
 
 
 @pytest.mark.parametrize(
     ("stored", "asked", "dtype"),
     [("float32", None, torch.float16), ("bfloat16", None, torch.bfloat16), ("float16", "float32", torch.float32)],
 )
-def test_a_card_gets_triton_in_16_bits_unless_told(cards, stored, asked, dtype):
-    cards.append((8, 0))
-    ops = select_ops(settings(data_type=asked), stored, CARD)
-    assert (ops.name, ops.dtype) == ("triton", dtype)
+def test_a_gpu_gets_triton_in_16_bits_unless_told(gpus, stored, asked, dtype):
+    gpus.append((8, 0))
+    ops = select(stored, GPU, data_type=asked)
+    assert (ops.name, ops.dtype, ops.fallbacks) == ("triton", dtype, {})
 
 
-def test_one_old_card_gives_every_rank_float16_and_the_reference_in_one_line(cards, log):
-    cards += [(9, 0), (7, 0)]
-    ops = select_ops(settings(world_size=2), "bfloat16", CARD)
-    assert (ops.name, ops.dtype) == ("reference", torch.float16)
-    assert len(log) == 1
-    assert "Tesla {X} has 7.0" in log[0]
-    with pytest.raises(LoadError, match="compute capability"):
-        select_ops(settings(world_size=2, kernels="triton"), "bfloat16", CARD)
+@pytest.mark.parametrize(("capability", "name"), [((7, 5), "triton"), ((7, 0), "reference")])
+def test_one_old_gpu_decides_for_every_rank(gpus, capability, name):
+    gpus += [(9, 0), capability]
+    chosen = on_two_ranks(lambda rank, exchange: select("bfloat16", torch.device("cuda", rank), exchange))
+    assert [(each.result().name, each.result().dtype) for each in chosen] == [(name, torch.float16)] * 2
 
 
-def test_each_rank_takes_its_card(cards, monkeypatch):
+@pytest.mark.parametrize(
+    ("targets", "served", "refused"),
+    [
+        (PINNED_TORCH, [(7, 5), (8, 9), (10, 3), (12, 1)], [(6, 1), (7, 0), (11, 0), (13, 0)]),
+        (["sm_86", "compute_90"], [(8, 9), (12, 0)], [(8, 0)]),
+        (["sm_100a", "compute_120f"], [(10, 0), (12, 1)], [(10, 3), (13, 0)]),
+    ],
+)
+def test_a_gpu_that_torch_has_no_code_for_is_refused(gpus, monkeypatch, targets, served, refused):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: targets)
+    for capability in served:
+        gpus[:] = [capability]
+        assert select_device(settings()) == GPU
+    for capability in refused:
+        gpus[:] = [capability]
+        with pytest.raises(LoadError, match=f"only for {targets[0]}.*Install a build"):
+            select_device(settings())
+
+
+def test_each_rank_takes_its_gpu(gpus, monkeypatch):
     assert select_device(settings()) == CPU
-    with pytest.raises(LoadError, match="No CUDA card"):
+    with pytest.raises(LoadError, match="No CUDA GPU"):
         select_device(settings(device="cuda"))
-    cards += [(9, 0)] * 2
+    gpus += [(9, 0)] * 2
     current = []
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     assert [select_device(settings(tp_rank=3, world_size=4))] == current == [torch.device("cuda", 1)]

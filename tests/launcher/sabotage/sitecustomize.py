@@ -3,6 +3,7 @@
 A file named after a rank's pid says how many steps it may run, and whether it then "waits" (with progress) or "hangs".
 """
 
+import hashlib
 import os
 import time
 from pathlib import Path
@@ -37,7 +38,14 @@ def install(orders):
                 pass
         return run(self, plan)
 
+    def spin(self):
+        """As CUDA does behind an all-reduce that never ends: in one call, on a core, and without the GIL."""
+        ACTIVITY.queues_collectives = True
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**28)
+
     Runner.run = obedient_run
+    if (orders / "warm-up-spins").exists():
+        Runner.warm_up = spin
 
 
 def load_slowly(orders):

@@ -1,0 +1,113 @@
+"""Each op and option is sabotaged in turn, and the check must name that kernel and no other."""
+
+import inspect
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.backends.ops.usages import usage_of
+from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, GROUP_FORMATS
+from tgi_backends.ops.compact import CompactOps
+from tgi_backends.ops.cpu import CpuOps
+from tgi_backends.ops.interface import Heads, KvCache
+from tgi_backends.ops.self_check import check_ops
+from tgi_backends.ops.usage import MatrixUse
+
+CPU = torch.device("cpu")
+READERS = ("embed", "linear", "gated_linear", "mix_experts")
+QUANTISED = [name for name in (*BLOCKS, *GROUP_FORMATS) if name not in FLOAT_TYPES.values()]
+
+
+def failed(ops, usage):
+    return {name for name, reason in check_ops(ops, usage).items() if reason}
+
+
+def sabotaged(op, **changes):
+    """Ops in which `op` gets changed arguments, or with no `changes` does nothing."""
+    ops = CompactOps(CPU, torch.float32)
+    right = getattr(ops, op)
+
+    def wrong(*arguments):
+        given = inspect.signature(right).bind(*arguments).arguments
+        return right(**given | {key: change(given[key]) for key, change in changes.items()}) if changes else None
+
+    setattr(ops, op, wrong)
+    ops.captures_buckets = True
+    return ops
+
+
+def nothing(_):
+    return None
+
+
+def without_filter(column, off):
+    return lambda choice: replace(choice, settings=choice.settings.index_fill(1, torch.tensor(column), off))
+
+
+@pytest.fixture(scope="module")
+def everything():
+    usage = usage_of("qwen2-moe", mode="triton_int8kv")
+    config = replace(usage.config, windows=(None, 4096))
+    return replace(usage, config=config, heads=Heads(3, 2, 16, 4, 3), lora=True, head_norm=True)
+
+
+@pytest.mark.parametrize(
+    "op", [*READERS, "take_rows", "add_norm", "add_low_rank", "silu_multiply", "add_gated", "rope_store", "attend"]
+)
+def test_an_op_that_does_nothing_fails_alone(everything, op):
+    assert failed(sabotaged(op), everything) == {f"{op} (floats)" if op in READERS else op}
+
+
+@pytest.mark.parametrize(
+    ("op", "argument", "change", "name"),
+    [
+        ("pack", "bias", nothing, "linear (floats)"),
+        ("logits", "x", torch.neg, "linear (floats)"),
+        ("embed", "first_id", lambda _: 0, "embed (floats)"),
+        ("add_norm", "delta", nothing, "add_norm"),
+        ("add_low_rank", "adapters", lambda adapters: adapters.clamp_max(1), "add_low_rank"),
+        ("mix_experts", "top_k", lambda _: 1, "mix_experts (floats)"),
+        ("mix_experts", "normalise", lambda normalise: not normalise, "mix_experts (floats)"),
+        ("rope_store", "rotation", nothing, "rope_store"),
+        ("rope_store", "norm", nothing, "rope_store"),
+        ("rope_store", "slots", lambda slots: slots.flip(0), "rope_store"),
+        ("attend", "window", nothing, "attend"),
+        ("attend", "heads", lambda heads: replace(heads, offset=0), "attend"),
+        ("attend", "cache", lambda cache: KvCache(cache.data), "attend"),
+        ("attend", "qkv", lambda qkv: qkv + 0 * qkv[-1], "attend"),  # only a padded step shows this
+        ("choose", "choice", lambda choice: replace(choice, noise_keys=choice.noise_keys + 1), "choose"),
+        *(("choose", "choice", without_filter(*off), "choose") for off in ((0, 1), (1, 0), (2, 1), (3, 1), (4, 0))),
+    ],
+)
+def test_an_option_that_is_ignored_is_caught(everything, op, argument, change, name):
+    ops = sabotaged(op, **{argument: change})
+    if op == "pack":  # which also serves `pack_gated`, and is not always given a bias
+        ops.pack = lambda parts, bias=None: CompactOps.pack(ops, parts)
+    assert failed(ops, everything) == {name}
+
+
+def test_alibi_is_checked_where_the_model_has_it():
+    ops = sabotaged("attend", slopes=nothing)
+    assert (failed(ops, usage_of("baichuan-13b")), failed(ops, usage_of("baichuan-7b"))) == ({"attend"}, set())
+
+
+def test_formats_are_those_that_the_rank_holds():
+    assert {use.block_format for use in usage_of("gguf-llama3-tied").matrices} == {"Q8_0"}
+    rounded = usage_of("qwen2-moe", quantize="eetq", world_size=3, tp_rank=1).matrices
+    assert {MatrixUse("mix_experts", "Q8_0"), MatrixUse("linear", None)} < rounded
+    assert MatrixUse("linear", "Q8_0", reordered=True) in rounded  # its columns are cut inside a block
+
+
+def test_a_format_fails_alone_when_its_order_is_ignored():
+    ops = CompactOps(CPU, torch.float32)
+    ops.pack = lambda parts, bias=None: CompactOps.pack(
+        ops, [part if part.order is None else replace(part, order=part.order.sort().values) for part in parts], bias
+    )
+    uses = {MatrixUse("linear", "INT4_G128", reordered=True), MatrixUse("linear", "Q4_K"), MatrixUse("linear", None)}
+    assert failed(ops, replace(usage_of(), matrices=uses)) == {"linear (INT4_G128)"}
+
+
+def test_the_cpp_kernels_pass_in_every_format(everything):
+    uses = {MatrixUse(op, name, reordered=name in GROUP_FORMATS) for op in READERS for name in QUANTISED}
+    assert failed(CpuOps(torch.bfloat16, 1), replace(everything, matrices=uses)) == set()
