@@ -16,7 +16,8 @@ LOOKS_PER_PULSE = 4
 
 def verdict(monkeypatch, pulses, ready):
     """After three timeouts in which each rank repeats its pulse. None is no pulse at all."""
-    monkeypatch.setattr(stalls, "_usage", lambda pid, seconds=itertools.count(): next(seconds))
+    cpu_seconds = itertools.count()
+    monkeypatch.setattr(stalls, "_usage", lambda pid: next(cpu_seconds))
     clock = stalls.Clock(TIMEOUT)
     children = [SimpleNamespace(ready=ready, facts={}, process=SimpleNamespace(pid=0)) for _ in pulses]
     ranks = [stalls.Vitals(child, clock) for child in children]

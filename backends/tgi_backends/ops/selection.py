@@ -91,17 +91,17 @@ def _checked_ops(kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOp
     """Kernels that were asked for by name must pass. Otherwise `stand_in` takes over those that pass nowhere."""
     candidates, obstacle = _shared_candidates(kernels, kvargs.local_size, stand_in.device, stand_in.dtype, exchange)
     chain = _check_in_turn(candidates, usage, exchange)
-    problem = None
-    if not candidates:
-        problem = f"cannot be used: {obstacle}"
-    elif not chain:
-        problem = "failed their start-up check"
-    elif unsolved := _failed_in_all(chain.values()):
-        problem = f"failed their start-up check in {', '.join(unsolved)}"
-    if problem and kvargs.kernels != "auto":
-        raise LoadError(f"The {kernels} kernels {problem}. Pass `--kernels auto` to fall back. {_NEEDS[kernels]}")
     if not chain:
-        logger.warning("The {} kernels {}. {}", kernels, problem, _NEEDS[kernels])
+        cause = "they failed their start-up check" if candidates else obstacle
+        problem = f"The {kernels} kernels cannot be used: {cause}. {_NEEDS[kernels]}"
+        if kvargs.kernels != "auto":
+            raise LoadError(f"{problem} Pass `--kernels auto` to fall back to slower ones.")
+        logger.warning("{}", problem)
+    elif kvargs.kernels != "auto" and (unsolved := _failed_in_all(chain.values())):
+        raise LoadError(
+            f"The {kernels} kernels failed their start-up check in {', '.join(unsolved)}. "
+            "Pass `--kernels auto` to replace only those."
+        )
 
     links = [*chain.values(), Checked(stand_in)]
     ops = FallbackOps(links, usage.embedding_rows) if links[0].failed else links[0].ops

@@ -126,8 +126,7 @@ class _Exercise:
     def mix_experts(self, samples: Samples, use: MatrixUse) -> Results:
         moe = self._usage.config.moe
         assert moe is not None
-        top_k = min(moe.experts_per_token, 2)
-        count = top_k + 2
+        top_k, count = moe.experts_per_token, min(moe.experts_per_token + 3, moe.experts)
         inner, outer = ([samples.order(use, _INPUTS) for _ in range(count)] for _ in range(2))
         experts = self._ops.pack_experts(
             *([samples.weight(use, _INPUTS, _INPUTS, order) for order in orders] for orders in (inner, inner, outer))
