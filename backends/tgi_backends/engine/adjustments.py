@@ -5,6 +5,7 @@ All of it works in buffers that are allocated once, on as many rows at a time as
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -66,13 +67,11 @@ class Adjustments:
 
     def _penalise(self, logits: Tensor, targets: list[Target]) -> None:
         self._store_prompts(targets)
-        columns = [
-            (row, table_row, length, generation.sequence.prompt_length)
-            for row, generation, length, table_row in targets
-        ]
-        rows, table_rows, lengths, prompt_lengths = np.array(columns, np.int64).T
-        known = np.array([_known_last(generation, length) for _, generation, length, _ in targets], np.int32)
-        penalties = np.array([target.generation.penalties for target in targets], np.float32).T
+        row_list, generations, length_list, table_row_list = zip(*targets, strict=True)
+        rows, lengths, table_rows = np.array([row_list, length_list, table_row_list], np.int64)
+        prompt_lengths = np.array([generation.sequence.prompt_length for generation in generations], np.int64)
+        known = np.fromiter(map(_known_last, generations, length_list), np.int32)
+        penalties = np.fromiter(chain.from_iterable(one.penalties for one in generations), np.float32).reshape(-1, 4).T
         penalties[1] /= lengths
         starts = table_rows * self._history.shape[1]
         spans = np.stack([starts, lengths, prompt_lengths, rows * logits.shape[1]])

@@ -101,8 +101,8 @@ class Sampler:
             if generation.samples:
                 any_sampled = True
             if generation.is_adjusted:
-                rows = range(first + scored_rows, first + count)
-                adjusted += [Target(row, generation, lengths[row], table_row) for row in rows]
+                for row in range(first + scored_rows, first + count):
+                    adjusted.append(Target(row, generation, lengths[row], table_row))
             if generation.request.top_n:
                 top_rows += range(first, first + count)
                 top_n = max(top_n, generation.request.top_n)

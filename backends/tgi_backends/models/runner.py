@@ -49,6 +49,8 @@ class Runner:
         self._rotary = Rotary(config.rope, config.head_dim, device) if config.rope else None
         self._angle_table = self._rotary.table(capacity.entries) if self._rotary else None
         self._angles = torch.empty(capacity.step_rows, config.head_dim, device=device)
+        self._sampled = torch.empty(capacity.step_rows, dtype=torch.int32, device=device)
+        self._is_unread = torch.empty_like(self._sampled, dtype=torch.bool)
         # After a pass has emptied the processor's caches, each call into torch costs some 30 microseconds.
         self._host_slot_table = self.slot_table.numpy() if device.type == "cpu" else None
         self.outputs = cache(lambda count: decoder.outputs[:count])
@@ -185,14 +187,15 @@ class Runner:
 
     def _prepare_rows(self, views: Views, feeds_back: bool) -> None:
         """This calls torch, which a CUDA graph can capture and the C++ kernels' recording cannot."""
-        step = views.step
+        step, rows = views.step, views.positions.shape[0]
         if self._rotary and self._angle_table is None:
-            self._rotary.fill(views.positions, views.prompt_lengths, self._angles[: len(views.positions)])
+            self._rotary.fill(views.positions, views.prompt_lengths, self._angles[:rows])
         if step.adapters is not None:
             torch.index_select(self._adapters.tensor, 0, views.owners, out=step.adapters)
         if feeds_back:
-            sampled = self.last_tokens.index_select(0, views.owners)
-            torch.where(step.token_ids == LAST_SAMPLED, sampled, step.token_ids, out=step.token_ids)
+            sampled = torch.index_select(self.last_tokens, 0, views.owners, out=self._sampled[:rows])
+            is_unread = torch.eq(step.token_ids, LAST_SAMPLED, out=self._is_unread[:rows])
+            torch.where(is_unread, sampled, step.token_ids, out=step.token_ids)
             if self.decoder.group.size > 1:
                 self.decoder.group.broadcast(step.token_ids)
 

@@ -1,100 +1,117 @@
-"""The padded, overlapped step that a CUDA graph replays must never wait for the device or mix it with the host.
+"""On fake CUDA tensors: a step never waits for the GPU, mixes it with the host, allocates, or launches much."""
 
-The meta device stands in for a card: it has no values, so any read fails, and it refuses host tensors as a card does.
-"""
-
+import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.support.engines import request
-from tests.support.fixtures import FIXTURES, cases
-from tgi_backends.engine import sampler
+from tests.support.fake_gpu import MEMORY, fake_gpu
+from tests.support.fixtures import FIXTURES
+from tgi_backends.engine import adjustments
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.intake import sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
-from tgi_backends.models import TpPartModel, loading
-from tgi_backends.ops.reference import ReferenceOps
+from tgi_backends.models import TpPartModel
+from tgi_backends.ops.triton import TritonOps
 from tgi_backends.text.tokenizer import load_tokenizer
-
-CARD = torch.device("meta")
-COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
-
-
-class StandInOps(ReferenceOps):
-    """The reference reads lengths in these two ops. The Triton tests hold the real ones to the same rule."""
-
-    replays = 0
-
-    def attend(self, qkv, step, cache, heads, slopes, window, out):
-        out.copy_(qkv[:, : out.shape[1]] * step.slot_table[step.table_rows, step.cache_lengths].sum())
-
-    def mix_experts(self, x, router_logits, experts, top_k, normalise, out):
-        out.copy_(x * router_logits.sum())
-
-    def capture(self, forward):
-        def replay():
-            self.replays += 1
-            forward()
-
-        return replay
-
-
-class OneDevice(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.dim()}
-        assert len(devices) <= 1 or operator in COPIES, f"{operator} mixes devices"
-        return operator(*args, **(kwargs or {}))
-
-
-class Ones:
-    """In place of `Download`, the one way in which results may reach the host."""
-
-    def __init__(self, tensors):
-        self._tensors = tensors
-
-    def wait(self):
-        return [torch.ones(tensor.shape, dtype=tensor.dtype).tolist() for tensor in self._tensors]
 
 
 @pytest.fixture
-def serve(monkeypatch):
+def gpu(monkeypatch):
     def give_up(_, error):
         raise error
 
-    monkeypatch.setattr(sampler, "Download", Ones)
     monkeypatch.setattr(StepLoop, "_recover", give_up)
+    monkeypatch.setattr(adjustments, "_green_list", lambda _, size, __: np.ones(-(-size // 32), np.int32))
+    with fake_gpu() as log:
+        yield log
 
-    def serve(name, ops):
-        monkeypatch.setattr(loading, "select_ops", lambda *_: ops)
-        kvargs = {"weight_dir": FIXTURES / name, "max_seq_length": None, "device": "cpu"}
-        model = TpPartModel({**kvargs, "cuda_graphs": [4], "overlap": True})
-        tokenizer, mailbox = load_tokenizer(FIXTURES / name), Mailbox()
-        loop = StepLoop(model, tokenizer.eos_ids, mailbox)
-        prompt = max((case["input_ids"] for case in cases(name)), key=len)[:40]
-        requests = [
-            request(prompt, 3, prompt_logprobs=True, top_n=2),
-            request(prompt, 4, temperature=0.7, top_p=0.9, repetition_penalty=1.2, logit_bias={3: 1.0}),
-            request(prompt, 2, watermark=True, min_new_tokens=1),
-        ]
+
+class Server:
+    def __init__(self, name, **kvargs):
+        defaults = {"max_seq_length": None, "max_step_tokens": 8, "cuda_graphs": [4], "max_total_token_num": 500}
+        self.model = TpPartModel({"weight_dir": FIXTURES / name, **defaults, **kvargs})
+        self.tokenizer, self.mailbox = load_tokenizer(FIXTURES / name), Mailbox()
+        self.loop = StepLoop(self.model, self.tokenizer.eos_ids, self.mailbox)
+
+    def add(self, one):
+        self.mailbox.open(one.id)
+        self.loop.add(Generation(one, sequence_for_request(self.model, one), self.tokenizer))
+
+    def count_tokens(self, *requests):
         for one in requests:
-            mailbox.open(one.id)
-            loop.add(Generation(one, sequence_for_request(model, one), tokenizer))
-        with OneDevice():
-            while loop.step():
-                pass
-        return [len(output.tokens) for output in mailbox.take([one.id for one in requests], 0, None).values()]
-
-    return serve
+            self.add(one)
+        while self.loop.step():
+            pass
+        return [len(output.tokens) for output in self.mailbox.take([one.id for one in requests], 0, None).values()]
 
 
-@pytest.mark.parametrize("name", ["llama3-tied", "baichuan-13b", "qwen2-moe", "beacon-llama"])
-def test_a_step_reads_nothing_back_and_keeps_to_its_device(serve, name):
-    ops = StandInOps(CARD, torch.float16)
-    assert serve(name, ops) == [3, 4, 2]
-    assert ops.replays == 1 + 1 + 3  # two in the warm-up, then every step that only decodes
+def requests_of_every_kind(prompt):
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.1, "presence_penalty": 0.1}
+    return [
+        request(prompt[:5], 3, prompt_logprobs=True, top_n=2),
+        request(prompt, 2, temperature=0.7, top_p=0.9, logit_bias={3: 1.0}, **penalties),
+        request(prompt, 1, watermark=True, min_new_tokens=1),
+    ]
+
+
+def test_a_step_is_one_replay_or_two_with_a_prompt_and_copies_only_what_it_uses(gpu):
+    server = Server("llama3-tied", max_step_tokens=20)
+    server.add(request([1, 2, 3], 20, temperature=0.7))
+    server.loop.step()
+
+    gpu.clear()
+    server.add(request(range(10, 20), 20))
+    server.loop.step()
+    assert (gpu.launches, gpu.allocations) == (["replay", "replay"], [])
+
+    gpu.clear()
+    server.loop.step()
+    assert (gpu.launches, gpu.allocations) == (["replay"], [])
+    # A bucket of 4 rows: 9 columns with one word more, and 9 words a row to sample with. Back come two tokens.
+    assert (gpu.uploads, gpu.downloads) == ([4 * (9 * 4 + 4), 4 * 9 * 4], [4 * 2, 4 * 2])
+
+
+@pytest.mark.parametrize(("name", "kvargs"), [("baichuan-13b", {}), ("qwen2-moe", {"speculate": 2})])
+def test_no_kind_of_request_allocates_or_is_captured_late(gpu, name, kvargs):
+    server = Server(name, **kvargs)
+    events = gpu.events[:]
+    assert events == ["tune", *["capture"] * 6]  # one for decoding, one body, and heads for 1, 2, 4 and 8 outputs
+    gpu.clear()
+    assert server.count_tokens(*requests_of_every_kind([5, 6, 7] * 4)) == [3, 2, 1]
+    assert (gpu.allocations, gpu.events) == ([], events)
+
+
+def test_beacons_keep_to_the_device(gpu):
+    server = Server("beacon-llama")
+    window = server.model.config.beacon.window
+    gpu.clear()
+    assert server.count_tokens(request([5] * (window + 2), 2)) == [2]
+    assert "_rope_store" in gpu.launches
+
+
+@pytest.mark.parametrize("cause", ["the flag", "the kernels"])
+def test_steps_run_without_graphs(gpu, monkeypatch, cause):
+    monkeypatch.setattr(TritonOps, "captures_buckets", cause != "the kernels")
+    server = Server("llama3-tied", cuda_graphs=[0] if cause == "the flag" else [4])
+    gpu.clear()
+    assert server.count_tokens(request([1, 2, 3], 2)) == [2]
+    assert (gpu.allocations, gpu.events) == ([], ["tune"])
+
+
+def test_the_cache_leaves_headroom_even_if_given_all_memory(gpu):
+    for kvargs, least_free in [({}, (1 << 30) + MEMORY // 20), ({"mem_fraction": 1.0}, 1 << 30)]:
+        model = Server("llama3-tied", max_total_token_num=None, max_step_tokens=1, cuda_graphs=[0], **kvargs).model
+        free = MEMORY - sum(cache.data.nbytes for cache in model.runner.caches)
+        assert least_free <= free < least_free + (64 << 20)
+
+
+def test_an_allocation_is_seen(gpu):
+    x = torch.empty(4, device="cuda:0")
+    gpu.clear()
+    x[1:].add_(1).exp()
+    assert gpu.allocations == ["aten.exp.default"]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +119,7 @@ def test_a_step_reads_nothing_back_and_keeps_to_its_device(serve, name):
     [lambda out: out.mul_(float(out.sum())), lambda out: out.mul_(torch.ones(out.shape))],
     ids=["read", "mix"],
 )
-def test_either_mistake_is_caught(serve, mistake):
-    class Faulty(StandInOps):
-        def gated_linear(self, x, matrix, out):
-            if x.shape[0] > 4:  # not in the warm-up
-                mistake(out)
-
-    with pytest.raises((AssertionError, RuntimeError), match=r"mixes devices|meta"):
-        serve("llama3-tied", Faulty(CARD, torch.float16))
+def test_either_mistake_is_caught(gpu, monkeypatch, mistake):
+    monkeypatch.setattr(TritonOps, "gated_linear", lambda _, x, matrix, out: mistake(out))
+    with pytest.raises(RuntimeError, match=r"same device|Device Propagation|local_scalar_dense"):
+        Server("llama3-tied")

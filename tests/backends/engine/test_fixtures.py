@@ -58,7 +58,7 @@ def test_a_pool_that_holds_one_long_request_still_serves_all(name, overlap):
             assert_matches(output, case)
 
 
-@pytest.mark.parametrize("setting", ["reference", "cpu", "chunked", "overlapped"])
+@pytest.mark.parametrize("setting", ["reference", "cpu", "chunked", "overlapped", "padded"])
 def test_embeddings_match(setting):
     expected = cases("mistral-embedding")
     with running_engine("mistral-embedding", **SETTINGS[setting]) as engine:

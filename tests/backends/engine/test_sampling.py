@@ -17,6 +17,7 @@ from transformers import (
 
 from tests.support.engines import generate, ids, logprobs, request, running_engine
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
+from tgi_backends.engine import adjustments
 
 PROMPT = cases("llama3-tied")[1]["input_ids"]
 VOCABULARY = 576
@@ -114,6 +115,20 @@ def test_draws_depend_on_neither_neighbours_nor_scheduling(engine, setting):
         for together, expected in zip(generate(other, *every_rule()), alone, strict=True):
             assert ids(together) == ids(expected)
             assert logprobs(together) == pytest.approx(logprobs(expected), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("setting", [{"overlap": True}, {"speculate": 3}], ids=str)
+def test_padded_steps_draw_the_same_with_and_without_logits_processors(engine, monkeypatch, setting):
+    expected = generate(engine, *every_rule())
+    monkeypatch.setattr(adjustments, "_TOKENS_AT_ONCE", 1)  # so that the rows take turns in the buffers
+    padded = {"kernels": "reference", "cuda_graphs": [4], "max_seq_length": 600, "max_step_tokens": 40}
+    with running_engine("llama3-tied", **padded, **setting) as other:
+        unprocessed = slice(6, 13)  # these are sampled inside the step's graph
+        outputs = generate(other, *every_rule()[unprocessed])
+        outputs += generate(other, *every_rule(), *(one for _ in range(3) for one in every_rule()[1:5]))
+    for output, wanted in zip(outputs, expected[unprocessed] + expected + 3 * expected[1:5], strict=True):
+        assert ids(output) == ids(wanted)
+        assert logprobs(output) == pytest.approx(logprobs(wanted), abs=TOLERANCE)
 
 
 def test_draws_follow_the_distribution_over_seeds(engine, reference):

@@ -1,5 +1,9 @@
 """The model classes as a LightLLM caller uses them."""
 
+import socket
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -37,6 +41,24 @@ def assert_decodes(model, expected):
 @pytest.mark.parametrize("mode", [None, "", [""], [], " , ", "triton_flashdecoding"])
 def test_baichuan_takes_an_empty_mode_in_any_form(mode):
     assert_decodes(Baichuan13bTpPartModel(kvargs("baichuan-13b", mode=mode)), cases("baichuan-13b"))
+
+
+@pytest.mark.slow
+def test_every_rank_gets_the_logits_of_padded_steps():
+    script = (
+        "import sys; from tests.backends.models.test_tppart import *\n"
+        "shard = {'tp_rank': sys.argv[1], 'world_size': 2, 'master_port': sys.argv[2]}\n"
+        "model = TpPartModel(kvargs('baichuan-13b', kernels='reference', cuda_graphs=[8], **shard))\n"
+        "assert_decodes(model, cases('baichuan-13b'))"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = str(unused.getsockname()[1])
+    ranks = [subprocess.Popen([sys.executable, "-c", script, rank, port], cwd=FIXTURES.parents[1]) for rank in "01"]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def test_a_weight_dict_stands_in_for_the_files(tmp_path):
