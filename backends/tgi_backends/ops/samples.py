@@ -45,12 +45,13 @@ class Samples:
     def weight(self, use: MatrixUse, rows: int, columns: int, order: Tensor | None) -> WeightRows:
         """One that keeps its input's magnitude."""
         if use.block_format:
-            held = self._blocks(use.block_format, rows, columns if order is None else len(order), columns**-0.5)
+            held_columns = columns if order is None else len(order)
+            held = self._blocks(use.block_format, rows, held_columns, columns**-0.5, use.one_scale_per_row)
         else:
             held = (self.on_host(rows, columns) * columns**-0.5).bfloat16()
         return WeightRows(rows, columns, lambda start, stop: held[start:stop], use.block_format, order)
 
-    def _blocks(self, name: str, rows: int, columns: int, magnitude: float) -> Tensor:
+    def _blocks(self, name: str, rows: int, columns: int, magnitude: float, one_scale_per_row: bool) -> Tensor:
         """Random codes under random scales."""
         size, length = SIZES[name]
         count = rows * columns // size
@@ -64,6 +65,8 @@ class Samples:
                 zero_points = torch.randint(4, 12, (count, 1), generator=self._generator)
                 blocks[:, 4:6] = zero_points.half().view(torch.uint8)
         factors = 0.5 + torch.rand(count, (place.stop - place.start) // dtype.itemsize, generator=self._generator)
+        if one_scale_per_row:
+            factors = factors[:rows].repeat_interleave(count // rows, dim=0)
         factors[:, 1:] *= _CENTRING.get(name, 1)
         blocks[:, place] = factors.to(dtype).view(torch.uint8)
         factors *= magnitude / widen(blocks, name).square().mean().sqrt()

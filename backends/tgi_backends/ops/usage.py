@@ -18,6 +18,7 @@ class MatrixUse(NamedTuple):
     block_format: str | None  # None for floats
     reordered: bool = False  # it has a `WeightRows.order`, for act-order or padding
     biased: bool = False
+    one_scale_per_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Usage:
             for role, part in parts.items()
             for op in _ops_that_read(role, config)
         )
+        # Such FP8 weights take another kernel, and only their values would tell whether the model has any.
+        matrices |= {use._replace(one_scale_per_row=True) for use in matrices if "FP8" in (use.block_format or "")}
         return cls(
             config,
             Heads(len(share.heads), len(share.kv_heads), config.head_dim, group, share.heads.start % group),
