@@ -22,8 +22,9 @@ from tgi_backends.ops.triton.workspace import Workspace
 
 FLASH = "torch's flash attention"
 _TRIAL_CACHE_BYTES = 64 << 20
+_SHARES_PER_MULTIPROCESSOR = 2
 # Programs that find no work cost time too. Past this many for each share, a program takes several items.
-_MOST_PROGRAMS_PER_SHARE = 4
+_MOST_PROGRAMS_PER_SHARE = 8
 
 
 class _Load(NamedTuple):
@@ -37,7 +38,7 @@ class _Load(NamedTuple):
 _FEW_SHORT = _Load("few short sequences", True, [(1, 1000), (1, 600)])
 _MANY_SHORT = _Load("many short sequences", True, [(1, 128 + 5 * n) for n in range(96)])
 _FEW_ROWS = _Load("few prompt rows", False, [(128, 128), (80, 1000)])
-_MANY_ROWS = _Load("many prompt rows", False, [(512, 1536), (512, 512)])
+_MANY_ROWS = _Load("many prompt rows", False, [(64, 300), (512, 1536), (448, 448)])
 
 
 class _Call(NamedTuple):
@@ -78,7 +79,7 @@ class Attention:
         qkv, _, cache, heads, slopes, window, out = call
         tiles = (short_tiles if load.is_short else long_tiles)(heads, qkv.element_size(), self._gpu)
         # Scratch memory is taken for every candidate, so that none needs more than warm-up has seen.
-        shares = max((4 if load.is_short else 2) * self._gpu.multiprocessors // heads.kv, 1)
+        shares = max(_SHARES_PER_MULTIPROCESSOR * self._gpu.multiprocessors // heads.kv, 1)
         parts = self._take_parts(heads, shares, max(each.queries for each in tiles.values()))
         launch = partial(self._launch, load.is_short, shares, parts)
         candidates = {name: partial(launch, each, None) for name, each in tiles.items()}
@@ -118,7 +119,7 @@ class Attention:
             SHORTEST_SPLIT=tl.constexpr((128 if is_short else 512) // tiles.keys),
         )
         usual_tiles = sequences if is_short else ceil_div(len(qkv) * heads.group, tiles.queries)
-        paged_attention[(heads.kv, min(usual_tiles + shares, _MOST_PROGRAMS_PER_SHARE * shares))](
+        paged_attention[(heads.kv, min(usual_tiles + shares - 1, _MOST_PROGRAMS_PER_SHARE * shares))](
             qkv,
             qkv.stride(0),
             out,
@@ -167,8 +168,8 @@ def _trial(
     step = Step(unused, unused, starts, integers(lengths), integers(range(len(rows))), table, unused, 0, max(rows))
 
     qkv = random(sum(rows), (heads.query + 2 * heads.kv) * heads.size)
-    out = qkv.new_zeros(len(qkv), heads.query * heads.size)
-    expected = torch.empty_like(out, dtype=torch.float32)
+    expected = qkv.new_empty(len(qkv), heads.query * heads.size, dtype=torch.float32)
+    out = torch.empty_like(expected, dtype=dtype)
     ReferenceOps(device, torch.float32).attend(qkv, step, cache, heads, slopes, window, expected)
 
     def run(name: str) -> Tensor:

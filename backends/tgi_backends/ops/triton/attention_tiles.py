@@ -42,9 +42,10 @@ def long_tiles(heads: Heads, element_size: int, gpu: Gpu) -> dict[str, Tiles]:
     if not _has_tensor_cores(element_size, gpu):
         return _named(Tiles(64, 32, 4, 0) if channels <= 32 else Tiles(32 if channels <= 128 else 16, 16, 8, 0))
     if channels > 128:
-        return _named(Tiles(64, 32 if is_roomy else 16, 8, 2))
+        return _named(Tiles(64 if is_roomy else 32, 32, 4, 2), Tiles(32, 16, 2, 2))
     keys = 64 if is_roomy or channels <= 64 else 32
-    return _named(Tiles(128, keys, 8, 2), Tiles(64, keys, 4, 2))
+    # The second lets two programs share a multiprocessor.
+    return _named(Tiles(128, keys, 8, 2), Tiles(64, keys, 4, 2) if gpu.capability == 90 else Tiles(128, 32, 4, 2))
 
 
 def _has_tensor_cores(element_size: int, gpu: Gpu) -> bool:

@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.attention import varlen
 
 from tgi_backends.ops.interface import Heads
 from tgi_backends.ops.triton.attention_work import SEQUENCES_PER_LOAD, load_lengths
@@ -32,15 +31,13 @@ class Staging(NamedTuple):
 
 
 def flash_serves(qkv: Tensor, out: Tensor, heads: Heads, slopes: Tensor | None, gpu: Gpu) -> bool:
+    if qkv.is_cpu or gpu.capability < 80 or qkv.element_size() != 2 or slopes is not None:
+        return False
+    from torch.nn.attention import varlen  # takes seconds
+
     is_aligned = not any(n % 8 for x in (qkv, out) for n in (heads.size, x.stride(0), x.storage_offset()))
-    return (
-        hasattr(varlen, "varlen_attn_out")  # torch 2.11 cannot write into a given tensor
-        and gpu.capability >= 80
-        and qkv.element_size() == 2
-        and slopes is None
-        and (heads.offset, heads.query) == (0, heads.kv * heads.group)
-        and is_aligned
-    )
+    has_whole_groups = (heads.offset, heads.query) == (0, heads.kv * heads.group)
+    return is_aligned and has_whole_groups and hasattr(varlen, "varlen_attn_out")  # which torch 2.11 lacks
 
 
 def take_staging(workspace: Workspace, heads: Heads, dtype: torch.dtype) -> Staging:
@@ -55,7 +52,9 @@ def take_staging(workspace: Workspace, heads: Heads, dtype: torch.dtype) -> Stag
 
 def attend_staged(qkv: Tensor, staging: Staging, heads: Heads, window: int | None, out: Tensor) -> None:
     """Only the staged prompts' rows of `out` are written."""
-    varlen.varlen_attn_out(
+    from torch.nn.attention.varlen import varlen_attn_out
+
+    varlen_attn_out(
         out.unflatten(1, (heads.query, heads.size)),
         qkv[:, : heads.query * heads.size].unflatten(1, (heads.query, heads.size)),
         staging.entries[:, : heads.kv],
@@ -82,45 +81,43 @@ def stage_prompts(
     CHANNELS: tl.constexpr,
 ) -> tl.tuple:
     """Do this program's share of the copying. Gives the first staged sequence, and how many there are."""
-    first = count
-    for start in range(0, count, SEQUENCES_PER_LOAD):
-        sequence = start + tl.arange(0, SEQUENCES_PER_LOAD)
-        rows, length = load_lengths(row_starts, cache_lengths, count, sequence)
-        suits = (rows >= _FEWEST_ROWS) & (length <= staging.CAPACITY)
-        first = tl.minimum(first, tl.min(tl.where(suits, sequence, count)))
+    # One load is enough for a captured step. With a loop here, Triton 3.9 stops pipelining the loops over the cache.
+    sequence = tl.arange(0, SEQUENCES_PER_LOAD)
+    rows, length = load_lengths(row_starts, cache_lengths, count, sequence)
+    first = tl.min(tl.where((rows >= _FEWEST_ROWS) & (length <= staging.CAPACITY), sequence, count))
 
     nth = tl.arange(0, 2 * _MOST_PROMPTS)
     run_rows, lengths = load_lengths(row_starts, cache_lengths, count, first + nth)
     fits = (run_rows >= _FEWEST_ROWS) & (tl.cumsum(lengths, 0) <= staging.CAPACITY)
     staged = tl.min(tl.where(fits, _MOST_PROMPTS, tl.minimum(nth, _MOST_PROMPTS)))
     lengths = tl.where(nth < staged, lengths, 0)
+    entry_starts = tl.cumsum(lengths, 0) - lengths
     if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
         tl.store(staging.row_starts + nth, tl.load(row_starts + first + tl.minimum(nth, staged)), nth <= _MOST_PROMPTS)
-        tl.store(staging.entry_starts + nth, tl.cumsum(lengths, 0) - lengths, nth <= _MOST_PROMPTS)
+        tl.store(staging.entry_starts + nth, entry_starts, nth <= _MOST_PROMPTS)
 
-    target = staging.entries
-    for prompt in range(first, first + staged):
-        entries = tl.load(cache_lengths + prompt)
-        _copy_entries(
-            slot_table + tl.load(table_rows + prompt).to(tl.int64) * table_stride, entries, cache, target, CHANNELS
-        )
-        target += entries * (2 * cache.KV_HEADS * cache.SIZE)
+    # A staged entry's place in the slot table is its place in the staging plus its prompt's shift.
+    shifts = tl.load(table_rows + first + nth, nth < staged, 0).to(tl.int64) * table_stride - entry_starts
+    total = tl.sum(lengths)
+    for begin in range(tl.program_id(1) * _ENTRIES_PER_COPY, total, tl.num_programs(1) * _ENTRIES_PER_COPY):
+        place = tl.minimum(begin + tl.arange(0, _ENTRIES_PER_COPY), total - 1)
+        inside = (place[:, None] >= entry_starts[None, :]) & (place[:, None] < (entry_starts + lengths)[None, :])
+        slot = tl.load(slot_table + place + tl.sum(tl.where(inside, shifts[None, :], 0), 1))
+        _copy_entries(cache, slot.to(tl.int64), staging.entries, place, CHANNELS)
     return first, staged
 
 
 @triton.jit
 def _copy_entries(
-    slots: tl.tensor, length: tl.tensor, cache: CacheView, target: tl.tensor, CHANNELS: tl.constexpr
+    cache: CacheView, slot: tl.tensor, target: tl.tensor, place: tl.tensor, CHANNELS: tl.constexpr
 ) -> None:
+    """Copy the keys and values of this program's KV head."""
     channel = tl.arange(0, CHANNELS)[None, :]
-    for first in range(tl.program_id(1) * _ENTRIES_PER_COPY, length, tl.num_programs(1) * _ENTRIES_PER_COPY):
-        position = first + tl.arange(0, _ENTRIES_PER_COPY)
-        slot = tl.load(slots + tl.minimum(position, length - 1)).to(tl.int64)
-        for is_value in tl.static_range(2):
-            head = is_value * cache.KV_HEADS + tl.program_id(0)
-            entry = slot * (2 * cache.KV_HEADS) + head
-            vectors = load_entries(cache, entry, channel, target.dtype.element_ty)
-            if cache.FORMAT == "int8":
-                vectors *= tl.load(cache.scales + entry)[:, None]
-            address = target + (position * (2 * cache.KV_HEADS) + head)[:, None] * cache.SIZE + channel
-            tl.store(address, vectors, (position < length)[:, None] & (channel < cache.SIZE))
+    for is_value in tl.static_range(2):
+        head = is_value * cache.KV_HEADS + tl.program_id(0)
+        entry = slot * (2 * cache.KV_HEADS) + head
+        vectors = load_entries(cache, entry, channel, target.dtype.element_ty)
+        if cache.FORMAT == "int8":
+            vectors *= tl.load(cache.scales + entry)[:, None]
+        address = target + (place * (2 * cache.KV_HEADS) + head)[:, None] * cache.SIZE + channel
+        tl.store(address, vectors, channel < cache.SIZE)

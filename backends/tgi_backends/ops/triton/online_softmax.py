@@ -80,7 +80,7 @@ def accumulate(
 
 @triton.jit
 def finish_softmax(state: tl.tuple, cache: CacheView) -> tl.tuple:
-    """The result, and the base-2 logarithm of the sum of weights. A query that saw no entry gets zeros and no weight."""
+    """The result, and the base-2 logarithm of the sum of weights. A query that saw nothing gets no weight."""
     weighted, best, total = state
     total = tl.maximum(total, 1e-30)
     return weighted * (1 / (total * (127 if cache.FORMAT == "int8" else 1)))[:, None], best + tl.log2(total)

@@ -1,5 +1,11 @@
+import sys
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.nn import functional
 
 from benchmarks.gpu.synthetic import scattered_step
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
@@ -8,6 +14,7 @@ from tgi_backends.ops.reference import read_cache, write_cache
 
 GROUPED = Heads(query=8, kv=2, size=128, group=4)
 UNGROUPED = Heads(query=2, kv=2, size=64, group=1)
+SMALL = Heads(query=2, kv=1, size=32, group=2)
 UNEVEN = Heads(query=5, kv=3, size=80, group=3, offset=2)
 # (new rows, cache length): decoding, then prompts that are fresh, that continue, and of a single row.
 RAGGED = [(1, 1), (1, 64), (1, 203), (45, 45), (3, 131), (1, 9), (37, 150)]
@@ -21,21 +28,84 @@ def poisoned_cache(ops, slots, heads, kv_format):
     return cache
 
 
-def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, window=None, first_slot=0):
-    step = scattered_step(sequences, ops.device, first_slot)
-    used = sum(length for _, length in sequences)
-    cache = poisoned_cache(ops, first_slot + used, heads, kv_format)
-    entries = torch.randn(used, 2 * heads.kv, heads.size, device=ops.device)
-    write_cache(cache, first_slot + torch.arange(used, device=ops.device), entries)
-    qkv = activations(ops, len(step.slots), (heads.query + 2 * heads.kv) * heads.size)
+def padded(step, sequences):
+    """As a captured step is: with empty sequences at its end, and nothing known about the others."""
+    return replace(
+        step,
+        row_starts=torch.cat([step.row_starts, step.row_starts[-1:].repeat(sequences)]),
+        cache_lengths=functional.pad(step.cache_lengths, (0, sequences)),
+        table_rows=functional.pad(step.table_rows, (0, sequences)),
+        decode_count=0,
+        longest_query=4096,
+    )
+
+
+def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, window=None, padding=0):
+    step = scattered_step(sequences, ops.device)
+    rows, used = len(step.slots), sum(length for _, length in sequences)
+    cache = poisoned_cache(ops, used, heads, kv_format)
+    write_cache(cache, torch.arange(used, device=ops.device), torch.randn_like(cache.data[:used], dtype=torch.float32))
+    qkv = activations(ops, rows + padding, (heads.query + 2 * heads.kv) * heads.size)
+    qkv[rows:] = torch.nan
     slopes = 0.5 ** torch.arange(2.0, heads.query + 2, device=ops.device) if alibi else None
     out = blank(ops, len(qkv), heads.query * heads.size)
-    expected = widened(out)
+    expected = widened(out[:rows])
     reference.attend(qkv.float(), step, cache, heads, slopes, window, expected)
 
-    ops.attend(qkv, step, cache, heads, slopes, window, out)
+    ops.attend(qkv, padded(step, padding) if padding else step, cache, heads, slopes, window, out)
 
-    assert_matches(out, expected)
+    assert_matches(out[:rows], expected)
+
+
+def gpu_of(multiprocessors, shared_kib=227, capability=90):
+    from tgi_backends.ops.triton.launch import Gpu
+
+    return Gpu(multiprocessors, shared_kib << 10, capability)
+
+
+def choose_last(ops, monkeypatch):
+    """Returns the list that gets each launch's candidates and its way to make a trial."""
+    offers = []
+
+    def choose(shape, candidates, make_trial, rows):
+        offers.append((candidates, make_trial))
+        return candidates[-1]
+
+    monkeypatch.setattr(ops.tuner, "choose", choose)
+    return offers
+
+
+@pytest.fixture
+def flash_prompts(monkeypatch, device):
+    """The rows of each prompt that torch's kernel gets. On the CPU, plain PyTorch stands in for that kernel."""
+    from tgi_backends.ops.triton import attention
+
+    def stand_in(out, query, key, value, row_starts, entry_starts, most_rows, most_entries, window_size, enable_gqa):
+        for rows, entries in zip(pairwise(row_starts.tolist()), pairwise(entry_starts.tolist()), strict=True):
+            q, k, v = (
+                x[slice(*at)].float().transpose(0, 1) for x, at in [(query, rows), (key, entries), (value, entries)]
+            )
+            assert q.shape[1] <= most_rows and k.shape[1] <= most_entries
+            distance = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
+            visible = (distance >= -window_size[1]) & ((distance <= window_size[0]) | (window_size[0] < 0))
+            if q.numel():
+                mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=enable_gqa)
+                out[slice(*rows)] = mixed.transpose(0, 1)
+
+    def recording(qkv, staging, *others, attend_staged=attention.attend_staged):
+        served.extend(rows for rows in staging.row_starts.diff().tolist() if rows)
+        attend_staged(qkv, staging, *others)
+
+    served = []
+    monkeypatch.setattr(attention, "attend_staged", recording)
+    if device.type == "cpu":
+        monkeypatch.setattr(attention, "flash_serves", lambda *_: True)
+        monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", SimpleNamespace(varlen_attn_out=stand_in))
+    elif not hasattr(pytest.importorskip("torch.nn.attention.varlen"), "varlen_attn_out"):
+        pytest.skip("this torch cannot write flash attention's result in place")
+    elif torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("flash attention needs sm_80")
+    return served
 
 
 @pytest.mark.parametrize(
@@ -57,19 +127,83 @@ def test_attention_on_ragged_lengths_and_scattered_slots(ops, reference, heads, 
     check_attention(ops, reference, heads, RAGGED, **options)
 
 
-@pytest.mark.parametrize("sequences", [[(1, 2500)], [(1, 1100), (1, 512), (1, 513), (1, 2)]])
-def test_long_sequences_are_split_and_merged(make_ops, reference, sequences):
-    check_attention(make_ops(torch.float16), reference, Heads(query=2, kv=1, size=32, group=2), sequences, alibi=True)
+@pytest.mark.parametrize("sequences", [[(1, 70), (4, 90), (40, 40), (1, 5)], [(1, 9)]])
+def test_a_padded_step(make_ops, reference, sequences):
+    check_attention(make_ops(torch.float16, gpu_of(0)), reference, SMALL, sequences, padding=600)
 
 
-def test_the_settings_of_a_small_card(make_ops, reference):
-    from tgi_backends.ops.triton.launch import Gpu
+@pytest.mark.parametrize(
+    ("sequences", "options", "fewest_splits"),
+    [
+        ([(1, 2500)], {"alibi": True}, 8),
+        ([(1, 1100), (1, 128), (1, 129), (1, 2)], {}, 8),
+        ([(5, 1281)], {"kv_format": "int8"}, 8),
+        ([(12, 3000)], {"window": 500}, 8),
+        ([(1, 100), (70, 1700)], {"padding": 30}, 8),
+        ([(20, 2000)], {"window": 1025, "alibi": True}, 3),
+    ],
+    ids=["decoding", "uneven decoding", "draft", "draft in a window", "last chunk", "prompt in a window"],
+)
+def test_few_rows_over_a_long_cache_are_split(make_ops, reference, sequences, options, fewest_splits):
+    ops = make_ops(torch.float16, gpu_of(8))
+    check_attention(ops, reference, SMALL, sequences, **options)
+    queries = 128 if sequences[-1][0] > 16 else 16
+    totals = ops.workspace.take("attention totals", torch.float32, 32, queries)
+    assert totals[:, 0].count_nonzero() >= fewest_splits
+    assert not ops.workspace.take("attention arrivals", torch.int32, 32).any(), "the next launch counts from zero"
 
-    check_attention(make_ops(torch.float16, Gpu(0, 99 << 10)), reference, GROUPED, RAGGED)
+
+@pytest.mark.parametrize("gpu", [(0, 99, 86), (3, 64, 75)], ids=["A10", "T4"])
+def test_the_tiles_of_small_gpus(make_ops, reference, gpu):
+    heads = Heads(query=2, kv=1, size=128, group=2)
+    check_attention(make_ops(torch.float16, gpu_of(*gpu)), reference, heads, [(1, 300), (3, 40), (45, 70)])
 
 
-def test_more_prompts_than_one_load_of_their_starts(make_ops, reference):
-    check_attention(make_ops(torch.float16), reference, Heads(query=1, kv=1, size=16, group=1), [(2, 3)] * 131)
+def test_more_sequences_than_one_load_of_their_lengths(make_ops, reference, monkeypatch):
+    from tgi_backends.ops.triton import attention_work
+
+    if torch.cuda.is_available():
+        sequences = [(2, 3), (20, 20), (1, 200)] * 200
+    else:
+        sequences = [(2, 3), (20, 20), (1, 200)] * 2
+        monkeypatch.setattr(attention_work, "SEQUENCES_PER_LOAD", 4)
+    check_attention(make_ops(torch.float16, gpu_of(512 if len(sequences) > 512 else 4)), reference, SMALL, sequences)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "options", "served"),
+    [
+        ([(1, 50), (30, 30), (128, 200), (130, 130), (40, 40), (128, 128)], {}, [128, 130]),
+        ([(128, 128)] * 5, {"window": 50, "kv_format": "int8"}, [128] * 4),
+        ([(128, 650), (129, 300), (130, 400)], {}, [129]),
+        ([(1, 50), (30, 30)], {}, []),
+    ],
+    ids=["a run of prompts", "too many prompts", "too many entries", "no long prompt"],
+)
+def test_torchs_kernel_takes_the_long_prompts_that_fit(
+    make_ops, reference, flash_prompts, monkeypatch, sequences, options, served
+):
+    monkeypatch.setattr("tgi_backends.ops.triton.flash_prompts._STAGING_BYTES", 640 * 2 * 2 * 24 * 2)
+    ops = make_ops(torch.float16, gpu_of(0))
+    choose_last(ops, monkeypatch)
+    check_attention(ops, reference, Heads(query=2, kv=2, size=24, group=1), sequences, padding=500, **options)
+    assert flash_prompts == served
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("padding", [0, 500])
+def test_every_candidate_passes_its_trial(make_ops, reference, flash_prompts, monkeypatch, padding):
+    ops = make_ops(torch.float16)
+    offers = choose_last(ops, monkeypatch)
+    check_attention(ops, reference, SMALL, [(1, 5), (30, 30)], kv_format="int8", padding=padding)
+    assert [len(candidates) for candidates, _ in offers] == [2, 3 if padding else 2]
+    for candidates, make_trial in offers[-1:] if padding else offers:  # the one left out is slow to interpret
+        trial = make_trial()
+        for name in candidates:
+            result = trial.run(name)
+            assert_matches(result, trial.expected)
+            result.fill_(torch.nan)
+    assert flash_prompts == ([512, 448] if padding else [])
 
 
 def test_slots_past_two_billion_elements(make_ops, reference):
