@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_backends.ops.triton.dequantise import load_weights
 from tgi_backends.ops.triton.rowwise import locate_tile, tile_over
-from tgi_backends.ops.triton.weights import Weight, load_weights
+from tgi_backends.ops.triton.weights import Weight
 
 
 def embed(token_ids: Tensor, weight: Weight, first_id: int, out: Tensor) -> None:
@@ -29,7 +30,7 @@ def _embed(
     row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
     source = tl.reshape(tl.load(token_ids + row, row < count, 0), (ROWS,)).to(tl.int64) - first_id
     is_held = (source >= 0) & (source < held)
-    tile = load_weights(weight, tl.where(is_held, source, 0), tl.program_id(1) * COLUMNS, WIDTH, COLUMNS)
+    tile = load_weights(weight, tl.where(is_held, source, 0), tl.program_id(1), WIDTH, COLUMNS)
     if weight.order is not None:
         column = tl.load(weight.order + column, column < WIDTH, -1)
         inside &= column >= 0

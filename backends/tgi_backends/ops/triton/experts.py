@@ -1,8 +1,9 @@
-"""A sparse layer in four launches, however many experts it has: route, two grouped products, and a weighted sum.
+"""A sparse layer in four launches, however many experts it has: route, two grouped matmuls, and a weighted sum.
 
 A "pair" is one row's use of one expert, numbered `row x top_k + place`.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_backends.ops.triton.launch import ceil_div, fit_tile, power_of_two
-from tgi_backends.ops.triton.products import Factor, choose_tiling, multiply_tile
+from tgi_backends.ops.triton import fp8
+from tgi_backends.ops.triton.launch import Gpu, ceil_div, fit_tile, power_of_two
+from tgi_backends.ops.triton.matmul_kernels import Tiles, multiply_tile, plan_tiles
 from tgi_backends.ops.triton.rowwise import locate_tile, silu_multiply, tile_over
+from tgi_backends.ops.triton.tiling import MANY_ROWS, choose_tiling, row_class, split
+from tgi_backends.ops.triton.weights import Factor
+from tgi_backends.ops.triton.workspace import Workspace
 
 
 class Experts(NamedTuple):
@@ -23,11 +28,22 @@ class Experts(NamedTuple):
     up: Factor | None = None  # if it orders its inputs otherwise than the gate, which is then all of `gated`
 
 
-def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor) -> None:
+def mix_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    experts: Experts,
+    top_k: int,
+    normalise: bool,
+    out: Tensor,
+    gpu: Gpu,
+    workspace: Workspace,
+) -> None:
     count, expert_count = router_logits.shape
-    loads = torch.zeros(expert_count, dtype=torch.int32, device=x.device)
-    queues = torch.empty(expert_count, count, dtype=torch.int32, device=x.device)
-    shares = torch.empty(count, top_k, dtype=torch.float32, device=x.device)
+    if not count:
+        return
+    loads = workspace.take("expert loads", torch.int32, expert_count).zero_()
+    queues = workspace.take("expert queues", torch.int32, expert_count, count)
+    shares = workspace.take("expert shares", torch.float32, count, top_k)
     rows, columns = fit_tile(expert_count, power_of_two(expert_count), 512)
     _route[(ceil_div(count, rows),)](
         router_logits,
@@ -42,28 +58,41 @@ def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, 
         rows,
         columns,
     )
-    inner = x.new_empty(count * top_k, experts.gated.weight.data.shape[0] // expert_count)
-    results = x.new_empty(count * top_k, out.shape[1])
+    pairs, inner_width = count * top_k, len(experts.gated.weight.data) // expert_count
+    inner = workspace.take("expert inner", x.dtype, pairs, inner_width)
+    results = workspace.take("expert results", x.dtype, pairs, out.shape[1])
+    multiply = partial(_multiply_pairs, loads, queues, gpu, workspace)
     if experts.up is None:
-        _multiply_pairs(x, top_k, experts.gated, loads, queues, inner)
+        multiply(x, experts.gated, inner)
     else:
-        gate_up = x.new_empty(len(inner), 2 * inner.shape[1])
-        for factor, half in zip((experts.gated, experts.up), gate_up.chunk(2, dim=1), strict=True):
-            _multiply_pairs(x, top_k, factor, loads, queues, half)
-        silu_multiply(gate_up, inner)
-    _multiply_pairs(inner, 1, experts.down, loads, queues, results)
+        gate, up = workspace.take("gate and up", x.dtype, pairs, 2 * inner_width).chunk(2, dim=1)
+        multiply(x, experts.gated, gate)
+        multiply(x, experts.up, up)
+        silu_multiply(gate, up, inner)
+    multiply(inner, experts.down, results)
     grid, shape = tile_over(out)
     _sum_pairs[grid](results, shares, top_k, out, out.stride(0), *shape)
 
 
-def _multiply_pairs(x: Tensor, pairs_per_row: int, factor: Factor, loads: Tensor, queues: Tensor, out: Tensor) -> None:
+def _multiply_pairs(
+    loads: Tensor, queues: Tensor, gpu: Gpu, workspace: Workspace, x: Tensor, factor: Factor, out: Tensor
+) -> None:
+    """`x` has a row for each of the step's, or one for each pair."""
     (pairs, outputs), (expert_count, count) = out.shape, queues.shape
-    # By the step's rows rather than an expert's, so that the sizes which warm up other products warm up this one.
-    tiling = choose_tiling(count, x, factor)
-    most_tiles = pairs // tiling.rows + min(expert_count, pairs)
-    _multiply_grouped[(most_tiles, ceil_div(outputs, tiling.outputs))](
+    width = x.shape[1] if factor.weight.order is None else factor.weight.order.shape[1]
+    x, x_scales = fp8.quantise_rows(x, workspace) if fp8.takes_fp8(factor, out.dtype) else (x, None)
+    # By the class of the step's rows, so that the sizes which warm up other matmuls warm up this one.
+    rows = row_class(count)
+    most_pairs = rows * (pairs // count)
+    busy_load = rows if rows == MANY_ROWS else min(2 * ceil_div(most_pairs, expert_count), rows)
+    tiling = choose_tiling(busy_load, width, factor, x.dtype, gpu)
+    if rows < MANY_ROWS:
+        tiling = split(tiling, min(expert_count, most_pairs), outputs, width, 2 * gpu.multiprocessors)
+    grid, tiles = plan_tiles(tiling, pairs // tiling.rows + min(expert_count, pairs), outputs, factor, workspace)
+    _multiply_grouped[grid](
         x,
         x.stride(0),
+        x_scales,
         factor,
         loads,
         queues,
@@ -71,11 +100,11 @@ def _multiply_pairs(x: Tensor, pairs_per_row: int, factor: Factor, loads: Tensor
         out.stride(0),
         count,
         outputs,
-        pairs_per_row,
+        tiles,
+        pairs // len(x),
         expert_count,
         power_of_two(expert_count),
-        x.shape[1] if factor.weight.order is None else factor.weight.order.shape[1],
-        *tiling[:3],
+        width,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -122,6 +151,7 @@ def _route(
 def _multiply_grouped(
     x: tl.tensor,
     stride: tl.tensor,
+    x_scales: tl.tensor,
     factor: Factor,
     loads: tl.tensor,
     queues: tl.tensor,
@@ -129,26 +159,26 @@ def _multiply_grouped(
     out_stride: tl.tensor,
     count: tl.tensor,
     outputs: tl.tensor,
+    tiles: Tiles,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_PADDED: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
     """The queues are cut into tiles, expert after expert. The grid allows for the most that there can be."""
     each = tl.arange(0, EXPERTS_PADDED)
-    tiles = (tl.load(loads + each, each < EXPERTS, 0) + ROWS - 1) // ROWS
-    is_earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    tile_counts = (tl.load(loads + each, each < EXPERTS, 0) + tiles.ROWS - 1) // tiles.ROWS
+    is_earlier = tl.cumsum(tile_counts, 0) <= tl.program_id(0)
     expert = tl.sum(is_earlier.to(tl.int32)).to(tl.int64)
     if expert < EXPERTS:
-        position = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+        tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, tile_counts, 0))
+        position = tile * tiles.ROWS + tl.arange(0, tiles.ROWS)
         wanted = position < tl.load(loads + expert)
         pair = tl.load(queues + expert * count + position, wanted, 0).to(tl.int64)
-        inputs, targets = x + pair // PAIRS_PER_ROW * stride, out + pair * out_stride
+        row, targets = pair // PAIRS_PER_ROW, out + pair * out_stride
+        scales = None if x_scales is None else x_scales + row
         order = None if factor.weight.order is None else factor.weight.order + expert * WIDTH
-        multiply_tile(inputs, order, factor, expert * outputs, targets, wanted, outputs, WIDTH, OUTPUTS, COLUMNS)
+        multiply_tile(x + row * stride, scales, order, factor, expert * outputs, targets, wanted, outputs, tiles, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,4 +1,4 @@
-"""LoRA: two thin products, in which each row takes its own adapter's weights."""
+"""LoRA: two thin matmuls, in which each row takes its own adapter's weights."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tgi_backends.ops.interface import LowRank
 from tgi_backends.ops.triton.launch import ceil_div, power_of_two
+from tgi_backends.ops.triton.workspace import Workspace
 
 _ROWS = 16
 
@@ -38,9 +39,9 @@ def stack_updates(updates: Sequence[LowRank], dtype: torch.dtype, device: torch.
     return StackedUpdates(torch.tensor(adapters, dtype=torch.int32, device=device), down.to(device), up.to(device))
 
 
-def add_low_rank(x: Tensor, row_adapters: Tensor, updates: StackedUpdates, out: Tensor) -> None:
+def add_low_rank(x: Tensor, row_adapters: Tensor, updates: StackedUpdates, out: Tensor, workspace: Workspace) -> None:
     count = x.shape[0]
-    thin = x.new_empty(count, updates.down.shape[1])
+    thin = workspace.take("low rank", x.dtype, count, updates.down.shape[1])
     for source, weights, target, tile, adds in ((x, updates.down, thin, 16, False), (thin, updates.up, out, 128, True)):
         adapters, outputs, width = weights.shape
         columns = min(max(power_of_two(width), 16), 4096 // tile)

@@ -1,8 +1,7 @@
-"""The ops interface on the Triton kernels, with cuBLAS for dense products of more than one row."""
+"""The ops interface on the Triton kernels, and on torch's own matmuls where those are faster."""
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -10,21 +9,17 @@ from torch import Tensor
 
 from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
 from tgi_backends.ops.reference import DenseMatrix
-from tgi_backends.ops.triton import embedding, low_rank, rope, rowwise, sampling
+from tgi_backends.ops.triton import embedding, fp8, low_rank, rope, rowwise, sampling
 from tgi_backends.ops.triton.attention import Attention
 from tgi_backends.ops.triton.experts import Experts, mix_experts
 from tgi_backends.ops.triton.graphs import GraphPool
 from tgi_backends.ops.triton.launch import Gpu
-from tgi_backends.ops.triton.products import Factor, gated, multiply
+from tgi_backends.ops.triton.matmul import Matmul
 from tgi_backends.ops.triton.tuning import Tuner
-from tgi_backends.ops.triton.weights import Weight, stack_weight
+from tgi_backends.ops.triton.weights import Factor, Weight, gated, stack_weight
 from tgi_backends.ops.triton.workspace import Workspace
 
-
-@dataclass(frozen=True)
-class Matrix:
-    factors: tuple[Factor, ...]  # one for each run of parts that share a layout
-    dense: DenseMatrix | None = None  # the same memory as cuBLAS sees it, if no part is quantised
+Matrix = tuple[Matmul, ...]  # one for each run of parts that share a layout
 
 
 class TritonOps(Ops[Matrix, Experts]):
@@ -45,16 +40,18 @@ class TritonOps(Ops[Matrix, Experts]):
         runs = [list(run) for _, run in groupby(parts, key=lambda part: part.layout)]
         weights = [self._stack(run) for run in runs]
         biases = self._split_bias(bias, [len(weight.data) for weight in weights])
-        factors = tuple(map(Factor, weights, biases))
-        is_dense = len(weights) == 1 and weights[0].scales is None
-        return Matrix(factors, DenseMatrix(weights[0].data, biases[0]) if is_dense else None)
+        return tuple(
+            self._matmul(Factor(weight, bias), DenseMatrix(weight.data, bias) if weight.scales is None else None)
+            for weight, bias in zip(weights, biases, strict=True)
+        )
 
     def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
-        if not _same_order(gate, up):
+        if not _same_order(gate, up) or (gate.block_format is None) != (up.block_format is None):
             return self.pack([gate, up], bias)
-        dense = None if gate.block_format or up.block_format else self.pack([gate, up], bias).dense
+        bias = None if bias is None else bias.to(self.dtype)
+        dense = None if gate.block_format else DenseMatrix(self._stack([gate, up]).data, bias)
         first, second = map(Weight, dense.weight.chunk(2)) if dense else (self._stack([gate]), self._stack([up]))
-        return Matrix((gated(first, second, *self._split_bias(bias, [gate.rows, up.rows])),), dense)
+        return (self._matmul(gated(first, second, *self._split_bias(bias, [gate.rows, up.rows])), dense),)
 
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
@@ -69,7 +66,7 @@ class TritonOps(Ops[Matrix, Experts]):
         return low_rank.stack_updates(updates, self.dtype, self.device)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
-        embedding.embed(token_ids, matrix.factors[0].weight, first_id, out)
+        embedding.embed(token_ids, matrix[0].factor.weight, first_id, out)
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         rowwise.take_rows(x, rows, out)
@@ -78,31 +75,29 @@ class TritonOps(Ops[Matrix, Experts]):
         rowwise.add_norm(residual, delta, weight, eps, out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if matrix.dense is not None and x.shape[0] != 1:
-            _multiply_dense(x, matrix.dense, out)
-            return
-        widths = [factor.weight.data.shape[0] for factor in matrix.factors]
-        for factor, columns in zip(matrix.factors, out.split(widths, dim=1), strict=True):
-            multiply(x, factor, columns)
+        widths = [len(matmul.factor.weight.data) for matmul in matrix]
+        for matmul, columns in zip(matrix, out.split(widths, dim=1), strict=True):
+            matmul(x, columns)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if (matrix.dense is not None and x.shape[0] != 1) or len(matrix.factors) > 1:
-            gate_up = x.new_empty(x.shape[0], 2 * out.shape[1])
-            self.linear(x, matrix, gate_up)
-            rowwise.silu_multiply(gate_up, out)
+        if len(matrix) == 1:
+            matrix[0](x, out)
         else:
-            multiply(x, matrix.factors[0], out)
+            gate_up = self.workspace.take("gate and up", x.dtype, len(x), 2 * out.shape[1])
+            self.linear(x, matrix, gate_up)
+            self.silu_multiply(gate_up, out)
 
     def add_low_rank(self, x: Tensor, adapters: Tensor, updates: low_rank.StackedUpdates, out: Tensor) -> None:
-        low_rank.add_low_rank(x, adapters, updates, out)
+        low_rank.add_low_rank(x, adapters, updates, out, self.workspace)
 
     def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
-        rowwise.silu_multiply(gate_up, out)
+        gate, up = gate_up.chunk(2, dim=1)
+        rowwise.silu_multiply(gate, up, out)
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
     ) -> None:
-        mix_experts(x, router_logits, experts, top_k, normalise, out)
+        mix_experts(x, router_logits, experts, top_k, normalise, out, self._gpu, self.workspace)
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
         rowwise.add_gated(x, gate_logits, out)
@@ -134,7 +129,10 @@ class TritonOps(Ops[Matrix, Experts]):
         return forward if self._graphs is None else self._graphs.capture(forward)
 
     def _stack(self, parts: Sequence[WeightRows]) -> Weight:
-        return stack_weight(parts, self.dtype, self.device)
+        return stack_weight(parts, self.dtype, self.device, self._gpu.capability >= fp8.FIRST_CAPABILITY)
+
+    def _matmul(self, factor: Factor, dense: DenseMatrix | None) -> Matmul:
+        return Matmul(factor, dense, self._gpu, self.workspace, self.tuner)
 
     def _split_bias(self, bias: Tensor | None, sizes: list[int]) -> tuple[Tensor | None, ...]:
         return (None,) * len(sizes) if bias is None else bias.to(self.dtype).split(sizes)
@@ -142,19 +140,3 @@ class TritonOps(Ops[Matrix, Experts]):
 
 def _same_order(first: WeightRows, second: WeightRows) -> bool:
     return first.layout[1] == second.layout[1]
-
-
-def _multiply_dense(x: Tensor, matrix: DenseMatrix, out: Tensor) -> None:
-    weight, bias = matrix.weight.T, matrix.bias
-    if out.dtype == x.dtype:
-        if bias is None:
-            torch.mm(x, weight, out=out)
-        else:
-            torch.addmm(bias, x, weight, out=out)
-        return
-    if x.is_cpu:  # only cuBLAS gives float32 from 16 bits
-        torch.mm(x.float(), weight.float(), out=out)
-    else:
-        torch.mm(x, weight, out_dtype=out.dtype, out=out)
-    if bias is not None:
-        out += bias

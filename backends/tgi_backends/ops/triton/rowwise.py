@@ -27,9 +27,10 @@ def add_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float,
     )
 
 
-def silu_multiply(gate_up: Tensor, out: Tensor) -> None:
+def silu_multiply(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    """The rows of `gate` and `up` are equally far apart."""
     grid, shape = tile_over(out)
-    _silu_multiply[grid](gate_up, gate_up.stride(0), out, out.stride(0), *shape)
+    _silu_multiply[grid](gate, up, gate.stride(0), out, out.stride(0), *shape)
 
 
 def add_gated(x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
@@ -42,18 +43,16 @@ def take_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
     _take_rows[grid](x, x.stride(0), rows, out, out.stride(0), *shape)
 
 
-def take_columns(x: Tensor, columns: Tensor) -> Tensor:
-    """x[:, columns], with zeros for those that are -1."""
-    out = x.new_empty(len(x), len(columns))
+def take_columns(x: Tensor, columns: Tensor, out: Tensor) -> None:
+    """The contiguous out = x[:, columns], with zeros for those that are -1."""
     grid, shape = tile_over(out)
     _take_columns[grid](x, x.stride(0), columns, out, *shape)
-    return out
 
 
-def tile_over(out: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+def tile_over(out: Tensor, elements: int = 1024) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
     """The grid that covers `out`, and the arguments of `locate_tile`."""
     count, width = out.shape
-    rows, columns = fit_tile(width, 1024, 1024)
+    rows, columns = fit_tile(width, 1024, elements)
     return (ceil_div(count, rows), ceil_div(width, columns)), (count, width, rows, columns)
 
 
@@ -98,7 +97,8 @@ def _add_norm(
 
 @triton.jit(do_not_specialize=["count"])
 def _silu_multiply(
-    gate_up: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
     stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -108,8 +108,8 @@ def _silu_multiply(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
-    gate = tl.load(gate_up + row * stride + column, inside).to(tl.float32)
-    up = tl.load(gate_up + row * stride + WIDTH + column, inside).to(tl.float32)
+    gate = tl.load(gates + row * stride + column, inside).to(tl.float32)
+    up = tl.load(ups + row * stride + column, inside).to(tl.float32)
     tl.store(out + row * out_stride + column, silu(gate) * up, inside)
 
 

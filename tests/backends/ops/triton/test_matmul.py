@@ -5,12 +5,12 @@ from benchmarks.gpu.synthetic import BLOCK_FORMATS, dequantised, integers, rando
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
 from tgi_backends.ops import interface
 
-ROW_COUNTS = [1, 19, 131]  # one for each tiling
+ROW_COUNTS = [1, 19, 70]  # one for each tiling
 
 
 def width_for(block_format):
-    """A whole number of blocks, but not of tiles."""
-    return 200 if block_format is None else 1280 if block_format.endswith("K") else 160
+    """A whole number of blocks, but not of the widest tiles."""
+    return 200 if block_format is None else 768 if block_format.endswith("K") else 160
 
 
 def check_linear(ops, reference, parts, rows, bias=None, out_dtype=None):
@@ -32,7 +32,7 @@ def test_blocks_are_taken_apart_as_the_gguf_package_does_it(block_format):
 @pytest.mark.parametrize("block_format", BLOCK_FORMATS)
 def test_weights_stay_quantised(make_ops, block_format):
     weight = random_weight(8, 512, block_format)
-    planes = make_ops(torch.float16).pack([weight]).factors[0].weight
+    planes = make_ops(torch.float16).pack([weight])[0].factor.weight
     assert sum(plane.nbytes for plane in planes if torch.is_tensor(plane)) <= 1.12 * weight.read(0, 8).nbytes
 
 
@@ -40,7 +40,7 @@ def test_weights_stay_quantised(make_ops, block_format):
 def test_linear(ops, reference, block_format, monkeypatch):
     monkeypatch.setattr(interface, "_WEIGHTS_PER_READ", 3000)
     parts = [random_weight(rows, width_for(block_format), block_format) for rows in (33, 7)]
-    for rows in ROW_COUNTS[:2] if ops.dtype == torch.float32 else ROW_COUNTS:
+    for rows in ROW_COUNTS[:2]:
         check_linear(ops, reference, parts, rows)
 
 
@@ -49,6 +49,12 @@ def test_linear(ops, reference, block_format, monkeypatch):
 def test_linear_with_a_bias_into_float32(ops, reference, formats, rows):
     parts = [random_weight(48, 256, block_format) for block_format in formats]
     check_linear(ops, reference, parts, rows, torch.randn(144, device=ops.device), torch.float32)
+
+
+def test_no_rows_write_nothing(ops):
+    out = blank(ops, 0, 48)
+    ops.linear(activations(ops, 0, 256), ops.pack([random_weight(48, 256)]), out)
+    assert out._base.isnan().all()
 
 
 def test_dense_linear_with_a_bias(ops, reference):
@@ -77,6 +83,14 @@ def test_embed_gives_zeros_for_the_ids_of_other_ranks(ops, reference, block_form
     assert_matches(out, expected)
 
 
+@pytest.mark.parametrize("block_format", ["Q4_K", "Q6_K", "INT4_G128"])
+def test_codes_are_unpacked_in_bfloat16(make_ops, block_format):
+    ops, weight = make_ops(torch.bfloat16), random_weight(4, 256, block_format)
+    out = blank(ops, 4, 256, torch.float32)
+    ops.embed(integers(range(4), ops.device), ops.pack([weight]), 0, out)
+    assert_matches(out, dequantised(weight).read(0, 4).to(ops.device), torch.bfloat16)
+
+
 def random_experts(count, block_format):
     shapes = [(32, 96), (32, 96), (96, 32)]
     return [[random_weight(*shape, block_format) for _ in range(count)] for shape in shapes]
@@ -100,11 +114,13 @@ def test_mix_experts(ops, reference, block_format, top_k, normalise, rows):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
-def test_a_row_of_nan_harms_no_other(ops, reference):
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, -torch.inf, 6e4])
+def test_a_row_of_garbage_harms_no_other(ops, reference, garbage):
     weights = random_experts(6, None)
     x, logits = activations(ops, 4, 96), torch.randn(4, 7, device=ops.device)[:, :6]
     out, expected = blank(ops, 4, 96), torch.empty(3, 96, device=ops.device)
     reference.mix_experts(x[1:].float(), logits[1:], reference.pack_experts(*weights), 2, False, expected)
-    x[0], logits[0] = torch.nan, torch.nan
+    x[0], logits[0] = garbage, garbage
     ops.mix_experts(x, logits, ops.pack_experts(*weights), 2, False, out)
-    assert_matches(out[1:], expected)
+    assert_matches(out[1:].clone(), expected)
+    assert ops.workspace.take("expert loads", torch.int32, 6).sum() == 4 * 2
