@@ -15,6 +15,7 @@ from benchmarks.rounds import table
 from benchmarks.servers import lightshard, peak_resident_bytes
 from benchmarks.workloads import WARM_UP, Prompts
 from tgi_backends.engine.intake import sequence_for_request
+from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Request
 from tgi_backends.engine.scheduler import Budget, Scheduler
@@ -95,7 +96,7 @@ def beacon() -> str:
     capacity, positions, rows = model.runner.capacity, model.config.max_positions, []
     for length in (positions // 8, *(positions * times for times in (1, 2, 4, 10))):
         pool = SlotPool(capacity.slots, shares_prefixes=False)
-        scheduler = Scheduler(model.config, pool, Budget(capacity.step_rows, 1, 1, capacity.step_rows))
+        scheduler = Scheduler(model.config, pool, Budget(capacity.step_rows, 1, 1), Pacer(model.config, 1, [1]))
         sequence = sequence_for_request(
             model, Request(0, tuple(range(3, 13)) * (length // 10) + (3,) * (length % 10), 1)
         )

@@ -2,31 +2,37 @@
 
 from collections.abc import Hashable
 from concurrent.futures import Future
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from loguru import logger
+from torch import Tensor
 
 from tgi_backends.engine.adjustments import Adjustments
 from tgi_backends.engine.generation import NOT_FINITE, Drawn, Generation
 from tgi_backends.engine.isolation import Isolation
 from tgi_backends.engine.mailbox import Mailbox
+from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Output
 from tgi_backends.engine.sampler import Draws, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.models.runner import Runner
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.models.transfer import Download
 
-# On a CPU, this many rows already run at full speed; a card takes whole steps without a stream noticing.
-_CPU_PROMPT_ROWS_BESIDE_STREAMS = 128
+# By device: the seconds that a prompt may hold streams up at a time, and the fewest of its tokens worth a step.
+_PACES = {"cuda": (0.04, 128), "cpu": (0.22, 16)}
 
 
 class Queued(NamedTuple):
     works: list[Work]
-    results: Draws | Download | None
+    results: Draws | Download
+    prompt_weight: float
+    started: float
 
 
 class _StepFailed(Exception):
@@ -38,28 +44,29 @@ class StepLoop:
         self._runner = runner = model.runner
         self._group = runner.decoder.group
         self._mailbox = mailbox
-        kvargs, capacity, on_card = model.kvargs, runner.capacity, runner.decoder.ops.device.type == "cuda"
-        budget = Budget(
-            rows=capacity.step_rows,
-            outputs=capacity.output_rows,
-            sequences=min(capacity.sequences, capacity.output_rows),
-            prompt_rows_beside_streams=capacity.step_rows if on_card else _CPU_PROMPT_ROWS_BESIDE_STREAMS,
-        )
+        kvargs, capacity, device = model.kvargs, runner.capacity, runner.decoder.ops.device.type
+        budget = Budget(capacity.step_rows, capacity.output_rows, min(capacity.sequences, capacity.output_rows))
+        self._pacer = pacer = _make_pacer(runner)
         shares_prefixes = kvargs.prefix_caching and not model.config.beacon
-        self._new_scheduler = lambda: Scheduler(model.config, SlotPool(capacity.slots, shares_prefixes), budget)
+        self._new_scheduler = lambda: Scheduler(model.config, SlotPool(capacity.slots, shares_prefixes), budget, pacer)
         self.scheduler = self._new_scheduler()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
-        self._overlaps = (on_card if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
+        self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         history_shape = (budget.sequences, model.limits.max_seq_length)
         self._sampler = Sampler(runner, Adjustments(kvargs, eos_ids, history_shape, runner), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
+        self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
+        self._embeds = model.config.task == "embed"
         self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
         self._paused: list[Sequence] = []
-        self._queued: Queued | None = None
+        self._queued: Queued | None = None  # the step whose results have not been read
+        self._last_read = 0.0
         self._isolation: Isolation | None = None
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.request.id] = generation
+        if generation.needs_host:
+            self._need_host.add(generation.request.id)
         self._enqueue(generation.sequence)
 
     def add_embedding(self, sequence: Sequence, result: Future[np.ndarray]) -> None:
@@ -67,6 +74,7 @@ class StepLoop:
         self._enqueue(sequence)
 
     def remove(self, request_id: Hashable) -> None:
+        self._need_host.discard(request_id)
         if generation := self._generations.pop(request_id, None):
             self.scheduler.remove(generation.sequence)
 
@@ -82,20 +90,19 @@ class StepLoop:
             self._paused = [sequence for sequence in self._paused if sequence.paused]
         if self._isolation:
             self._isolate(self._isolation)
-        running = len(self.scheduler.running)
+        running, had_queued = len(self.scheduler.running), bool(self._queued)
         try:
-            earlier, self._queued = self._queued, self._queue_step()
+            queued = self._queue_step()
         except _StepFailed as failure:
             self._recover(failure.__cause__ or failure)
             return True
-        busy = bool(earlier or self._queued) or running != len(self.scheduler.running)
+        busy = bool(had_queued or queued) or running != len(self.scheduler.running)
         if not busy and not self.scheduler.running:
             self.scheduler.most_running = None
-        if earlier:
-            self._deliver(earlier)
-        if self._queued and not self._may_run_ahead(self._queued.works):
-            self._deliver(self._queued)
-            self._queued = None
+        self._read_queued()
+        self._queued = queued
+        if not self._overlaps:
+            self._read_queued()
         return busy
 
     def _enqueue(self, sequence: Sequence) -> None:
@@ -150,46 +157,61 @@ class StepLoop:
                 self.scheduler.add(sequence)
 
     def _fail(self, sequence: Sequence, message: str) -> None:
+        self._need_host.discard(sequence.id)
         if generation := self._generations.pop(sequence.id, None):
             self._mailbox.post({sequence.id: Output(finish=generation.fail(message))})
         else:
             self._embeddings.pop(sequence.id).set_exception(RuntimeError(message))
 
-    def _may_run_ahead(self, works: list[Work]) -> bool:
-        generations = (self._generations.get(work.sequence.id) for work in works)
-        return self._overlaps and not any(generation and generation.needs_host for generation in generations)
-
     def _queue_step(self) -> Queued | None:
+        started = perf_counter()
         plan, works = self.scheduler.schedule()
         if not works and not plan.condensations:
             return None
         if self._group.size > 1:
             self._group.send(plan.encode())
         self._sampler.prepare(plan, works, self._generations)
-        outputs = None
         try:
             outputs = self._runner.run(plan)
-            if not (rows := outputs.shape[0]):
-                return Queued(works, None)
-            if self._embeddings:
-                return Queued(works, self._runner.downloads.start([outputs]))
-            return Queued(works, self._sampler.sample(rows, works, self._generations))
         except Exception as error:
-            if outputs is None and self._group.size > 1:  # the other ranks are left inside the pass
+            if self._group.size > 1:  # the other ranks are left inside the pass
                 raise
             raise _StepFailed from error
+        # Only sampling needs the last step's tokens on the host, so the GPU runs the model while they are read.
+        if self._need_host:
+            self._read_queued()
+        try:
+            return Queued(works, self._request_results(outputs, works), self.scheduler.prompt_weight, started)
+        except Exception as error:
+            raise _StepFailed from error
 
-    def _deliver(self, queued: Queued) -> None:
-        works, results = queued
-        if isinstance(results, Download):
-            for work, state in zip((work for work in works if work.sampled), results.wait()[0], strict=True):
-                self.scheduler.remove(work.sequence)
-                if np.isfinite(vector := np.array(state, np.float32)).all():
-                    self._embeddings.pop(work.sequence.id).set_result(vector)
-                else:
-                    self._fail(work.sequence, NOT_FINITE)
-        elif results:
+    def _request_results(self, outputs: Tensor, works: list[Work]) -> Draws | Download:
+        if not (rows := outputs.shape[0]):
+            return self._runner.downloads.start([])  # to wait on, or the host would queue a whole prompt at once
+        if self._embeds:
+            return self._runner.downloads.start([outputs])
+        return self._sampler.sample(rows, works, self._generations)
+
+    def _read_queued(self) -> None:
+        if not self._queued:
+            return
+        (works, results, prompt_weight, started), self._queued = self._queued, None
+        if isinstance(results, Draws):
             self._deliver_tokens(works, results)
+        elif downloaded := results.wait():
+            self._deliver_embeddings(works, downloaded[0])
+        # Under overlap, a step starts on the GPU when the one before it ends.
+        started, self._last_read = max(started, self._last_read), perf_counter()
+        if prompt_weight:
+            self._pacer.learn(len(works) + prompt_weight, self._last_read - started)
+
+    def _deliver_embeddings(self, works: list[Work], states: list[list[float]]) -> None:
+        for work, state in zip((work for work in works if work.sampled), states, strict=True):
+            self.scheduler.remove(work.sequence)
+            if np.isfinite(vector := np.array(state, np.float32)).all():
+                self._embeddings.pop(work.sequence.id).set_result(vector)
+            else:
+                self._fail(work.sequence, NOT_FINITE)
 
     def _deliver_tokens(self, works: list[Work], draws: Draws) -> None:
         rows, end, outputs = list(draws), 0, {}
@@ -229,6 +251,12 @@ class StepLoop:
         assert generation.sequence.drafter
         generation.sequence.drafter.learn(len(draft), accepted)
         self.scheduler.retract(generation.sequence, len(draft) - accepted)
+
+
+def _make_pacer(runner: Runner) -> Pacer:
+    seconds, fewest = _PACES["cuda" if runner.decoder.ops.device.type == "cuda" else "cpu"]
+    sizes = runner.buckets.tokens if runner.buckets else range(fewest, runner.capacity.step_rows + 1, 8)
+    return Pacer(runner.decoder.config, seconds, [fewest, *(size for size in sizes if size > fewest)])
 
 
 def _describe(error: BaseException) -> str:

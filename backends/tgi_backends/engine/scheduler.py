@@ -4,12 +4,14 @@ Sequences are served in order of arrival, and take slots only as they use them. 
 gives its slots up and is recomputed later, so the oldest always moves on and nothing starves.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tgi_backends.checkpoints.beacon import peak_entries
 from tgi_backends.checkpoints.config import ModelConfig
+from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Condensation, StepPlan
@@ -23,7 +25,6 @@ class Budget:
     rows: int
     outputs: int
     sequences: int
-    prompt_rows_beside_streams: int  # keeps steps short while someone waits for their next token
 
 
 class Work(NamedTuple):
@@ -38,7 +39,7 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: ModelConfig, pool: SlotPool, budget: Budget) -> None:
+    def __init__(self, config: ModelConfig, pool: SlotPool, budget: Budget, pacer: Pacer) -> None:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -48,11 +49,14 @@ class Scheduler:
         self._config = config
         self._window = config.beacon.window if config.beacon else 0
         self._budget = budget
+        self._pacer = pacer
         self._table_rows = list(reversed(range(budget.sequences)))
         # Of the step being planned.
         self._plan = StepPlan()
         self._works: list[Work] = []
         self._rows_left = self._outputs_left = 0
+        self._allowance = 0.0  # what the pacer still allows
+        self.prompt_weight = 0.0  # of the tokens past each sequence's first, as the pacer counts them
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -72,9 +76,10 @@ class Scheduler:
     def schedule(self) -> tuple[StepPlan, list[Work]]:
         self._plan, self._works = StepPlan(), []
         decoding = any(len(sequence.tokens) - sequence.fed <= 1 and not sequence.paused for sequence in self.running)
-        prompt_rows = self._budget.prompt_rows_beside_streams if decoding else self._budget.rows
+        self._allowance = self._pacer.allowance(len(self.running)) if decoding else math.inf
+        self.prompt_weight = 0
         # Each running sequence's first row is set aside, so that prompts cannot crowd out streams.
-        self._rows_left = min(self._budget.rows - len(self.running), prompt_rows)
+        self._rows_left = self._budget.rows - len(self.running)
         self._outputs_left = self._budget.outputs - len(self.running)
         still_running = len(self.running)
         steady: list[Sequence] = []
@@ -88,7 +93,10 @@ class Scheduler:
             else:
                 self._advance(sequence)
         if len(self.running) == still_running:
-            while self.waiting and self._rows_left > 0 and self._outputs_left > 0 and self._admit(self.waiting[0]):
+            while self.waiting and min(self._rows_left, self._outputs_left, self._allowance) >= 1:
+                if not self._admit(self.waiting[0]):
+                    break
+                self._allowance -= 1
                 self._rows_left -= 1
                 self._outputs_left -= 1
                 self._advance(self.running[-1])
@@ -142,7 +150,10 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence) -> None:
         start, known = sequence.fed, len(sequence.tokens)
-        extra_rows = min(self._rows_left, self._outputs_left) if sequence.scores_prompt else self._rows_left
+        weight = self._pacer.weight(sequence.entries)
+        extra_rows = int(min(self._rows_left, self._allowance / weight))
+        if sequence.scores_prompt:
+            extra_rows = min(extra_rows, self._outputs_left)
         if sequence.ratio:
             if sequence.entries - sequence.condensed == self._window and not self._condense(sequence):
                 return
@@ -158,6 +169,9 @@ class Scheduler:
         scored = len(tokens) - sampled if sequence.scores_prompt else 0
         self._works.append(Work(sequence, start, tokens, sequence.entries, scored, sampled))
         self._rows_left -= len(tokens) - 1
+        self._allowance -= (len(tokens) - 1) * weight
+        if start < known - 1:
+            self.prompt_weight += (len(tokens) - 1) * self._pacer.weight(sequence.entries + len(tokens) // 2)
         self._outputs_left -= max(scored + sampled - 1, 0)
         sequence.fed += len(tokens)
         sequence.entries += len(tokens)

@@ -9,6 +9,7 @@ import pytest
 
 from tgi_backends.checkpoints.beacon import cache_entries, peak_entries
 from tgi_backends.checkpoints.config import BeaconConfig, ModelConfig
+from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
@@ -99,9 +100,9 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(seed):
     rng = random.Random(seed)
     config, overlaps = BEACON if seed % 5 == 0 else PLAIN, seed % 2
     size, rows = rng.choice([28, 40, 70, 2000]), rng.choice([1, 3, 8, 32])
-    budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5), prompt_rows_beside_streams=rng.choice([2, 32]))
+    budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5))
     pool = SlotPool(size, shares_prefixes=config is PLAIN and seed % 7 > 0)
-    scheduler = Scheduler(config, pool, budget)
+    scheduler = Scheduler(config, pool, budget, Pacer(config, 1, [rng.choice([2, 32])]))
     device, live, unread, finished = Device(), {}, [], 0
     for step in range(8000):
         if step < 200 and rng.random() < 0.25:
@@ -213,7 +214,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
 
 
 def test_scoring_a_cached_prompt_that_fills_most_of_the_pool_ends():
-    scheduler = Scheduler(PLAIN, SlotPool(100, shares_prefixes=True), Budget(8, 8, 4, 8))
+    scheduler = Scheduler(PLAIN, SlotPool(100, shares_prefixes=True), Budget(8, 8, 4), Pacer(PLAIN, 1, [8]))
     for scores_prompt in (False, True, True):
         sequence = Sequence(0, list(range(70)), 70, 71, scores_prompt=scores_prompt)
         scheduler.add(sequence)
