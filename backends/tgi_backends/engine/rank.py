@@ -51,6 +51,10 @@ def load_rank(kvargs: Mapping[str, Any]) -> Rank:
     engine = None
     if model.kvargs.tp_rank == 0:
         engine = Engine(model, load_tokenizer(model.kvargs.weight_dir))
-    # A full collection over torch's objects would stall every stream for a tenth of a second.
-    gc.freeze()
+    quieten_garbage_collector()
     return Rank(model, engine)
+
+
+def quieten_garbage_collector() -> None:
+    gc.freeze()  # a full collection over torch's objects would stall every stream for a tenth of a second
+    gc.set_threshold(20_000)  # above what a step makes and frees again, which then sets off no collection

@@ -27,6 +27,7 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_alphabet()
+_ALPHABET = frozenset(_BYTE_OF)
 
 
 class FastEncoder(Encoder):
@@ -62,7 +63,7 @@ class FastEncoder(Encoder):
         token = self._added.get(token_id) or self._backend.id_to_token(token_id) or ""
         if not self._byte_level:
             return piece_bytes(token)
-        if token_id in self._added or not all(character in _BYTE_OF for character in token):
+        if token_id in self._added or not _ALPHABET.issuperset(token):
             return token.encode()
         return bytes(map(_BYTE_OF.__getitem__, token))
 

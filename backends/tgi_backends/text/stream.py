@@ -11,6 +11,8 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 class TextStream:
     """Gives out whole characters only, and watches for stop strings."""
 
+    __slots__ = ("_held", "_parts", "_stops", "_tail", "_tail_length", "_tokenizer", "stopped")
+
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = ()) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
@@ -31,6 +33,8 @@ class TextStream:
         """Return the text that this token completes. A special token gives its own name and adds nothing."""
         if self.stopped:
             return ""
+        if not self._held and (text := self._tokenizer.plain_text(token_id)):
+            return self._emit(text)
         data = self._tokenizer.token_bytes(token_id)
         if token_id not in self._tokenizer.special_ids:
             return self._emit(self._decode(data, last))

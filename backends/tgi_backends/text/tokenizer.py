@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from tgi_backends.checkpoints.files import as_path
@@ -24,6 +25,7 @@ class Tokenizer:
         self.eos_id = vocabulary.eos_ids[0]
         self._bytes: dict[int, bytes] = {}
         self._texts: dict[int, str] = {}
+        self.plain_text = cache(self._plain_text)
 
     def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
         """`truncate` keeps that many tokens: the added special ones, and the end of the text."""
@@ -62,6 +64,13 @@ class Tokenizer:
                 return b""
             data = self._bytes[token_id] = self.vocabulary.encoder.token_bytes(token_id)
         return data
+
+    def _plain_text(self, token_id: int) -> str | None:
+        """What the token adds to a text, if it is whole characters and not special."""
+        if token_id in self.special_ids or not 0 <= token_id < self.vocab_size:
+            return None
+        text = self.vocabulary.encoder.token_bytes(token_id).decode(errors="replace")
+        return None if "\ufffd" in text else text
 
 
 def load_tokenizer(path: str | Path, *, config_path: str | Path | None = None) -> Tokenizer:
