@@ -1,1 +1,1 @@
-"""Programs for the CUDA path: compile its kernels without a card, and time them on one."""
+"""Programs for the CUDA path: compile its kernels without a GPU, and time them on one."""

@@ -17,7 +17,7 @@ os.environ.pop("TRITON_INTERPRET", None)  # which Triton reads when it is import
 
 import torch
 
-from benchmarks.gpu.absent_card import CARDS
+from benchmarks.gpu.absent_gpu import GPUS
 from benchmarks.gpu.candidates import with_each_candidate
 from benchmarks.gpu.shapes import MODELS, Shape
 from benchmarks.gpu.stub_driver import StubDriver
@@ -30,7 +30,7 @@ _FIRST_WITH_BFLOAT16 = 80
 # Everything on every GPU would take CI too long. These two differ the most, so they get every workload.
 _IN_FULL = (90, 75)
 # The others get the 8B model's step, and the kernels that need the most shared memory or have code for one GPU.
-_SAMPLE = re.compile(r"^(qkv|gate and up|(decode|prompt|mixed) attention|(Q4_K|FP8_G128) down|experts)")
+_SAMPLE = re.compile(r"gate and up|mixed attention|prompt attention with|(Q4_K|FP8_G128) down|experts")
 
 
 class Job(NamedTuple):
@@ -91,7 +91,7 @@ def related(jobs: list[Job]) -> list[list[Job]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capabilities", type=int, nargs="+", choices=CARDS, default=list(CARDS))
+    parser.add_argument("--capabilities", type=int, nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--only", default="", help="compile the workloads whose name holds this text")
     parser.add_argument("--all", action="store_true", help="every workload and tuning candidate on every GPU")
     arguments = parser.parse_args()

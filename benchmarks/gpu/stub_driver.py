@@ -13,7 +13,7 @@ import triton
 from torch import Tensor
 from triton.backends.nvidia import driver
 
-from benchmarks.gpu.absent_card import CARDS, AbsentCard
+from benchmarks.gpu.absent_gpu import GPUS, AbsentGpu
 from benchmarks.gpu.bare_tree import ROOT
 
 # Triton's cache of its own module goes by this path, so it is not a temporary one.
@@ -21,12 +21,12 @@ _FOLDER = ROOT / "build" / "stub-driver"
 _SCRATCH_POINTERS = [64, 64]  # which Triton adds to every kernel's parameters
 
 
-class StubDriver(AbsentCard):
+class StubDriver(AbsentGpu):
     """Activate it before anything loads a real `libcuda`. Tensors on the meta device stand for the GPU's."""
 
     def activate(self) -> None:
         self._stub = _load_stub()
-        (ctypes.c_int * 2).in_dll(self._stub, "stub_gpu")[:] = CARDS[self.get_current_device()]
+        (ctypes.c_int * 2).in_dll(self._stub, "stub_gpu")[:] = GPUS[self.get_current_device()]
         self.utils = driver.CudaUtils()
         super().activate()
 

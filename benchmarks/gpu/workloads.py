@@ -22,7 +22,10 @@ from benchmarks.gpu.synthetic import (
 from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Ops, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, write_cache
 
-_ACT_ORDER = "act-order"  # stands where a block format may
+# These two stand where a block format may.
+_ACT_ORDER = "act-order"
+_FP8_BY_ROW = "FP8 by row"
+_AT_LOAD = ("Q4_K", "Q8_0", "FP8_G128")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Workloads:
 
     def all(self) -> dict[str, Callable[[], Work]]:
         # The other options are tried at one shape only, and Baichuan's MLP is no whole number of K-quant blocks.
-        return dict([*self._of_the_model(), *([] if self._shape.alibi else self._of_other_models())])
+        others = [] if self._shape.alibi else [*self._of_other_models(), *self._quantised()]
+        return dict([*self._of_the_model(), *others])
 
     def _of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """What a step of the 16-bit model runs."""
@@ -82,7 +86,10 @@ class Workloads:
     def _of_other_models(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """The other options of each kernel, at this model's sizes."""
         shape, context = self._shape, self._sizes.context
-        one, few, batch, prompt = self._sizes.rows
+        _, few, batch, prompt = self._sizes.rows
+        yield f"gate and up, {few} rows", partial(self._gated_linear, few)
+        for rows in (few, 2 * few, 4 * few):
+            yield f"down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate)
         yield f"rope_store with head norms, {batch} rows", partial(self._rope_store, batch, normed=True)
         yield f"windowed attention, {prompt} rows", partial(self._attend, 1, prompt, prompt, window=prompt // 4)
         for kv in KV_DTYPES:
@@ -93,13 +100,6 @@ class Workloads:
         yield f"decode attention with heads of 256, {few} rows", partial(wide._attend, few, 1, context)
         yield f"prompt attention with heads of 256, {prompt} rows", partial(wide._attend, 1, prompt, prompt)
         yield f"Q6_K embed, {batch} rows", partial(self._embed, batch, "Q6_K")
-        for rows in (one, few, batch):
-            yield f"Q4_K gate and up, {rows} rows", partial(self._gated_linear, rows, "Q4_K")
-            for name in BLOCK_FORMATS:
-                yield f"{name} down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate, name)
-        # The kinds of code in our own formats, whose other group sizes differ only in a constant.
-        for rows, name in ((one, "FP8_G128"), (few, "INT8_G128"), (batch, "FP8_G128"), (one, "INT4_G128")):
-            yield f"{name} down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate, name)
         yield f"act-order down, {few} rows", partial(self._linear, few, shape.hidden, shape.intermediate, _ACT_ORDER)
         yield f"act-order embed, {batch} rows", partial(self._embed, batch, _ACT_ORDER)
         yield f"act-order experts, {few} rows", partial(self._mix_experts, few, _ACT_ORDER)
@@ -107,6 +107,19 @@ class Workloads:
             yield f"experts, {rows} rows", partial(self._mix_experts, rows)
         yield f"add_gated, {batch} rows", partial(self._add_gated, batch)
         yield f"LoRA of qkv, {batch} rows", partial(self._add_low_rank, batch)
+
+    def _quantised(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+        """Each format at few rows and at many, and those that `--quantize` gives at every size of tile."""
+        one, few, batch, prompt = self._sizes.rows
+        down = partial(self._linear, outputs=self._shape.hidden, width=self._shape.intermediate)
+        # The other group sizes of our own formats differ only in a constant.
+        for name in (*BLOCK_FORMATS, "INT4_G128", "INT8_G128", "FP8_G128", _FP8_BY_ROW):
+            for rows in (one, few, 2 * few, batch, prompt) if name in _AT_LOAD else (one, batch):
+                yield f"{name} down, {rows} rows", partial(down, rows, block_format=name)
+        for name in _AT_LOAD:
+            for rows in (one, batch):
+                yield f"{name} gate and up, {rows} rows", partial(self._gated_linear, rows, name)
+        yield f"Q4_K gate and up, {prompt} rows", partial(self._gated_linear, prompt, "Q4_K")
 
     def _embed(self, rows: int, block_format: str | None = None) -> Work:
         ops, shape = self._ops, self._shape
@@ -146,7 +159,7 @@ class Workloads:
         matrix, x = self._ops.pack([self._weight(outputs, width, block_format)]), self._random(rows, width)
         out = x.new_empty(rows, outputs, dtype=dtype)
         work = Work(lambda: self._ops.linear(x, matrix, out), out)
-        # The reference ends with a copy, which PyTorch's own product does not need.
+        # The reference ends with a copy, which PyTorch's own matmul does not need.
         is_reference = isinstance(self._ops, ReferenceOps)
         return replace(work, in_torch=lambda: functional.linear(x, matrix.weight)) if is_reference else work
 
@@ -222,6 +235,10 @@ class Workloads:
     def _weight(self, rows: int, columns: int, block_format: str | None = None) -> WeightRows:
         if block_format == _ACT_ORDER:
             weight = shuffled(random_weight(rows, columns, "INT4_G32", self._ops.device), columns)
+        elif block_format == _FP8_BY_ROW:
+            weight = random_weight(rows, columns, "FP8_G128", self._ops.device)
+            scales = weight.read(0, rows).view(rows, columns // 128, -1)[..., :4]
+            scales.copy_(scales[:, :1].clone())
         else:
             weight = random_weight(rows, columns, block_format, self._ops.device)
         return dequantised(weight) if isinstance(self._ops, ReferenceOps) else weight

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks.gpu.absent_card import CARDS
+from benchmarks.gpu.absent_gpu import GPUS
 from benchmarks.gpu.stub_driver import StubDriver
 
 
@@ -27,7 +27,7 @@ def main():
     print(f"fine: {driver.launches} launched")
 
     def on_a_tiny_gpu():
-        CARDS[86] = (1, 1024)
+        GPUS[86] = (1, 1024)
         StubDriver(86).activate()
         _copy[(1,)](x, x)
 

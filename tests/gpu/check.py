@@ -20,7 +20,9 @@ from benchmarks.gpu import targets
 from benchmarks.gpu.bare_tree import ROOT, missing_packages, prepare, unpack_wheels
 from tests.gpu.supervisor import ALONE, PASSED, SKIPPED, Check, supervise
 
-_DEADLINE = 510  # seconds, which leaves half a minute of nine for starting and stopping
+# Seconds. The deadline leaves a little of nine minutes for stopping.
+_DEADLINE, _TEST_LIMIT, _SPEED_LIMIT = 525, 180, 150
+_SHARE_OF_MEMORY = 0.9  # an engine will not start on a GPU that is nearly full
 _TOY_SLOWDOWN = 5  # the interpreter on a few busy cores
 _KERNEL_TESTS = "tests/backends/ops/triton"
 # The other conftest files need the server's packages or the C++ kernels.
@@ -32,37 +34,37 @@ _MISSED_TARGET = 3
 
 
 def list_checks(folder, toy, keyword):
-    """Most important first. Compiling takes most of a test's time, so tests run side by side; timing runs alone."""
+    """Most important first. Compiling takes most of a test's time, so tests run side by side.
 
-    def tests(name, target, *options, shares=1, gigabytes=2, limit=150, skip=""):
+    Timing runs alone, and last, when the tests have compiled its kernels.
+    """
+
+    def tests(name, target, *options, shares=1, gigabytes=1.5, skip="", tuning="off"):
         shares = 1 if toy else shares
         command = [*_PYTEST, target if "/" in target else f"tests/gpu/{target}", *options, "-k", keyword, "--share"]
         # Kernels that were timed beside other processes must not be kept for the speed checks.
-        environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "KERNEL_TUNING": tuning}
         for index in range(shares):
             label = f"{name} ({index + 1} of {shares})" if shares > 1 else name
-            yield Check(label, [*command, str(index), str(shares)], limit, gigabytes, environment, skip)
+            yield Check(label, [*command, str(index), str(shares)], _TEST_LIMIT, gigabytes, environment, skip)
 
-    def speed(weights, limit):
+    def speed(weights):
         command = [sys.executable, "-m", "benchmarks.gpu.speed", weights, "--json", folder / f"{weights}.json"]
-        return [] if keyword else [Check(f"speed, {weights} weights", command + ["--toy"] * toy, limit, ALONE)]
+        return [] if keyword else [Check(f"speed, {weights} weights", command + ["--toy"] * toy, _SPEED_LIMIT, ALONE)]
 
     missing = ", ".join(missing_packages())
     no_server = missing and f"The server needs {missing}. Bring wheels of them and of what they need, and add --wheels."
     checks = [
-        *tests("fixtures in 16 bits", "test_fixtures.py::test_in_16_bits", shares=7),
-        *tests("the server over HTTP", "test_server.py", skip=no_server),
+        *tests("fixtures in 16 bits", "test_fixtures.py::test_in_16_bits", shares=8),
+        *tests("the server over HTTP", "test_server.py", skip=no_server, tuning="on"),
         *tests("graphs against eager steps", "test_engine.py::test_graphs", shares=2, gigabytes=10),
-        *tests("int8, 4-bit and FP8 models", "test_engine.py::test_quantised_weights", shares=3, gigabytes=10),
+        *tests("int8, 4-bit and FP8 models", "test_engine.py::test_quantised_weights", shares=3, gigabytes=7),
         *tests("sampling", "test_engine.py::test_sampling_equals_the_reference_and_never_waits_for_the_gpu"),
         *tests("two GPUs", "test_engine.py::test_two_ranks_with_collectives_in_their_graphs"),
-        *speed("16-bit", 150),
-        *speed("4-bit", 120),
-        *tests("every candidate at real shapes", "test_real_shapes.py", shares=6, gigabytes=9),
-        *tests("fixtures in float32", "test_fixtures.py::test_in_float32", shares=3),
-        *tests("kernels at small shapes", _KERNEL_TESTS, "-m", "not slow", shares=7),
-        *speed("fp8", 120),
-        *speed("int8", 120),
+        *tests("every candidate at real shapes", "test_real_shapes.py", shares=6, gigabytes=7),
+        *tests("fixtures in float32", "test_fixtures.py::test_in_float32", shares=4),
+        *tests("kernels at small shapes", _KERNEL_TESTS, "-m", "not slow", shares=10, tuning="on"),
+        *(check for weights in targets.WEIGHTS for check in speed(weights)),
     ]
     return [check._replace(limit=check.limit * _TOY_SLOWDOWN) if toy else check for check in checks]
 
@@ -130,7 +132,7 @@ def run(checks, deadline, folder, report, toy):
         print(heading, *lines[-_MOST_LINES_SHOWN:], sep="\n", flush=True)
 
     device = describe_device(torch.device("cpu" if toy else "cuda:0"))[0]
-    gigabytes = math.inf if toy else torch.cuda.get_device_properties(0).total_memory / 1e9
+    gigabytes = math.inf if toy else _SHARE_OF_MEMORY * torch.cuda.get_device_properties(0).total_memory / 1e9
     say(f"{device}. The report is {report.name}.")
     results = []
     for result in supervise(checks, deadline - time.monotonic(), len(os.sched_getaffinity(0)), gigabytes):

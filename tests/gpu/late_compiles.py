@@ -9,7 +9,7 @@ import triton
 from torch._subclasses.fake_tensor import FakeTensor
 from triton.runtime import KernelInterface
 
-from benchmarks.gpu.absent_card import AbsentCard
+from benchmarks.gpu.absent_gpu import AbsentGpu
 from tests.support.engines import request
 from tests.support.fake_gpu import fake_gpu
 from tests.support.fixtures import FIXTURES
@@ -64,7 +64,7 @@ def late_variants(name, cuda_graphs):
 
 
 def main():
-    AbsentCard(90).activate()
+    AbsentGpu(90).activate()
     for name in NAMES:
         for cuda_graphs in ([1, 2, 8], [0]):
             for variant in late_variants(name, cuda_graphs):

@@ -88,7 +88,7 @@ def supervise(checks, seconds, processes, gigabytes=math.inf):
                 if check.skip:
                     yield Result(check, SKIPPED, 0, check.skip)
                 elif time.monotonic() >= deadline:
-                    yield Result(check, NOT_RUN, 0, "No time was left.")
+                    yield Result(check, NOT_RUN, 0, "No time was left. Run it by itself, with --only.")
                 else:
                     running.append(_Running(check, deadline))
             time.sleep(_POLL)

@@ -1,4 +1,4 @@
-"""As much of loguru as the engine uses, for a card's machine that lacks it and cannot install it."""
+"""As much of loguru as the engine uses, for a GPU's machine that lacks it and cannot install it."""
 
 import sys
 import traceback

@@ -1,4 +1,4 @@
-"""The kernels for CUDA cards of compute capability 8.0 and later, filed by operation.
+"""The kernels for CUDA GPUs of compute capability 7.5 and later, filed by operation.
 
 They keep three rules. Whatever changes from step to step (counts, and the addresses of index tensors) is listed in
 `do_not_specialize`, so nothing is compiled after warm-up. No launch depends on a tensor's contents, so a CUDA graph

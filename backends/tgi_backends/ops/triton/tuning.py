@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic

@@ -1,16 +1,16 @@
-"""These tests run on a card if there is one, and otherwise in Triton's interpreter, with a card's launch settings."""
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter, with a GPU's launch settings."""
 
 import os
 
 import pytest
 import torch
 
-ON_CARD = torch.cuda.is_available()
-if not ON_CARD:
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 # The interpreter has no arithmetic in bfloat16.
-DTYPES = ["float32", "float16", "bfloat16"] if ON_CARD else ["float32", "float16"]
+DTYPES = ["float32", "float16", "bfloat16"] if ON_GPU else ["float32", "float16"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def _seeded():
 
 @pytest.fixture
 def device():
-    return torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
+    return torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def make_ops(device):
     from tgi_backends.ops.triton.launch import Gpu
 
     # Few multiprocessors, so that the interpreter has few splits of each sequence to go through.
-    default = None if ON_CARD else Gpu(multiprocessors=2, shared_memory=227 << 10)
+    default = None if ON_GPU else Gpu(multiprocessors=2, shared_memory=227 << 10)
     return lambda dtype, gpu=default: TritonOps(device, dtype, gpu)
 
 

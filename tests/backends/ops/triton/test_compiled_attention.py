@@ -17,12 +17,12 @@ STEPS = [[(1, 5), (600, 600)], [(1, 1)], [(1, 15)] * 16, [(3, 9)] * 17, [(40, 47
 
 def compile_attention(capability, kv_format, candidate):
     """The kernels' GPU IR and PTX, and how many had been compiled after each step."""
-    from benchmarks.gpu.absent_card import AbsentCard
+    from benchmarks.gpu.absent_gpu import AbsentGpu
     from benchmarks.gpu.synthetic import scattered_step
     from tgi_backends.ops.triton import TritonOps
     from tgi_backends.ops.triton.attention_kernel import paged_attention
 
-    gpu = AbsentCard(capability)
+    gpu = AbsentGpu(capability)
     gpu.activate()
     ops = TritonOps(torch.device("meta"), torch.bfloat16)
     ops.tuner.choose = lambda shape, candidates, *_: candidates[candidate]

@@ -150,8 +150,8 @@ def test_the_compiled_kernels_are_pipelined_and_use_the_tensor_cores(tmp_path):
 
 
 if __name__ == "__main__":
-    from benchmarks.gpu.absent_card import AbsentCard
+    from benchmarks.gpu.absent_gpu import AbsentGpu
 
     for capability, block_format in ((90, "INT4_G128"), (90, "FP8_G128"), (89, "FP8_G128")):
-        AbsentCard(capability).activate()
+        AbsentGpu(capability).activate()
         matmul(make_ops(capability), weight(256, HIDDEN, block_format), False)(1)

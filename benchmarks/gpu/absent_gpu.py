@@ -1,4 +1,4 @@
-"""A Triton driver for a card that is not there: launches compile for it as they really would, and run nothing."""
+"""A Triton driver for a GPU that is not there: launches compile for it as they really would, and run nothing."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 # Multiprocessors, and the shared memory that one program may have: T4, A100, A10, L4, H100, B200 and RTX 5090.
-CARDS = {
+GPUS = {
     75: (40, 64 << 10),
     80: (108, 163 << 10),
     86: (72, 99 << 10),
@@ -28,8 +28,8 @@ class Compiled(NamedTuple):
     shared_memory: int
 
 
-class AbsentCard:
-    """Once active, a launch raises Triton's `OutOfResources` if it needs more shared memory than the card has."""
+class AbsentGpu:
+    """Once active, a launch raises Triton's `OutOfResources` if it needs more shared memory than the GPU has."""
 
     def __init__(self, capability: int) -> None:
         self._capability = capability
@@ -40,7 +40,7 @@ class AbsentCard:
         triton.runtime.driver.set_active(self)
 
     def get_current_device(self) -> int:
-        # Triton keeps compiled kernels by device, so each card needs a number of its own.
+        # Triton keeps compiled kernels by device, so each GPU needs a number of its own.
         return self._capability
 
     def get_current_stream(self, device: int) -> int:
@@ -50,7 +50,7 @@ class AbsentCard:
         return GPUTarget("cuda", self._capability, 32)
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        return dict(zip(("multiprocessor_count", "max_shared_mem"), CARDS[self._capability], strict=True))
+        return dict(zip(("multiprocessor_count", "max_shared_mem"), GPUS[self._capability], strict=True))
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         return lambda *arguments: None
