@@ -95,8 +95,11 @@ class Runner:
                     self.sampler.run(SamplingBatch(len(lengths)))
 
     def run_largest_step(self) -> None:
-        lengths = [1] * (self.capacity.output_rows - 1)
-        self._run_exact(self._filler([*lengths, min(self.capacity.step_rows - len(lengths), self.capacity.entries)]))
+        """As many sequences as a step may have. Its other rows go to the last ones, as far as each can hold them."""
+        capacity, lengths = self.capacity, [1] * self.capacity.output_rows
+        for index in reversed(range(len(lengths))):
+            lengths[index] = min(1 + capacity.step_rows - sum(lengths), capacity.entries)
+        self._run_exact(self._filler(lengths))
 
     def _each_part(self) -> Iterator[_Part]:
         """Every graph of the buckets, each while the inputs hold a step that it can run."""

@@ -100,6 +100,13 @@ def test_steps_run_without_graphs(gpu, monkeypatch, cause):
     assert (gpu.allocations, gpu.events) == ([], ["tune"])
 
 
+def test_a_step_of_several_whole_prompts_finds_its_scratch_memory_without_graphs(gpu):
+    server = Server("qwen2-moe", cuda_graphs=[0], max_step_tokens=1024, max_seq_length=200, max_total_token_num=2000)
+    gpu.clear()
+    assert server.count_tokens(*(request([token] * 190, 1) for token in range(5))) == [1] * 5
+    assert gpu.allocations == []
+
+
 def test_the_cache_leaves_headroom_even_if_given_all_memory(gpu):
     for kvargs, least_free in [({}, (1 << 30) + MEMORY // 20), ({"mem_fraction": 1.0}, 1 << 30)]:
         model = Server("llama3-tied", max_total_token_num=None, max_step_tokens=1, cuda_graphs=[0], **kvargs).model
