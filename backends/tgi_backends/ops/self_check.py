@@ -20,7 +20,8 @@ from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
 _TOLERANCE = 0.1
 _FP8_TOLERANCE = 0.2
 _ROWS = 19
-_MANY_ROWS = 150  # a GPU has other kernels for these
+_MANY_ROWS = (150, 300)  # a GPU has other kernels for each of these
+_PROMPT_ROWS = 35  # more than the kernel for decoding and drafts ever takes
 _INPUTS, _OUTPUTS = 256, 64
 _LONGEST_CACHE = 300
 _WINDOW = 12
@@ -77,7 +78,7 @@ class _Exercise:
     def __init__(self, ops: Ops[Any, Any], usage: Usage, many_rows: bool) -> None:
         self._ops = ops
         self._usage = usage
-        self._row_counts = (1, _ROWS, _MANY_ROWS) if many_rows else (1, _ROWS)
+        self._row_counts = (1, _ROWS, *_MANY_ROWS) if many_rows else (1, _ROWS)
 
     def kernels(self) -> Iterator[tuple[str, Callable[[], Results]]]:
         """A name comes once for each way in which the model uses that kernel."""
@@ -195,7 +196,7 @@ class _Exercise:
         # The model's own window may be too long to show here. Transformers names a window only as it runs.
         windows = dict.fromkeys(config.windows or [None]) if usage.matrices else (None, _WINDOW)
         # Each sequence's rows and cache length: decoding alone, then beside a later chunk of a prompt and a new one.
-        for sequences in ([(1, _LONGEST_CACHE), (1, 5)], [(1, 70), (_ROWS, 90), (3, 3)]):
+        for sequences in ([(1, _LONGEST_CACHE), (1, 5)], [(1, 70), (_PROMPT_ROWS, 90), (3, 3)]):
             step, rows = _step(samples, sequences, table, self._ops.captures_buckets), sum(n for n, _ in sequences)
             for window in dict.fromkeys(size and _WINDOW for size in windows):
                 qkv = 2 * samples.activations(rows, (heads.query + 2 * heads.kv) * heads.size)
@@ -224,7 +225,7 @@ def _step(samples: Samples, sequences: list[tuple[int, int]], table: Tensor, may
     rows, decode_count, longest = sum(counts), counts.count(1), max(counts)
     table_rows = list(reversed(range(len(counts))))
     if may_pad and longest > 1:
-        rows, decode_count, longest = 32, 0, 32
+        rows, decode_count, longest = 48, 0, 48
         counts, lengths, table_rows = ([*values, 0, 0] for values in (counts, lengths, table_rows))
     unread = samples.integers(*[0] * rows)
     return Step(

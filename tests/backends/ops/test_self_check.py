@@ -92,6 +92,12 @@ def test_alibi_is_checked_where_the_model_has_it():
     assert (failed(ops, usage_of("baichuan-13b")), failed(ops, usage_of("baichuan-7b"))) == ({"attend"}, set())
 
 
+def test_a_prompt_too_long_for_the_decoding_kernel_is_checked():
+    """Where each query head has its own keys, a GPU's decoding kernel serves up to 32 rows of a sequence."""
+    ops = sabotaged("attend", qkv=lambda qkv: qkv.index_fill(0, torch.arange(len(qkv))[33:], 0))
+    assert failed(ops, usage_of("baichuan-13b")) == {"attend"}
+
+
 def test_formats_are_those_that_the_rank_holds():
     assert {use.block_format for use in usage_of("gguf-llama3-tied").matrices} == {"Q8_0"}
     rounded = usage_of("qwen2-moe", quantize="eetq", world_size=3, tp_rank=1).matrices
