@@ -29,7 +29,7 @@ _META = torch.device("meta")
 _FIRST_WITH_BFLOAT16 = 80
 # Everything on every GPU would take CI too long. These two differ the most, so they get every workload.
 _IN_FULL = (90, 75)
-# The others get the 8B model's step, and the kernels that need the most shared memory or have code for one GPU.
+# The others get the 8B model's kernels that need the most shared memory or have code for one GPU.
 _SAMPLE = re.compile(r"gate and up|mixed attention|prompt attention with|(Q4_K|FP8_G128) down|experts")
 
 
@@ -37,7 +37,6 @@ class Job(NamedTuple):
     capability: int
     shape: Shape
     workload: str
-    every_candidate: bool
 
 
 def list_jobs(capabilities: list[int], only: str, everything: bool) -> list[Job]:
@@ -49,7 +48,7 @@ def list_jobs(capabilities: list[int], only: str, everything: bool) -> list[Job]
                 shape = replace(shape, dtype=torch.float16)
             names = Workloads(ReferenceOps(_META, shape.dtype), shape, Sizes()).all()
             chosen = [name for name in names if only in name and (in_full or _SAMPLE.match(name))]
-            jobs += [Job(capability, shape, name, in_full) for name in chosen]
+            jobs += [Job(capability, shape, name) for name in chosen]
     return jobs
 
 
@@ -69,8 +68,7 @@ def launch(job: Job) -> tuple[list[str], int, bool]:
     label, before = f"sm_{job.capability:<4}{job.shape.name:<13}{job.workload:<50}", driver.launches
     try:
         ops = TritonOps(_META, job.shape.dtype)
-        run = Workloads(ops, job.shape, Sizes()).all()[job.workload]().run
-        with_each_candidate(ops, run) if job.every_candidate else run()
+        with_each_candidate(ops, Workloads(ops, job.shape, Sizes()).all()[job.workload]().run)
     except Exception as error:
         return [f"{label}FAILED: {''.join(traceback.format_exception_only(error)).strip()}"], 0, True
     lines = [f"{label}{kernel:<22}{a:>9}{b:>9}{c:>9}" for kernel, a, b, c in driver.compiled]
@@ -93,7 +91,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capabilities", type=int, nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--only", default="", help="compile the workloads whose name holds this text")
-    parser.add_argument("--all", action="store_true", help="every workload and tuning candidate on every GPU")
+    parser.add_argument("--all", action="store_true", help="every workload on every GPU")
     arguments = parser.parse_args()
     if not (jobs := list_jobs(arguments.capabilities, arguments.only, arguments.all)):
         parser.error(f"no workload's name holds {arguments.only!r}. Shorten it, or add --all.")

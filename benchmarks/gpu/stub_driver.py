@@ -26,7 +26,7 @@ class StubDriver(AbsentGpu):
 
     def activate(self) -> None:
         self._stub = _load_stub()
-        (ctypes.c_int * 2).in_dll(self._stub, "stub_gpu")[:] = GPUS[self.get_current_device()]
+        (ctypes.c_int * 2).in_dll(self._stub, "stub_gpu")[:] = list(GPUS[self.get_current_device()])
         self.utils = driver.CudaUtils()
         super().activate()
 
@@ -73,4 +73,4 @@ def _load_stub() -> ctypes.CDLL:
     options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{folder}" for folder in driver.include_dirs)]
     subprocess.run([os.environ.get("CC") or "cc", source, *options, "-o", built], check=True)
     triton.knobs.nvidia.libcuda_path = str(_FOLDER)
-    return ctypes.CDLL(built.replace(_FOLDER / "libcuda.so.1"))
+    return ctypes.CDLL(str(built.replace(_FOLDER / "libcuda.so.1")))

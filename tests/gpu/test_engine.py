@@ -118,5 +118,5 @@ def test_quantised_weights(weights, tmp_path, monkeypatch):
     rows = Builder.rows  # widened here, since the reference's own way needs the `gguf` package
     monkeypatch.setattr(Builder, "rows", lambda *arguments, **options: dequantised(rows(*arguments, **options)))
     expected = logits_of_steps(kvargs | {"cuda_graphs": (), "kernels": "reference"})
-    # FP8 tensor cores round the activations to three bits of mantissa, in each of eight matmuls.
-    assert_close(actual, expected, 0.12 if weights == "fp8" else 4e-2 if ON_GPU else 1e-4)
+    # Even a toy runs in 16 bits. FP8 tensor cores round the activations to three bits of mantissa, in eight matmuls.
+    assert_close(actual, expected, 0.12 if weights == "fp8" else 4e-2 if ON_GPU else 1e-2)

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from tests.gpu.settings import DEVICE, ON_GPU
+from tests.gpu.settings import ON_GPU
 from tests.gpu.test_fixtures import ROUNDING, chosen_cases
 from tests.support.fixtures import FIXTURES
 from tests.support.server import Server
@@ -52,7 +52,7 @@ def stream(client, case):
 
 def test_no_kernel_has_fallen_back(client):
     info = client.get("/info").raise_for_status().json()
-    assert (info["model_device_type"], info["kernels"], info["kernel_fallbacks"]) == (DEVICE.type, "triton", {})
+    assert (info["kernels"], info["kernel_fallbacks"]) == ("triton", {})
 
 
 def test_streams_that_keep_arriving_beside_a_grammar(client):

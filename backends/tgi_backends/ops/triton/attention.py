@@ -1,6 +1,6 @@
 """Chooses and launches the attention kernels of a step: one for short sequences, and one or two for the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -145,7 +145,7 @@ class Attention:
 
 def _trial(
     load: _Load,
-    candidates: dict[str, Callable[[_Call], None]],
+    candidates: Mapping[str, Callable[[_Call], None]],
     heads: Heads,
     slopes: Tensor | None,
     window: int | None,
