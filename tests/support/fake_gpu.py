@@ -77,6 +77,7 @@ def fake_gpu():
     """Models that are loaded inside it run on it. Gives the `Log`."""
     log = Log()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNEL_TUNING", "off")
         for name in ("Event", "empty_cache", "reset_peak_memory_stats", "synchronize"):
             patch.setattr(torch.cuda, name, Mock())
         for name in ("max_memory_reserved", "memory_reserved"):

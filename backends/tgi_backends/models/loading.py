@@ -10,6 +10,7 @@ from loguru import logger
 from tgi_backends.checkpoints import foreign, sizing
 from tgi_backends.checkpoints.beacon import longest_sequence
 from tgi_backends.checkpoints.checkpoint import Checkpoint
+from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.decoder import Decoder
@@ -87,7 +88,7 @@ def _slots_that_fit_on_gpu(
     config, ops, group = decoder.config, decoder.ops, decoder.group
     runner = Runner(decoder, replace(capacity, slots=1, sequences=1), kvargs.kv_format, buckets)
     group.least(0)
-    runner.rehearse()
+    _rehearse(runner)
     ops.tune()
     group.least(0)
     torch.cuda.empty_cache()
@@ -106,3 +107,20 @@ def _slots_that_fit_on_gpu(
     room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
     dtype: Any = str(ops.dtype).removeprefix("torch.")
     return int(room // sizing.slot_bytes(config, checkpoint.share(group.rank, group.size), dtype, kvargs.kv_format))
+
+
+def _rehearse(runner: Runner) -> None:
+    """The self-check runs on small shapes, so a kernel may first fail here, at the model's own."""
+    try:
+        runner.rehearse()
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            "The GPU has no room for a step beside the weights. "
+            "Lower --max-batch-prefill-tokens, or use --quantize or more shards."
+        ) from None
+    except Exception as error:  # compilers, drivers and torch raise all kinds
+        logger.opt(exception=error).debug("Warm-up failed")
+        cause = str(error).strip().rpartition("\n")[2]
+        raise LoadError(
+            f"A kernel failed at this model's shapes: {cause}. `--kernels reference` serves it, more slowly."
+        ) from None

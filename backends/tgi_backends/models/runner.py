@@ -88,7 +88,7 @@ class Runner:
         for build, shape in self._each_part():
             build(shape)()
         # Kernels have variants for one row, for a few and for many.
-        for lengths in () if self.buckets else ([1] * 64, [1, 2], [1]):
+        for lengths in () if self.buckets else ([1] * 256, [1] * 128, [1] * 64, [1] * 32, [1, 2], [1]):
             if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.entries:
                 self._run_exact(self._filler(lengths))
                 if self._samples:

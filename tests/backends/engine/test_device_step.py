@@ -1,5 +1,7 @@
 """On fake CUDA tensors: a step never waits for the GPU, mixes it with the host, allocates, or launches much."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.intake import sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
-from tgi_backends.models import TpPartModel
+from tgi_backends.models import LoadError, TpPartModel
 from tgi_backends.ops.triton import TritonOps
 from tgi_backends.text.tokenizer import load_tokenizer
 
@@ -114,6 +116,16 @@ def test_the_cache_leaves_headroom_even_if_given_all_memory(gpu):
         assert least_free <= free < least_free + (64 << 20)
 
 
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [(RuntimeError("ptxas\nno registers"), "no registers. `--kernels reference`"), (torch.OutOfMemoryError(), "Lower")],
+)
+def test_a_failure_at_warm_up_names_a_remedy(gpu, monkeypatch, error, advice):
+    monkeypatch.setattr(TritonOps, "gated_linear", Mock(side_effect=error))
+    with pytest.raises(LoadError, match=advice):
+        Server("llama3-tied")
+
+
 def test_an_allocation_is_seen(gpu):
     x = torch.empty(4, device="cuda:0")
     gpu.clear()
@@ -128,5 +140,5 @@ def test_an_allocation_is_seen(gpu):
 )
 def test_either_mistake_is_caught(gpu, monkeypatch, mistake):
     monkeypatch.setattr(TritonOps, "gated_linear", lambda _, x, matrix, out: mistake(out))
-    with pytest.raises(RuntimeError, match=r"same device|Device Propagation|local_scalar_dense"):
+    with pytest.raises(LoadError, match=r"same device|Device Propagation|local_scalar_dense"):
         Server("llama3-tied")

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -36,11 +37,16 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
+    @cached_property
+    def _graphs(self) -> GraphPool:
+        """One for all candidates, since cuBLAS keeps a workspace for every stream that it has seen."""
+        return GraphPool(self._device)
+
     def describe_gpu(self) -> str:
         return torch.cuda.get_device_name(self._device)
 
     def milliseconds(self, call: Callable[[], None]) -> float:
-        replay = GraphPool(self._device).capture(call)
+        replay = self._graphs.capture(call)
         return float(triton.testing.do_bench(replay, warmup=1, rep=8, return_mode="median"))
 
     def check_gpu(self) -> None:
