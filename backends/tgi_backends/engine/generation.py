@@ -43,6 +43,7 @@ class Generation:
         self.is_adjusted = bool(self.needs_host or self.is_penalised or rules.logit_bias or request.min_new_tokens)
         self._matched = sequence.prompt_length
         self._tokenizer = tokenizer
+        self._ends = frozenset() if request.ignore_eos else tokenizer.eos_ids
         self._stream = TextStream(tokenizer, request.prompt_ids, request.stop)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
@@ -66,22 +67,23 @@ class Generation:
         if self.error or math.isnan(logprob):
             output.finish = self.fail(self.error or NOT_FINITE, invalid=bool(self.error))
             return
-        tokens, request = self.sequence.tokens, self.request
+        tokens, stream = self.sequence.tokens, self._stream
         tokens.append(token_id)
         reason: FinishReason | None = None
         if len(tokens) >= self.sequence.longest:
             reason = "length"
-        elif token_id in self._tokenizer.eos_ids and not request.ignore_eos:
+        elif token_id in self._ends:
             reason = "eos_token"
-        text = self._stream.push(token_id, last=reason is not None)
-        if self._stream.stopped and not reason:
+        text = stream.push(token_id, reason is not None)
+        if stream.stopped and not reason:
             reason = "stop_sequence"
         special = token_id in self._tokenizer.special_ids
-        output.tokens.append(Token(token_id, logprob, text, special, self._top_tokens(top) if top else ()))
+        fields = (token_id, logprob, text, special, self._top_tokens(top) if top else ())
+        output.tokens.append(tuple.__new__(Token, fields))  # twice as fast as calling `Token`
         if self._prompt_tokens:
             output.prompt_tokens, self._prompt_tokens = self._prompt_tokens, None
         if reason:
-            seed = request.sampling.seed if self.samples else None
+            seed = self.request.sampling.seed if self.samples else None
             output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)
 
     def forget_device_state(self) -> None:

@@ -214,10 +214,10 @@ class StepLoop:
                 self._fail(work.sequence, NOT_FINITE)
 
     def _deliver_tokens(self, works: list[Work], draws: Draws) -> None:
-        rows, end, outputs = list(draws), 0, {}
+        rows, end, outputs, generations = list(draws), 0, {}, self._generations
         for sequence, start, tokens, _, scored, sampled in works:
             first, end = end, end + scored + sampled
-            generation = self._generations.get(sequence.id)
+            generation = generations.get(sequence.id)
             if generation is None or generation.sequence is not sequence:  # it ended while this step ran
                 continue
             output = Output([])

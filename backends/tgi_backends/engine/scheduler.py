@@ -7,6 +7,7 @@ gives its slots up and is recomputed later, so the oldest always moves on and no
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 from tgi_backends.checkpoints.beacon import peak_entries
@@ -123,7 +124,8 @@ class Scheduler:
         for one in sequences:
             one.fed = one.entries = one.fed + 1
             one.unread += 1
-        return [Work(one, at, [token], at, 0, 1) for one, at, token in zip(sequences, positions, tokens, strict=True)]
+        fields = zip(sequences, positions, [[token] for token in tokens], positions, repeat(0), repeat(1))
+        return list(map(tuple.__new__, repeat(Work), fields))  # twice as fast as calling `Work`
 
     def _admit(self, sequence: Sequence) -> bool:
         if sequence.unread or not self._table_rows or len(self.running) == self.most_running:

@@ -34,7 +34,10 @@ class TextStream:
         if self.stopped:
             return ""
         if not self._held and (text := self._tokenizer.plain_text(token_id)):
-            return self._emit(text)
+            if self._stops:
+                return self._emit(text)
+            self._parts.append(text)
+            return text
         data = self._tokenizer.token_bytes(token_id)
         if token_id not in self._tokenizer.special_ids:
             return self._emit(self._decode(data, last))
