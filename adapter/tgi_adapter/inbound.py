@@ -58,5 +58,6 @@ def read_request(
         top_n=wire.top_n_tokens,
         prompt_logprobs=prompt_logprobs,
         adapter_id=adapter_id,
+        priority=wire.priority,
         grammar=Grammar(kind, choice.grammar) if kind and choice.grammar else None,
     )

@@ -59,7 +59,7 @@ class ScriptedEngine:
         return [np.array([len(ids), ids[0]], np.float32) for ids in inputs]
 
     def stats(self):
-        return EngineStats(1, 2, 3, 4, 5, 6, 7)
+        return EngineStats(*range(1, 11))
 
 
 @pytest.fixture

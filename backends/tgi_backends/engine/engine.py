@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.intake import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
-from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError
+from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError, StepTime
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.tppart import TpPartModel
@@ -111,9 +111,12 @@ class Engine:
             slots_in_use=max(pool.size - pool.available, 0),
             slots_cached=pool.cache.idle_size,
             slots=pool.size,
-            prompt_tokens=scheduler.admitted_tokens,
-            prefix_hit_tokens=scheduler.reused_tokens,
+            **asdict(self._loop.counts),
         )
+
+    def take_step_times(self) -> list[StepTime]:
+        """Of the steps since the last call, or of the latest of them if they are very many."""
+        return self._loop.step_times.take()
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)

@@ -1,11 +1,12 @@
 """One request's output: its text, its grammar, and when it ends."""
 
 import math
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tgi_backends.engine.requests import Finish, FinishReason, Output, Request, Token
+from tgi_backends.engine.requests import Finish, FinishReason, Output, Prefill, Request, Token
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.text.stream import TextStream
 from tgi_backends.text.tokenizer import Tokenizer
@@ -48,6 +49,12 @@ class Generation:
         for token_id in request.generated_ids:
             self._stream.push(token_id)
         self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if request.prompt_logprobs else None
+        self._arrived_at = perf_counter()
+        self._began: tuple[float, int] | None = None  # when its first step did, and with how many cached tokens
+        self._has_output = False
+
+    def begin(self, now: float) -> None:
+        self._began = self._began or (now, min(self.sequence.reused, self.sequence.prompt_length))
 
     def fill_mask(self, words: np.ndarray) -> None:
         """Set the bits of the tokens that the grammar allows after the output so far."""
@@ -80,8 +87,11 @@ class Generation:
         special = token_id in self._tokenizer.special_ids
         fields = (token_id, logprob, text, special, self._top_tokens(top) if top else ())
         output.tokens.append(tuple.__new__(Token, fields))  # twice as fast as calling `Token`
-        if self._prompt_tokens:
+        if not self._has_output:
+            self._has_output = True
             output.prompt_tokens, self._prompt_tokens = self._prompt_tokens, None
+            began_at, cached_tokens = self._began or (self._arrived_at, 0)
+            output.prefill = Prefill(max(began_at - self._arrived_at, 0), perf_counter() - began_at, cached_tokens)
         if reason:
             seed = self.request.sampling.seed if self.samples else None
             output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)

@@ -29,7 +29,7 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     sequence.tokens += request.generated_ids
     _check_room(sequence)
     sequence.longest = min(sequence.longest, sequence.prompt_length + request.max_new_tokens)
-    sequence.scores_prompt = request.prompt_logprobs
+    sequence.scores_prompt, sequence.priority = request.prompt_logprobs, request.priority
     return sequence
 
 

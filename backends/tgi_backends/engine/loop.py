@@ -2,24 +2,27 @@
 
 from collections.abc import Hashable
 from concurrent.futures import Future
+from copy import copy
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor
 
+from tgi_backends.engine import poison
 from tgi_backends.engine.adjustments import Adjustments
 from tgi_backends.engine.generation import NOT_FINITE, Drawn, Generation
 from tgi_backends.engine.isolation import Isolation
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
-from tgi_backends.engine.requests import Output
+from tgi_backends.engine.requests import Output, StepTime
 from tgi_backends.engine.sampler import Draws, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.engine.telemetry import StepTimes
 from tgi_backends.models.runner import Runner
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.models.transfer import Download
@@ -31,6 +34,7 @@ _PACES = {"cuda": (0.04, 128), "cpu": (0.22, 16)}
 class Queued(NamedTuple):
     works: list[Work]
     results: Draws | Download
+    prompts: int  # how many of the works are pieces of prompts
     prompt_weight: float
     started: float
 
@@ -50,6 +54,7 @@ class StepLoop:
         shares_prefixes = kvargs.prefix_caching and not model.config.beacon
         self._new_scheduler = lambda: Scheduler(model.config, SlotPool(capacity.slots, shares_prefixes), budget, pacer)
         self.scheduler = self._new_scheduler()
+        self.counts, self.step_times = self.scheduler.counts, StepTimes()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         history_shape = (budget.sequences, model.limits.max_seq_length)
@@ -128,14 +133,14 @@ class StepLoop:
         for generation in self._generations.values():
             generation.forget_device_state()
         self.scheduler, self._queued, self._paused = self._new_scheduler(), None, []
-        self.scheduler.admitted_tokens, self.scheduler.reused_tokens = old.admitted_tokens, old.reused_tokens
+        self.scheduler.counts = self.counts
         self._isolation = self._isolation or Isolation(suspects, held)
         if len(suspects) == 1:
             self._fail(suspects[0], _describe(error))
             self._isolation.crowd = 0
 
     def _check_device(self) -> None:
-        """Raises if no request is to blame: after some errors, a card fails every call."""
+        """Raises if no request is to blame: after some errors, a GPU fails every call."""
         if self._group.size == 1:
             self._runner.warm_up()
         if (device := self._runner.decoder.ops.device).type == "cuda":
@@ -168,6 +173,9 @@ class StepLoop:
         plan, works = self.scheduler.schedule()
         if not works and not plan.condensations:
             return None
+        for sequence in self.scheduler.admitted:
+            if generation := self._generations.get(sequence.id):
+                generation.begin(started)
         if self._group.size > 1:
             self._group.send(plan.encode())
         self._sampler.prepare(plan, works, self._generations)
@@ -181,7 +189,8 @@ class StepLoop:
         if self._need_host:
             self._read_queued()
         try:
-            return Queued(works, self._request_results(outputs, works), self.scheduler.prompt_weight, started)
+            results = self._request_results(outputs, works)
+            return Queued(works, results, self.scheduler.prompt_works, self.scheduler.prompt_weight, started)
         except Exception as error:
             raise _StepFailed from error
 
@@ -195,13 +204,16 @@ class StepLoop:
     def _read_queued(self) -> None:
         if not self._queued:
             return
-        (works, results, prompt_weight, started), self._queued = self._queued, None
+        (works, results, prompts, prompt_weight, started), self._queued = self._queued, None
+        rows: list[Any] = list(results) if isinstance(results, Draws) else results.wait()
+        read_at = perf_counter()
         if isinstance(results, Draws):
-            self._deliver_tokens(works, results)
-        elif downloaded := results.wait():
-            self._deliver_embeddings(works, downloaded[0])
+            self._deliver_tokens(works, rows)
+        elif rows:
+            self._deliver_embeddings(works, rows[0])
         # Under overlap, a step starts on the GPU when the one before it ends.
         started, self._last_read = max(started, self._last_read), perf_counter()
+        self.step_times.add(StepTime(read_at - started, self._last_read - read_at, prompts, len(works) - prompts))
         if prompt_weight:
             self._pacer.learn(len(works) + prompt_weight, self._last_read - started)
 
@@ -209,12 +221,15 @@ class StepLoop:
         for work, state in zip((work for work in works if work.sampled), states, strict=True):
             self.scheduler.remove(work.sequence)
             if np.isfinite(vector := np.array(state, np.float32)).all():
+                poison.after_success(self.scheduler.pool, work.sequence)
                 self._embeddings.pop(work.sequence.id).set_result(vector)
+            elif again := poison.after_nan(self.scheduler.pool, work.sequence):
+                self._enqueue(again)
             else:
                 self._fail(work.sequence, NOT_FINITE)
 
-    def _deliver_tokens(self, works: list[Work], draws: Draws) -> None:
-        rows, end, outputs, generations = list(draws), 0, {}, self._generations
+    def _deliver_tokens(self, works: list[Work], rows: list[Drawn]) -> None:
+        end, outputs, generations = 0, {}, self._generations
         for sequence, start, tokens, _, scored, sampled in works:
             first, end = end, end + scored + sampled
             generation = generations.get(sequence.id)
@@ -234,13 +249,26 @@ class StepLoop:
             except Exception as error:
                 logger.opt(exception=error).error("A request's token could not be read")
                 output.finish = generation.fail(_describe(error))
-            outputs[sequence.id] = output
+            if sequence.first_try and output.tokens:
+                poison.after_success(self.scheduler.pool, sequence)
             if output.finish:
                 self.remove(sequence.id)
+                if output.finish[:2] == ("error", NOT_FINITE) and self._try_again(generation):
+                    output.finish = None
+            if output.tokens or output.finish:
+                outputs[sequence.id] = output
         for request_id in self._mailbox.post(outputs) if outputs else ():
             if (generation := self._generations.get(request_id)) and not generation.sequence.paused:
                 generation.sequence.paused = True
                 self._paused.append(generation.sequence)
+
+    def _try_again(self, generation: Generation) -> bool:
+        if not (sequence := poison.after_nan(self.scheduler.pool, generation.sequence)):
+            return False
+        again = copy(generation)  # another object, so that a step which is already queued does not count for it
+        again.sequence = sequence
+        self.add(again)
+        return True
 
     def _accept_draft(self, generation: Generation, draft: list[int], rows: list[Drawn], output: Output) -> None:
         """Each row was drawn as it would have been alone, so a draft counts for as long as it matches the draws."""
@@ -250,6 +278,8 @@ class StepLoop:
             generation.accept(rows[accepted], output)
         assert generation.sequence.drafter
         generation.sequence.drafter.learn(len(draft), accepted)
+        self.counts.draft_tokens += len(draft)
+        self.counts.accepted_draft_tokens += accepted
         self.scheduler.retract(generation.sequence, len(draft) - accepted)
 
 

@@ -76,7 +76,7 @@ class Mailbox:
                     continue
                 if max_tokens and len(output.tokens) > max_tokens:
                     self._ready[request_id] = Output(output.tokens[max_tokens:], None, output.finish)
-                    output = Output(output.tokens[:max_tokens], output.prompt_tokens)
+                    output = Output(output.tokens[:max_tokens], output.prompt_tokens, prefill=output.prefill)
                 else:
                     self._urgent.discard(request_id)
                 if output.finish:

@@ -66,6 +66,11 @@ class SlotPool:
         sequence.node, sequence.slots, sequence.duplicates = None, [], []
         sequence.fed = sequence.entries = sequence.condensed = sequence.shared = 0
 
+    def withdraw(self, sequence: Sequence, start: int) -> None:
+        """Let nobody else find the cached entries of the sequence's tokens from `start` on."""
+        if start < len(sequence.tokens):
+            self.cache.hide(_keys(sequence, 0, start + 1))
+
     def _take(self, count: int) -> list[int]:
         reused = min(count, len(self._returned))
         slots = self._returned[len(self._returned) - reused :]

@@ -55,6 +55,14 @@ class PrefixCache:
                 self._idle[held] = None
                 self.idle_size += len(held.slots)
 
+    def hide(self, keys: list[Hashable]) -> None:
+        """Give the last of `keys` a name that nothing matches. It and all that follows it are evicted in time."""
+        parent, slots = self.follow(self.root, keys[:-1])
+        if len(slots) == len(keys) - 1 and (node := parent.children.pop(keys[-1], None)):
+            node.tokens[0] = object()
+            parent.children[node.tokens[0]] = node
+        self.let_go(parent)
+
     def evict(self, count: int) -> list[int]:
         """Take `count` idle slots, from the ends of the oldest prefixes."""
         freed: list[int] = []

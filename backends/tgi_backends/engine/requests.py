@@ -58,6 +58,7 @@ class Request:
     grammar: Grammar | None = None
     generated_ids: tuple[int, ...] = ()  # output that the sender already has; generation goes on after it
     adapter_id: str | None = None
+    priority: int = 0  # lower goes first
 
 
 class Token(NamedTuple):
@@ -76,6 +77,14 @@ class Finish(NamedTuple):
     invalid: bool = False  # the error is the request's fault, not the server's
 
 
+class Prefill(NamedTuple):
+    """How a request got to its first token."""
+
+    queue_seconds: float  # from `Engine.add` to the start of its first step, with the compiling of its grammar
+    seconds: float  # from then to its first token
+    cached_tokens: int  # of its prompt, taken from the prefix cache
+
+
 @dataclass(slots=True)
 class Output:
     """What a request has produced since it was last read. Only an error can finish without a token."""
@@ -83,6 +92,14 @@ class Output:
     tokens: list[Token] = field(default_factory=list)
     prompt_tokens: list[Token] | None = None  # once, with the first token, if asked for; the first logprob is NaN
     finish: Finish | None = None
+    prefill: Prefill | None = None  # once, with the first token
+
+
+class StepTime(NamedTuple):
+    seconds: float  # from scheduling, or the end of the step before, until its results were on the host
+    delivery_seconds: float  # turning them into text and handing them on
+    prompts: int  # sequences that it read a piece of a prompt for
+    decoded: int  # sequences that it decoded
 
 
 class EngineStats(NamedTuple):
@@ -93,3 +110,6 @@ class EngineStats(NamedTuple):
     slots: int
     prompt_tokens: int  # of all requests admitted so far
     prefix_hit_tokens: int  # how many of those came from the prefix cache
+    preemptions: int
+    draft_tokens: int
+    accepted_draft_tokens: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import count
 
 from tgi_backends.engine.prefix_cache import Node
 from tgi_backends.engine.speculation import Drafter
@@ -20,6 +21,13 @@ class Sequence:
     scores_prompt: bool = False  # wants the logits of its prompt's rows
     drafter: Drafter | None = None
     paused: bool = False  # its reader is far behind
+    first_try: "Sequence | None" = None  # if that met a NaN which may have come from the prefix cache
+
+    priority: int = 0  # lower goes first
+    arrival: int = field(default_factory=count().__next__)
+    overtaken: int = 0  # by later arrivals, while it was the oldest one waiting
+    overdue: bool = False  # overtaken too often, so that it now outranks every priority
+    reused: int = 0  # the tokens that the prefix cache had of it when it last asked
 
     unread: int = 0  # tokens sampled on the device that the host has not read
     table_row: int | None = None  # None unless it is running
@@ -31,3 +39,13 @@ class Sequence:
     node: Node | None = None
     shared: int = 0
     duplicates: list[int] = field(default_factory=list)
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        """The lowest is admitted first and pre-empted last."""
+        return not self.overdue, 0 if self.overdue else self.priority, self.arrival
+
+    @property
+    def tokens_left(self) -> int:
+        """To compute before its next token is sampled; an estimate while it waits."""
+        return len(self.tokens) - (self.reused if self.table_row is None else self.fed)

@@ -9,6 +9,7 @@ import pytest
 
 from tgi_backends.checkpoints.beacon import cache_entries, peak_entries
 from tgi_backends.checkpoints.config import BeaconConfig, ModelConfig
+from tgi_backends.engine import waiting
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
@@ -90,14 +91,16 @@ def random_sequence(rng, key, config, pool, drafts):
     sequence.ratio = rng.choice([2, 4]) if config is BEACON else 0
     while peak_entries(config, sequence.longest - 1, sequence.ratio) > pool.size:
         sequence.longest -= 1
+    sequence.priority = rng.choice([0, 0, 0, -1, 1])
     sequence.scores_prompt = rng.random() < 0.2
     sequence.drafter = Drafter(3) if drafts and rng.random() < 0.5 else None
     return sequence
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_traffic_loses_no_slot_and_starves_nobody(seed):
+def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
     rng = random.Random(seed)
+    monkeypatch.setattr(waiting, "PATIENCE", rng.choice([2, 32]))
     config, overlaps = BEACON if seed % 5 == 0 else PLAIN, seed % 2
     size, rows = rng.choice([28, 40, 70, 2000]), rng.choice([1, 3, 8, 32])
     budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5))
@@ -119,7 +122,8 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(seed):
         assert len(plan.token_ids) <= budget.rows
         assert len(plan.output_rows) <= budget.outputs
         assert len({one.table_row for one in scheduler.running}) == len(scheduler.running) <= budget.sequences
-        assert [*scheduler.running, *scheduler.waiting] == list(live)  # in order of arrival
+        assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(live))
+        assert scheduler.running == sorted(scheduler.running, key=lambda one: one.rank)
         device.run(plan, works, live)
         drawn = []
         for sequence, start, tokens, position, _, sampled in works:
