@@ -54,6 +54,7 @@ ROUTER_SETTINGS = (
     "payload_limit",
     "tokenizer_config_path",
     "disable_grammar_support",
+    "parse_control_tokens",
     "cors_allow_origin",
     "otlp_endpoint",
     "otlp_service_name",

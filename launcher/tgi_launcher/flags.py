@@ -83,6 +83,7 @@ class Flags:
     cors_allow_origin: Annotated[list[str] | None, _flag("An origin that browsers may call from. Repeatable.")] = None
     validation_workers: Annotated[int, _count("Threads that tokenise requests.")] = 2
     disable_grammar_support: Annotated[bool, _flag("Reject requests that have a grammar.")] = False
+    parse_control_tokens: Annotated[bool, _flag("Read control tokens that are typed in a chat, as TGI does.")] = False
     otlp_endpoint: Annotated[str | None, _flag("The collector that the router sends traces to.")] = None
     otlp_service_name: Annotated[str | None, _flag("The service's name in those traces.")] = None
     waiting_served_ratio: Annotated[float | None, _flag("For TGI's router; ours admits at every step.", min=0)] = None

@@ -56,6 +56,7 @@ def _read_settings() -> Settings:
     for flag, default, _ in _COUNTS:
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"default: {default}")
     parser.add_argument("--disable-grammar-support", action="store_true")
+    parser.add_argument("--parse-control-tokens", action="store_true")
     parser.add_argument("--cors-allow-origin", action="append", default=[])
     parser.add_argument("--otlp-endpoint")
     parser.add_argument("--otlp-service-name", default="text-generation-inference.router")

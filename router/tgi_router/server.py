@@ -53,7 +53,7 @@ async def serve(settings: Settings) -> None:
         path = Path(settings.tokenizer_name)
         config_path = Path(settings.tokenizer_config_path) if settings.tokenizer_config_path else None
         tokenizer = load_tokenizer(path, config_path=config_path)
-        chat = load_chat(path, tokenizer, config_path=config_path)
+        chat = load_chat(path, tokenizer, config_path=config_path, parse_control_tokens=settings.parse_control_tokens)
         channel = await stack.enter_async_context(open_channel(settings))
         service = Service(settings, await warm_up(Stub(channel), settings), channel, tokenizer, chat, tracing)
         # The launcher's word that it restarts the shards no more.

@@ -44,6 +44,7 @@ class Settings:
     payload_limit: int
     tokenizer_config_path: str | None
     disable_grammar_support: bool
+    parse_control_tokens: bool
     cors_allow_origin: list[str]
     otlp_endpoint: str | None
     otlp_service_name: str

@@ -43,7 +43,14 @@ class Prompt:
 class Chat:
     """Renders with the model's template, or with Baichuan's role ids. A last assistant message is continued."""
 
-    def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, str], role_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str],
+        role_ids: Mapping[str, int],
+        parse_control_tokens: bool = False,
+    ) -> None:
+        self._parses_control_tokens = parse_control_tokens
         self.templates = templates
         self.source = templates.get("default")
         self.role_ids = role_ids
@@ -102,7 +109,9 @@ class Chat:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def load_chat(path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path | None = None) -> Chat:
+def load_chat(
+    path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path | None = None, parse_control_tokens: bool = False
+) -> Chat:
     path = as_path(path)
     gguf_path = find_gguf(path)
     origin, templates = (
@@ -113,7 +122,7 @@ def load_chat(path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path
         origin, templates = _gguf_templates(gguf_path) if gguf_path else _folder_templates(path)
     role_ids = {} if gguf_path else _role_ids(path)
     try:
-        return Chat(tokenizer, templates, role_ids)
+        return Chat(tokenizer, templates, role_ids, parse_control_tokens)
     except jinja2.TemplateSyntaxError as error:
         problem = f"has an error at line {error.lineno}: {error.message}"
     except Exception as error:  # Jinja leaves some errors to Python's compiler, and evaluates constants at once
