@@ -207,7 +207,7 @@ class Supervisor:
                 level = "DEBUG"
             if record.ours:  # TGI's router logs errors that it survives, which must not hide the one that ends it
                 child.error, self.error_shown = record.text, True
-        log.log(level, "{}", record.text)
+        log.bind(fields=record.fields).log(level, "{}", record.text)
 
 
 def _is_socket(key: selectors.SelectorKey) -> bool:

@@ -34,6 +34,7 @@ class Record(NamedTuple):
     text: str
     extra: Mapping[str, Any]
     ours: bool  # and not from TGI's router
+    fields: Mapping[str, Any] = {}  # shown beside the text under --json-output
 
 
 def log_level(environ: Mapping[str, str]) -> str:
@@ -47,16 +48,21 @@ def configure_logs(flags: Flags, environ: Mapping[str, str]) -> None:
     # Whole words, so that a short key does not garble the log.
     patterns = [re.compile(rf"(?<!\w){re.escape(word)}(?!\w)") for each in secrets if (word := (each or "").strip())]
 
+    def hide(value: Any) -> Any:
+        if isinstance(value, str):
+            for pattern in (*patterns, _URL_CREDENTIALS):
+                value = pattern.sub("***", value)
+        return value
+
     def write(message: "Message") -> None:
         record = message.record
-        text = record["message"]
-        for pattern in (*patterns, _URL_CREDENTIALS):
-            text = pattern.sub("***", text)
+        text = hide(record["message"])
         time, level = record["time"].isoformat(timespec="milliseconds"), record["level"].name
         source = record["extra"].get("source", "launcher")
         if flags.json_output:
             level = "WARN" if level == "WARNING" else level
-            line = json.dumps({"timestamp": time, "level": level, "message": text, "target": source})
+            fields = {name: hide(value) for name, value in record["extra"].get("fields", {}).items()}
+            line = json.dumps({"timestamp": time, "level": level, "message": text, "target": source, **fields})
         else:
             line = f"{time} {level:<7} {source}: {text}"
         with contextlib.suppress(OSError):  # whoever read the log has gone; the server goes on
@@ -75,7 +81,8 @@ def parse_record(line: str) -> Record | None:
             return Record("", "", dict(data["facts"]), True)
         if "record" in data:
             record = data["record"]
-            return Record(_LEVELS[record["level"]["name"]], data["text"].rstrip(), record.get("extra", {}), True)
+            level, fields = _LEVELS[record["level"]["name"]], dict(record.get("fields", {}))
+            return Record(level, data["text"].rstrip(), record.get("extra", {}), True, fields)
         return Record(_LEVELS[data["level"]], str(data.get("fields", data).get("message", "")), {}, False)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
