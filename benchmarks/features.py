@@ -1,6 +1,7 @@
 """What each feature costs or gains: Lightshard with it beside Lightshard without it, over HTTP."""
 
 import argparse
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -100,10 +101,20 @@ class Bench:
             gap = 1000 * sum(run.gaps) / len(run.gaps)
             result = f"{run.rate:.1f} tokens/s; first token {run.first_token_ms:.0f} ms; {gap:.1f} ms a token after it"
             yield [f"{clients} x {context} prompt tokens, 32 new", result]
-        mixed = Workload("mixed", clients=5, requests=5, own_prompt=16, new_tokens=96)
-        prompts = [*self._prompts.of(mixed)[1:], self._prompts.text(2048)]
-        run = run_workload(self._plain.url, mixed, prompts)
-        yield ["4 streams while a 2048-token prompt is read", f"p99 gap {run.p99_gap_ms:.0f} ms"]
+
+    def neighbours(self) -> Rows:
+        long = Workload("long", clients=1, requests=1, own_prompt=2048, new_tokens=1)
+        gaps: list[float] = []
+
+        def beside_streams() -> Run:
+            mixed = Workload("mixed", clients=5, requests=5, own_prompt=16, new_tokens=128)
+            run = run_workload(self._plain.url, mixed, [*self._prompts.of(mixed)[1:], *self._prompts.of(long)])
+            gaps.append(run.p99_gap_ms)
+            return Run(long, max(run.first_token_delays), long.own_prompt)
+
+        runs = alternate([beside_streams, lambda: self._run(self._plain, long)], self._rounds)
+        yield _versus("A 2048-token prompt beside 4 streams, and alone", *runs)
+        yield ["Those streams", f"p99 gap {statistics.median(gaps):.0f} ms"]
 
     def overhead(self) -> Rows:
         """A stream's pace over HTTP, beside replays of one captured decoding step with nothing in between."""

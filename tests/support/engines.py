@@ -36,6 +36,7 @@ def collect(engine, requests):
         for key, part in taken.items():
             outputs[key].tokens += part.tokens
             outputs[key].prompt_tokens = outputs[key].prompt_tokens or part.prompt_tokens
+            outputs[key].prefill = outputs[key].prefill or part.prefill
             outputs[key].finish = part.finish
     return list(outputs.values())
 

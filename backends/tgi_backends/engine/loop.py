@@ -22,7 +22,7 @@ from tgi_backends.engine.requests import Output, StepTime
 from tgi_backends.engine.sampler import Draws, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
-from tgi_backends.engine.telemetry import StepTimes
+from tgi_backends.engine.telemetry import Counts, StepTimes
 from tgi_backends.models.runner import Runner
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.models.transfer import Download
@@ -52,9 +52,11 @@ class StepLoop:
         budget = Budget(capacity.step_rows, capacity.output_rows, min(capacity.sequences, capacity.output_rows))
         self._pacer = pacer = _make_pacer(runner)
         shares_prefixes = kvargs.prefix_caching and not model.config.beacon
-        self._new_scheduler = lambda: Scheduler(model.config, SlotPool(capacity.slots, shares_prefixes), budget, pacer)
+        self.counts, self.step_times = Counts(), StepTimes()
+        self._new_scheduler = lambda: Scheduler(
+            model.config, SlotPool(capacity.slots, shares_prefixes), budget, pacer, self.counts
+        )
         self.scheduler = self._new_scheduler()
-        self.counts, self.step_times = self.scheduler.counts, StepTimes()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         history_shape = (budget.sequences, model.limits.max_seq_length)
@@ -103,7 +105,7 @@ class StepLoop:
             return True
         busy = bool(had_queued or queued) or running != len(self.scheduler.running)
         if not busy and not self.scheduler.running:
-            self.scheduler.most_running = None
+            self.scheduler.queues.most_running = None
         self._read_queued()
         self._queued = queued
         if not self._overlaps:
@@ -133,7 +135,6 @@ class StepLoop:
         for generation in self._generations.values():
             generation.forget_device_state()
         self.scheduler, self._queued, self._paused = self._new_scheduler(), None, []
-        self.scheduler.counts = self.counts
         self._isolation = self._isolation or Isolation(suspects, held)
         if len(suspects) == 1:
             self._fail(suspects[0], _describe(error))
@@ -156,7 +157,7 @@ class StepLoop:
         else:
             self._isolation = None
             if isolation.crowd:  # the same crowd would fail again
-                self.scheduler.most_running = isolation.crowd // 2
+                self.scheduler.queues.most_running = isolation.crowd // 2
                 logger.warning("No request fails alone, so {} run at a time until all are done", isolation.crowd // 2)
             for sequence in filter(self._is_open, isolation.held):
                 self.scheduler.add(sequence)

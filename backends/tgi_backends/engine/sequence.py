@@ -46,6 +46,11 @@ class Sequence:
         return not self.overdue, 0 if self.overdue else self.priority, self.arrival
 
     @property
+    def is_prefilling(self) -> bool:
+        """Computing its prompt, or after pre-emption its output so far."""
+        return self.fed < max(self.prompt_length, len(self.tokens) - 1)
+
+    @property
     def tokens_left(self) -> int:
         """To compute before its next token is sampled; an estimate while it waits."""
         return len(self.tokens) - (self.reused if self.table_row is None else self.fed)

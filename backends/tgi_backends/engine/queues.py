@@ -1,0 +1,133 @@
+"""Which sequences run and which wait: admission and pre-emption.
+
+Sequences rank by priority and then by arrival, and take slots only as they use them. When the pool runs dry, the
+last in rank gives its slots up and is recomputed later, so the first always moves on.
+"""
+
+from bisect import insort
+
+from tgi_backends.checkpoints.beacon import peak_entries
+from tgi_backends.checkpoints.config import ModelConfig
+from tgi_backends.engine.pool import SlotPool
+from tgi_backends.engine.sequence import Sequence
+from tgi_backends.engine.telemetry import Counts
+from tgi_backends.engine.waiting import WaitingQueue, by_rank, may_displace
+
+# Slots left for each running sequence when another is admitted, so that it is not pre-empted at once.
+_HEADROOM = 8
+
+
+class Queues:
+    def __init__(self, config: ModelConfig, pool: SlotPool, places: int, counts: Counts) -> None:
+        self.waiting = WaitingQueue()
+        self.running: list[Sequence] = []  # by rank
+        self.most_running: int | None = None  # for a while, fewer than there are places
+        self._config = config
+        self._pool = pool
+        self._counts = counts
+        self._table_rows = list(reversed(range(places)))
+
+    def add(self, sequence: Sequence) -> None:
+        self._look_up(sequence)
+        self._pool.release(sequence)
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.table_row is None:
+            self.waiting.discard(sequence)
+            return
+        self.running.remove(sequence)
+        self._table_rows.append(sequence.table_row)
+        sequence.table_row = None
+        self._pool.release(sequence)
+
+    def admit_first_in_rank(self) -> Sequence | None:
+        """Start the first that waits if it has to displace others, or if no running prompt outranks it."""
+        first = next((one for one in self.waiting if not (one.unread or one.paused)), None)
+        if first is None:
+            return None
+        prompts = [one for one in self.running if one.is_prefilling and not one.paused]
+        if prompts and prompts[0].rank < first.rank and self.has_place():
+            self._look_up(first)
+            fits = self.wanted(first) <= self.room()
+            self._pool.release(first)
+            if fits:
+                return None  # it starts when a step has tokens to spare
+        is_privileged = first.overdue or any(first.priority < one.priority for one in self.running)
+        return first if self.admit(first, prompts, self._victims(first) if is_privileged else []) else None
+
+    def admit(self, sequence: Sequence, prompts: list[Sequence], victims: list[Sequence]) -> bool:
+        """Start it, unless one of the running `prompts` is doing its work. `victims` give way from their end."""
+        if sequence.unread or sequence.paused or not (victims or self.has_place()):
+            return False
+        self._look_up(sequence)
+        can_start = not any(_computes_next_token(other, sequence) for other in prompts)
+        while can_start and not (self.has_place() and self.wanted(sequence) <= self.room()):
+            if can_start := bool(victims):
+                self._preempt(victims.pop())
+        if not can_start:
+            self._pool.release(sequence)
+            return False
+        self.waiting.start(sequence)
+        insort(self.running, sequence, key=by_rank)
+        sequence.table_row = self._table_rows.pop()
+        self._counts.prompt_tokens += len(sequence.tokens)
+        self._counts.prefix_hit_tokens += sequence.reused
+        return True
+
+    def grow(self, sequence: Sequence, entries: int) -> bool:
+        """Get slots, from those last in rank if need be. False if the sequence itself had to give way."""
+        while not self._pool.grow(sequence, entries):
+            self._preempt(last := self.running[-1])
+            if last is sequence:
+                return False
+        return True
+
+    def has_place(self) -> bool:
+        return bool(self._table_rows) and len(self.running) != self.most_running
+
+    def room(self) -> int:
+        """The slots that are not promised to a running sequence."""
+        return self._pool.available - sum(map(self._promised, self.running))
+
+    def wanted(self, sequence: Sequence) -> int:
+        """The slots that a waiting sequence needs besides those that it found in the prefix cache."""
+        return self._peak(sequence) - sequence.reused
+
+    def _victims(self, sequence: Sequence) -> list[Sequence]:
+        """Those that it may displace, if it is sure to fit without them."""
+        others = (one for one in self.running if not may_displace(sequence, one))
+        kept = sum(len(one.slots) + len(one.duplicates) + self._promised(one) for one in others)
+        fits = kept + self._peak(sequence) <= self._pool.size
+        return [one for one in self.running if fits and may_displace(sequence, one)]
+
+    def _look_up(self, sequence: Sequence) -> None:
+        self._pool.attach(sequence, 0 if sequence.scores_prompt else len(sequence.tokens) - 1)
+        sequence.reused = sequence.shared
+
+    def _peak(self, sequence: Sequence) -> int:
+        return peak_entries(self._config, len(sequence.tokens), sequence.ratio)
+
+    def _promised(self, sequence: Sequence) -> int:
+        if sequence.fed >= len(sequence.tokens):
+            return _HEADROOM
+        return max(self._peak(sequence) - len(sequence.slots), 0) + _HEADROOM
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.add(sequence)
+        self._counts.preemptions += 1
+
+
+def _computes_next_token(other: Sequence, sequence: Sequence) -> bool:
+    """Whether `other` will soon cache the first token that `sequence` lacks, so that waiting saves the work."""
+    at = sequence.shared
+    return (
+        sequence.node is not None
+        and not sequence.scores_prompt
+        and other.shared <= at < len(sequence.tokens) - 1
+        and other.priority <= sequence.priority
+        and other.tokens_left <= 2 * sequence.tokens_left
+        and other.cache_scope == sequence.cache_scope
+        and other.tokens[: at + 1] == sequence.tokens[: at + 1]
+    )
