@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tgi_backends.engine.requests import Finish, Output, Token
+from tgi_backends.engine.requests import Finish, Output, Prefill, Token
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v3 import generate_pb2 as pb
 
@@ -33,6 +33,11 @@ def write_prompt_alternatives(generation: pb.Generation, prompt_tokens: Sequence
     if prompt_tokens[-1].top:
         for token in prompt_tokens:
             _write_tokens(generation.prefill_top_tokens.add(), token.top)
+
+
+def write_first_token(generation: pb.Generation, prefill: Prefill) -> None:
+    first = generation.first_token
+    first.queue_seconds, first.prefill_seconds, first.cached_tokens = prefill
 
 
 def write_generation_v1(generation: v1.Generation, output: Output) -> None:

@@ -5,6 +5,7 @@ and one field of its Warmup.
 """
 
 import itertools
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,10 +16,12 @@ from loguru import logger
 from tgi_adapter.adapters import adapter_of_tgi_request
 from tgi_adapter.batches import Batch, Batches, Entry
 from tgi_adapter.inbound import read_prompt, read_request
-from tgi_adapter.outbound import write_generation, write_generation_v1, write_prompt_alternatives
+from tgi_adapter.outbound import write_first_token, write_generation, write_generation_v1, write_prompt_alternatives
+from tgi_adapter.timings import Timings
 from tgi_adapter.warmup import BLOCK_SIZE, RouterTraits, answer_warmup
 from tgi_backends.engine.requests import EngineStopped, Finish, Output, RequestError, Token
 from tgi_proto import PROBE_ID
+from tgi_proto.errors import headline
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v3 import generate_pb2 as pb
 
@@ -48,6 +51,9 @@ class ShardService:
         self._engine_ids = itertools.count()
         self._router = RouterTraits.recall(engine.info.capacity)
         self._drained_at = 0.0
+        self._instance = secrets.randbits(64)
+        self._timings = Timings(engine)
+        self._lists_steps = False  # the router is the built-in one
 
     def ServiceDiscovery(self, request: pb.ServiceDiscoveryRequest, version: int) -> pb.ServiceDiscoveryResponse:
         return pb.ServiceDiscoveryResponse(urls=[self._url])
@@ -70,10 +76,14 @@ class ShardService:
             kernels=info.kernels,
             kernel_fallbacks=dict(info.kernel_fallbacks),
             adapter_ids=info.adapter_ids,
+            instance=self._instance,
         )
 
     def Stats(self, request: pb.StatsRequest, version: int) -> pb.StatsResponse:
-        return pb.StatsResponse(**self._engine.stats()._asdict())
+        response = pb.StatsResponse(**self._engine.stats()._asdict(), instance=self._instance)
+        if self._lists_steps:
+            self._timings.list_steps(response)
+        return response
 
     def Embed(self, request: pb.EmbedRequest, version: int) -> pb.EmbedResponse:
         vectors = self._engine.embed([list(tokens.ids) for tokens in request.inputs])
@@ -114,18 +124,19 @@ class ShardService:
             while probe:
                 self._drain(response, probe, _DECODE_WAIT, version)
             return response
+        self._lists_steps = any(entry.extended for entry in entries)
         running = [request.cached_batch.id] if request.HasField("cached_batch") else []
         batch = self._batches.merge(request.batch.id, running, entries)
         return self._answer(response, request.batch.id, batch, 0.0, version)
 
     def Decode(self, request: pb.DecodeRequest, version: int) -> Any:
         response = v1.DecodeResponse() if version == 1 else pb.DecodeResponse()
-        return self._answer(response, *self._merge(request.batches), _DECODE_WAIT, version)
+        return self._answer(response, *self._merge(request.batches, response, version), _DECODE_WAIT, version)
 
     def Follow(self, request: pb.FollowRequest, version: int) -> Iterator[pb.DecodeResponse]:
         started = time.monotonic()
-        batch_id, batch = self._merge(request.batches)
         response, known = pb.DecodeResponse(), pb.CachedBatch()
+        batch_id, batch = self._merge(request.batches, response, version)
         self._describe(known, batch_id, batch, version)
         pace = _DECODE_WAIT if request.only_ends else _FOLLOW_PACE
         while True:
@@ -145,11 +156,15 @@ class ShardService:
         if self._engine.failure:
             raise EngineStopped(f"The engine has stopped: {self._engine.failure}")
 
-    def _merge(self, batches: Sequence[pb.CachedBatch]) -> tuple[int, Batch]:
+    def _merge(self, batches: Sequence[pb.CachedBatch], response: Any, version: int) -> tuple[int, Batch]:
         ids = [batch.id for batch in batches]
         if not ids:
             raise RequestError("Decode needs at least one batch.")
-        return ids[0], self._batches.merge(ids[0], ids)
+        started = time.perf_counter_ns()
+        batch = self._batches.merge(ids[0], ids)
+        if len(ids) > 1 and version > 1:
+            response.concat_ns = time.perf_counter_ns() - started
+        return ids[0], batch
 
     def _admit(self, wire: pb.Request, version: int) -> Entry:
         entry = Entry(wire.id, next(self._engine_ids), wire.stopping_parameters.max_new_tokens, bool(wire.input_ids))
@@ -191,7 +206,11 @@ class ShardService:
         else:
             self._batches.clear(batch_id)
         if version > 1:
-            response.forward_ns = response.total_ns = time.perf_counter_ns() - started
+            if self._lists_steps:
+                self._timings.list_steps(response)
+            else:
+                self._timings.write_last_step(response, isinstance(response, pb.PrefillResponse))
+            response.total_ns = time.perf_counter_ns() - started
         return response
 
     def _drain(self, response: Any, batch: Batch, timeout: float, version: int, gather: float = 0.0) -> None:
@@ -211,6 +230,8 @@ class ShardService:
             write(generation, output)
             if output.prompt_tokens and entry.extended:
                 write_prompt_alternatives(generation, output.prompt_tokens)
+            if output.prefill and entry.extended:
+                write_first_token(generation, output.prefill)
             size = generation.ByteSize()
             if size > room and room < _ANSWER_BYTES:
                 del response.generations[-1]
@@ -227,7 +248,7 @@ class ShardService:
     def _finish_for_tgi(self, entry: Entry, output: Output, finish: Finish, version: int) -> None:
         """TGI has no error for one request, and resubmits one that ends short of its length for that reason."""
         if finish.reason == "error":
-            logger.warning("Request {} was ended early: {}", entry.wire_id, finish.text)
+            logger.warning("Request {} was ended early: {}", entry.wire_id, headline(finish.text))
             if version > 1 or not output.tokens:
                 output.tokens.append(Token(self._engine.tokenizer.eos_id or 0, 0.0, "", True))
             output.finish = Finish("eos_token", "", finish.generated_tokens + 1)
@@ -256,5 +277,5 @@ def _fail_if_all_are_bad(ready: list[tuple[Entry, Output]]) -> None:
         alike = len({error.text for error in errors}) == 1
         message = errors[0].text if alike else "Every request of the batch is invalid; the shard's log says why."
         for (entry, _), error in zip(ready, errors, strict=True):
-            logger.warning("Request {} failed: {}", entry.wire_id, error.text)
+            logger.warning("Request {} failed: {}", entry.wire_id, headline(error.text))
         raise RequestError(message) if errors[0].invalid else ShardError(message)

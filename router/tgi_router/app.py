@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from tgi_router import embeddings
 from tgi_router.bodies import BodyBudget
@@ -20,6 +21,7 @@ from tgi_router.openai import answers
 from tgi_router.openai.chat import chat_completions
 from tgi_router.openai.completions import completions
 from tgi_router.openai.requests import ChatRequest, CompletionRequest
+from tgi_router.request_log import ID_HEADER, RequestLog
 from tgi_router.service import Service
 
 
@@ -68,6 +70,10 @@ _FAILURES = {
 
 
 class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Outermost, so that the framework's own answers get an id too."""
+        return RequestLog(super().build_middleware_stack())
+
     def openapi(self) -> dict[str, Any]:
         """The routes read their own bodies, so the framework cannot see their types."""
         if self.openapi_schema:
@@ -109,6 +115,7 @@ def create_app(service: Service) -> FastAPI:
         allow_origins=service.settings.cors_allow_origin or ["*"],
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
+        expose_headers=[ID_HEADER],
     )
     return app
 

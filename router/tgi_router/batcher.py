@@ -20,6 +20,8 @@ from tgi_router.shard import Stub, is_loss
 
 Answer = pb.PrefillResponse | pb.DecodeResponse
 
+_MOST_OVERTAKES = 8  # of the oldest waiting sequence, before it goes next whatever its priority
+
 
 class Batcher:
     def __init__(self, stub: Stub, outages: Outages, metrics: Metrics, max_batch_size: int | None) -> None:
@@ -43,6 +45,7 @@ class Batcher:
         return len(self._waiting)
 
     def submit(self, job: Job) -> None:
+        self._metrics.count_arrival(job)
         for sequence in job.sequences:
             sequence.request.id = next(self._ids)
             self._waiting[sequence.request.id] = sequence
@@ -124,13 +127,24 @@ class Batcher:
             self._waiting = {key: suspect} | self._waiting
 
     def _next_requests(self) -> list[pb.Request]:
-        room = None if self._max_batch_size is None else self._max_batch_size - len(self._running)
-        admitted = {key: self._waiting.pop(key) for key in list(itertools.islice(self._waiting, room))}
+        if self._max_batch_size is None:
+            admitted, self._waiting = self._waiting, {}
+        else:
+            room = min(self._max_batch_size - len(self._running), len(self._waiting))
+            admitted = dict(self._pop_next() for _ in range(room))
         self._running.update(admitted)
         now = time.monotonic()
         for sequence in admitted.values():
-            sequence.sent_at = sequence.sent_at or now
+            sequence.sent_at = now
         return [sequence.remaining_request() for sequence in admitted.values()]
+
+    def _pop_next(self) -> tuple[int, Sequence]:
+        """By priority and then by arrival, but a sequence that a crash interrupted gets its place back."""
+        chosen = oldest = next(iter(self._waiting.values()))
+        if not oldest.crashes and oldest.overtaken < _MOST_OVERTAKES:
+            chosen = min(self._waiting.values(), key=lambda sequence: sequence.request.priority)
+            oldest.overtaken += 1
+        return chosen.request.id, self._waiting.pop(chosen.request.id)
 
     async def _decode(self, new: pb.CachedBatch) -> None:
         """A new batch makes its first call alone, since the shared one may be waiting on silent requests."""
@@ -161,16 +175,14 @@ class Batcher:
         self, method: str, answers: AsyncIterable[Answer], batches: list[pb.CachedBatch]
     ) -> pb.CachedBatch | None:
         """Deliver the answers to a call that names `batches`, and return what is left of them."""
-        started = time.monotonic()
         try:
             async for answer in answers:
                 now = time.monotonic()
                 ended = self._deliver(answer.generations, now)
                 if answer.batch.size + ended < sum([batch.size for batch in batches]):
                     self._fail_lost(batches, answer.batch)
-                if answer.generations or method == "prefill":
-                    self._metrics.count_call(method, now - started, answer)
-                batches, started = [answer.batch], now
+                self._metrics.count_answer(method, answer, time.monotonic() - now)
+                batches = [answer.batch]
         except grpc.aio.AioRpcError as error:
             self._metrics.count_call_failure(method)
             await self._abandon(batches, error)
@@ -196,7 +208,9 @@ class Batcher:
                 self._fail([generation.request_id], kind(generation.error.message))
                 continue
             sequence.generations.append(generation)
-            sequence.first_token_at = sequence.first_token_at or now
+            if not sequence.first_token_at:
+                sequence.begin(generation.first_token, now)
+                self._metrics.count_first_token(sequence)
             job = sequence.job
             if last:
                 del self._running[generation.request_id]

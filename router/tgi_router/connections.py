@@ -5,8 +5,10 @@ import time
 from typing import Any
 
 import httptools
+from starlette.responses import PlainTextResponse
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tgi_router.request_log import PROBED_PATHS, RequestLog
 from tgi_router.settings import (
     CLIENT_TIMEOUT_SECONDS,
     CROWDED_TIMEOUT_SECONDS,
@@ -14,7 +16,8 @@ from tgi_router.settings import (
     MAX_PIPELINED_REQUESTS,
 )
 
-_PROBED_PATHS = (b"/health", b"/ping", b"/", b"/info", b"/metrics")
+_PROBED_PATHS = [path.encode() for path in PROBED_PATHS]
+_TURN_AWAY = RequestLog(PlainTextResponse("Service Unavailable", 503, {"connection": "close"}))
 
 _LEAST_READ_BYTES = 1 << 20  # in each timeout
 
@@ -103,7 +106,7 @@ class LimitedConnection(HttpToolsProtocol):
             raise OverflowError
         is_probe = self.parser.get_method() in (b"GET", b"HEAD") and self.url.partition(b"?")[0] in _PROBED_PATHS
         admitted = self._room.admit(self)
-        self.limit_concurrency = None if admitted or is_probe else 0
+        self.app = self.config.loaded_app if admitted or is_probe else _TURN_AWAY
         super().on_headers_complete()
         if not self._is_answering():
             self._answering = self.cycle

@@ -74,6 +74,7 @@ async def openai_embeddings(exchange: Exchange, value: Any) -> Response:
 
 
 def _response(exchange: Exchange, content: Any, tokens: int) -> Response:
+    exchange.log_fields["prompt_tokens"] = tokens
     headers = {"x-compute-type": exchange.service.compute_type, "x-prompt-tokens": str(tokens)}
     return json_response(content, headers=headers)
 

@@ -17,6 +17,7 @@ from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.bodies import B, BodyBudget, parse_json, read_as, read_body
 from tgi_router.errors import ApiError, BodyError, InvalidInput, Overloaded
 from tgi_router.jobs import Job
+from tgi_router.request_log import job_fields, log_fields
 from tgi_router.service import Service
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Exchange(Response):
         super().__init__()
         self.service = service
         self.speaks_openai = False
+        self.log_fields: dict[str, Any] = {}
         self._handler = handler
         self._arrived_at = time.monotonic()
         self._bodies = bodies
@@ -45,6 +47,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        self.log_fields = log_fields(scope)
         self.speaks_openai = scope["path"].startswith("/v1/")
         try:
             self._check_key(headers)
@@ -59,6 +62,9 @@ class Exchange(Response):
                 work.add_done_callback(lambda _: watch.cancel())
         except ApiError as error:
             await self._refusal(error)(scope, receive, send)
+        except Exception:
+            self._failure = "internal"
+            raise
         finally:
             self._close(scope["path"], headers)
 
@@ -102,8 +108,10 @@ class Exchange(Response):
     def fail(self, error: ApiError) -> dict[str, Any]:
         """Returns the error's body."""
         self._failure = error.metric
+        if error.code:
+            self.log_fields["error_code"] = error.code
         if error.status in (424, 500):
-            logger.error("{}", error)
+            logger.error("{} (request_id={})", error.for_log(), self.log_fields["request_id"])
         return error.openai_body() if self.speaks_openai else error.native_body()
 
     def compute_headers(self, characters: int) -> dict[str, str]:
@@ -111,13 +119,13 @@ class Exchange(Response):
 
     def timed_response(self, content: Any, characters: int, prompt_tokens: int, generated_tokens: int) -> Response:
         assert self._job
-        now, sent_at = time.monotonic(), self._job.sequences[0].sent_at
+        now, started_at = time.monotonic(), min(sequence.started_at for sequence in self._job.sequences)
         seconds = {
             "x-total-time": now - self._arrived_at,
             "x-validation-time": self._job.queued_at - self._arrived_at,
-            "x-queue-time": sent_at - self._job.queued_at,
-            "x-inference-time": now - sent_at,
-            "x-time-per-token": (now - sent_at) / max(generated_tokens, 1),
+            "x-queue-time": started_at - self._job.queued_at,
+            "x-inference-time": now - started_at,
+            "x-time-per-token": (now - started_at) / max(generated_tokens, 1),
         }
         headers = self.compute_headers(characters) | {name: str(int(value * 1000)) for name, value in seconds.items()}
         headers["x-compute-time"] = f"{now - self._arrived_at:.6f}"
@@ -159,15 +167,16 @@ class Exchange(Response):
             service.batcher.cancel(job)
             if self._failure == "dropped" and not job.unfinished:  # clients hang up at the last token
                 self._failure = None
+            self.log_fields.update(job_fields(job, self._arrived_at))
+        self.log_fields["error"] = self._failure
         if self._counted and self._failure:
             service.metrics.request_failure.labels(self._failure).inc()
         elif self._counted:
             service.metrics.request_success.inc()
             if job:
                 service.metrics.count_job(job, self._arrived_at)
-        logger.debug("POST {}: {} in {:.3f} s", path, self._failure or "success", time.monotonic() - self._arrived_at)
         if service.tracing:
-            service.tracing.record(path, headers, self._arrived_at, job, self._failure)
+            service.tracing.record(path, self.log_fields["request_id"], headers, self._arrived_at, job, self._failure)
 
 
 async def _next_message(receive: Receive) -> None:

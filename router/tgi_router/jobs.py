@@ -8,15 +8,16 @@ from tgi_router.errors import ApiError
 
 
 class Sequence:
-    __slots__ = ("_taken", "crashes", "end", "ended_at", "first_token_at", "generations", "job", "request", "sent_at")
-
     def __init__(self, job: "Job", request: pb.Request) -> None:
         self.job = job
         self.request = request
         self.generations: list[pb.Generation] = []  # a stream takes them out as it goes
         self.end: pb.GeneratedText | None = None
         self.sent_at = self.first_token_at = self.ended_at = 0.0
+        self.started_at = 0.0  # when the model began on it, which is known with its first token
+        self.cached_tokens = 0
         self.crashes = 0
+        self.overtaken = 0  # at the head of the router's queue
         self._taken: list[int] = []  # the token ids of the generations that were taken out
 
     @property
@@ -27,6 +28,21 @@ class Sequence:
     def result(self) -> pb.GeneratedText:
         assert self.end is not None
         return self.end
+
+    @property
+    def generated_tokens(self) -> int:
+        if self.end:
+            return self.end.generated_tokens
+        return len(self._taken) + sum(len(generation.tokens.ids) for generation in self.generations)
+
+    @property
+    def finish_reason(self) -> str:
+        return pb.FinishReason.Name(self.result.finish_reason).removeprefix("FINISH_REASON_").lower()
+
+    def begin(self, first: pb.FirstToken, now: float) -> None:
+        """The shard gives durations, since its clock may not be ours."""
+        self.first_token_at, self.cached_tokens = now, first.cached_tokens
+        self.started_at = min(self.sent_at + first.queue_seconds, now)
 
     def take(self) -> list[pb.Generation]:
         taken, self.generations = self.generations, []

@@ -34,7 +34,8 @@ def configure_logs(level: str) -> None:
 
 def _write(message: "Message") -> None:
     text = message.encode(errors="replace").decode()
-    line = orjson.dumps({"text": text, "record": {"level": {"name": message.record["level"].name}}})
+    record = {"level": {"name": message.record["level"].name}, "fields": message.record["extra"].get("fields", {})}
+    line = orjson.dumps({"text": text, "record": record})
     with contextlib.suppress(OSError):
         sys.stdout.buffer.write(line + b"\n")
         sys.stdout.buffer.flush()

@@ -10,7 +10,7 @@ from loguru import logger
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.errors import GenerationFailed
-from tgi_router.shard import Kernels, Stub, is_loss, outlast_losses
+from tgi_router.shard import Model, Stub, is_loss, outlast_losses
 
 T = TypeVar("T")
 
@@ -18,11 +18,11 @@ _MOST_CRASHES = 2  # a request that has seen this many may be their cause
 
 
 class Outages:
-    def __init__(self, channel: grpc.aio.Channel, kernels: Kernels) -> None:
+    def __init__(self, channel: grpc.aio.Channel, model: Model) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.is_final = False
         self._channel = channel
-        self._kernels = kernels
+        self._model = model
         self._stub = Stub(channel)
         self._reconnecting: asyncio.Task[None] | None = None
 
@@ -77,7 +77,9 @@ class Outages:
         async def greet() -> None:
             await self._stub.Health(pb.HealthRequest(), wait_for_ready=True)  # fails on a shard that is ending
             await self._stub.ClearCache(pb.ClearCacheRequest())  # in case only the connection was lost
-            self._kernels.update(await self._stub.Info(pb.InfoRequest()))
+            info = await self._stub.Info(pb.InfoRequest())
+            self._model.kernels.update(info)
+            self._model.restarts.notice(info.instance)
 
         with contextlib.suppress(grpc.aio.AioRpcError):  # requests then meet the same error, and report it
             await outlast_losses(greet)

@@ -36,6 +36,18 @@ class Kernels:
         self.name, self.fallbacks = info.kernels, dict(sorted(info.kernel_fallbacks.items()))
 
 
+@dataclass
+class Restarts:
+    """Told by the shard's instance number, since a connection can also end for other reasons."""
+
+    instance: int = 0
+    count: int = 0
+
+    def notice(self, instance: int) -> None:
+        self.count += instance != self.instance
+        self.instance = instance
+
+
 @dataclass(frozen=True)
 class Model:
     embeds: bool  # and so does not generate
@@ -45,6 +57,7 @@ class Model:
     max_total_tokens: int
     adapter_ids: tuple[str, ...] = ()
     kernels: Kernels = field(default_factory=Kernels)
+    restarts: Restarts = field(default_factory=Restarts)
 
 
 def open_channel(settings: Settings) -> grpc.aio.Channel:
@@ -87,6 +100,7 @@ async def warm_up(stub: Stub, settings: Settings) -> Model:
         fitted.max_input_tokens,
         fitted.max_total_tokens,
         tuple(info.adapter_ids),
+        restarts=Restarts(info.instance),
     )
     model.kernels.update(info)
     return model

@@ -24,7 +24,13 @@ class Tracing:
         self._tracer = self._provider.get_tracer("tgi_router")
 
     def record(
-        self, path: str, headers: Mapping[str, str], arrived_at: float, job: Job | None, failure: str | None
+        self,
+        path: str,
+        request_id: str,
+        headers: Mapping[str, str],
+        arrived_at: float,
+        job: Job | None,
+        failure: str | None,
     ) -> None:
         from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -35,7 +41,7 @@ class Tracing:
             return epoch + int(moment * 1e9)
 
         caller = TraceContextTextMapPropagator().extract(dict(headers))
-        attributes = {"http.request.method": "POST", "http.route": path}
+        attributes = {"http.request.method": "POST", "http.route": path, "http.request.id": request_id}
         span = self._tracer.start_span(f"POST {path}", caller, SpanKind.SERVER, attributes, None, stamp(arrived_at))
         if failure:
             span.set_status(StatusCode.ERROR)
@@ -45,7 +51,7 @@ class Tracing:
             self._tracer.start_span("validate", parent, start_time=stamp(arrived_at)).end(stamp(job.queued_at))
             for sequence in job.sequences:
                 if sequence.end:
-                    child = self._tracer.start_span("generate", parent, start_time=stamp(sequence.sent_at))
+                    child = self._tracer.start_span("generate", parent, start_time=stamp(sequence.started_at))
                     child.set_attribute("gen_ai.usage.input_tokens", sequence.prompt_length)
                     child.set_attribute("gen_ai.usage.output_tokens", sequence.end.generated_tokens)
                     child.add_event("first token", timestamp=stamp(sequence.first_token_at))

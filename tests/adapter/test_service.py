@@ -11,7 +11,7 @@ import pytest
 
 from tests.adapter.client import Router
 from tgi_adapter.rpc import start_server
-from tgi_backends.engine.requests import EngineStats, Finish, Output, RequestError, Token
+from tgi_backends.engine.requests import EngineStats, Finish, Output, Prefill, RequestError, StepTime, Token
 
 BOS, EOS = 1, 2
 
@@ -24,6 +24,7 @@ class ScriptedEngine:
             dtype="torch.float32",
             device_type="cpu",
             kernels="reference",
+            kernel_fallbacks={},
             task="generate",
             vocab_size=256,
             capacity=1000,
@@ -34,7 +35,7 @@ class ScriptedEngine:
         )
         self.tokenizer = SimpleNamespace(eos_id=EOS, encode=self._encode)
         self.failure = None
-        self.added, self.cancelled, self.ready = [], [], {}
+        self.added, self.cancelled, self.ready, self.steps = [], [], {}, []
 
     def _encode(self, text, add_special_tokens=True, truncate=None):
         return [BOS] * add_special_tokens + [ord(character) for character in text][-(truncate or 0) :]
@@ -57,6 +58,10 @@ class ScriptedEngine:
         if not all(inputs):
             raise RequestError("an input is empty")
         return [np.array([len(ids), ids[0]], np.float32) for ids in inputs]
+
+    def take_step_times(self):
+        steps, self.steps = self.steps, []
+        return steps
 
     def stats(self):
         return EngineStats(*range(1, 11))
@@ -249,6 +254,33 @@ def test_embed_and_stats(v3):
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     stats = v3.call("Stats")
     assert (stats.waiting, stats.slots_in_use, stats.prefix_hit_tokens) == (1, 3, 7)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_tgis_router_is_told_the_time_of_the_models_last_step(engine, version):
+    router = Router(engine.socket, version)
+    batch = router.prefill(0, router.request(0, "a", 5)).batch
+    engine.steps = [StepTime(0.5, 0.25, 0, 1), StepTime(3, 1, 1, 0)]
+    for _ in range(2):  # a call that meets no new step must not count as a quick one
+        answer = router.call("Decode", batches=[batch])
+        assert (answer.forward_ns, answer.decode_ns) == (500_000_000, 250_000_000)
+    answer = router.prefill(1, router.request(1, "b", 5))
+    assert (answer.forward_ns, answer.decode_ns) == (3_000_000_000, 1_000_000_000)
+
+
+def test_our_router_is_told_of_each_step_once_and_of_the_way_to_a_first_token(engine, v3):
+    request = v3.request(0, "", 5)
+    request.input_ids.append(7)
+    batch = v3.prefill(0, request).batch
+    engine.ready[engine.added[0].id] = Output([token()], prefill=Prefill(queue_seconds=7, seconds=2, cached_tokens=3))
+    engine.steps = [StepTime(2, 0.25, 1, 0), StepTime(0.5, 0.125, 0, 4)]
+    answer = v3.call("Decode", batches=[batch])
+    first, steps = answer.generations[0].first_token, answer.steps
+    assert (first.queue_seconds, first.prefill_seconds, first.cached_tokens) == (7, 2, 3)
+    assert (steps.forward_seconds, steps.delivery_seconds) == ([2, 0.5], [0.25, 0.125])
+    assert (steps.prompts, steps.decoded) == ([1, 0], [0, 4])
+    engine.steps = [StepTime(9, 0, 0, 1)]
+    assert v3.call("Stats").steps.forward_seconds == [9]
 
 
 def test_a_dead_engine_fails_health_and_decoding(engine, router):

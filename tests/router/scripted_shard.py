@@ -14,9 +14,13 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
 
     def __init__(self, path):
         self.admitted = []
+        self.ends_at_once = False
+        self.last_requests = []
         self.batches = {}
         self.broken = False
         self.kernels = {"kernels": "triton"}
+        self.instance = 1
+        self.stats = {}
         self._script = {}
         self._changed = threading.Condition()
         self._server = grpc.server(ThreadPoolExecutor(16))
@@ -24,10 +28,10 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         self._server.add_insecure_port(f"unix:{path}")
         self._server.start()
 
-    def tell(self, request_id, what, text="x"):
-        """`what` is "token", "end", "error", "vanish", "crash" or "restart"."""
+    def tell(self, request_id, what, text="x", first_token=None, steps=None):
+        """`what` is "token", "end", "error", "invalid", "vanish", "crash" or "restart"."""
         with self._changed:
-            self._script[request_id] = what, text
+            self._script[request_id] = what, text, first_token, steps
             self._changed.notify_all()
 
     def close(self):
@@ -36,7 +40,9 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         self._server.stop(0)
 
     def Info(self, request, context):
-        return pb.InfoResponse(task="generate", vocab_size=576, device_type="cpu", **self.kernels)
+        return pb.InfoResponse(
+            task="generate", vocab_size=576, device_type="cpu", instance=self.instance, **self.kernels
+        )
 
     def Warmup(self, request, context):
         return pb.WarmupResponse(max_input_tokens=99, max_total_tokens=100)
@@ -47,7 +53,7 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         return pb.HealthResponse()
 
     def Stats(self, request, context):
-        return pb.StatsResponse()
+        return pb.StatsResponse(instance=self.instance, **self.stats)
 
     def ClearCache(self, request, context):
         self.batches.pop(request.id, None)
@@ -59,6 +65,10 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
     def Prefill(self, request, context):
         ids = [one.id for one in request.batch.requests]
         self.admitted += ids
+        self.last_requests = request.batch.requests
+        if self.ends_at_once:
+            with self._changed:
+                self._script |= dict.fromkeys(ids, ("end", "x"))
         return pb.PrefillResponse(batch=self._keep(request.batch.id, ids))
 
     def Decode(self, request, context):
@@ -67,19 +77,21 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
             self._changed.wait_for(lambda: self._script.keys() & ids)
             steps = {key: self._script.pop(key) for key in ids if key in self._script}
         response = pb.DecodeResponse()
-        for key, (what, text) in steps.items():
+        for key, (what, text, first_token, timed) in steps.items():
+            response.steps.MergeFrom(pb.Steps(**timed or {}))
             if what == "crash":
                 context.abort(grpc.StatusCode.INTERNAL, text)
             if what == "restart":
+                self.instance += 1
                 context.abort(grpc.StatusCode.UNAVAILABLE, text)
             if what != "token":
                 ids.remove(key)
-            if what == "error":
-                response.generations.add(request_id=key, error=pb.RequestError(message=text))
+            if what in ("error", "invalid"):
+                response.generations.add(request_id=key, error=pb.RequestError(message=text, invalid=what == "invalid"))
             elif what != "vanish":
                 tokens = pb.Tokens(ids=[1], logprobs=[0], texts=[text], is_special=[False])
                 end = pb.GeneratedText(text=text, generated_tokens=len(text)) if what == "end" else None
-                response.generations.add(request_id=key, tokens=tokens, generated_text=end)
+                response.generations.add(request_id=key, tokens=tokens, generated_text=end, first_token=first_token)
         for batch in request.batches:
             del self.batches[batch.id]
         if ids:

@@ -138,4 +138,4 @@ def test_we_have_each_of_tgis_metrics_with_its_buckets(tgi, tiny):
         return {(name, float(bound or 0)) for name, bound in found}
 
     missing = {re.sub("_(bucket|sum|count)$", "", name) for name, _ in series(tgi) - series(tiny.http)}
-    assert missing <= {"tgi_request_skipped_tokens", "tgi_batch_concat_duration"}
+    assert missing <= {"tgi_request_skipped_tokens"}

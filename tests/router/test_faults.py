@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -31,8 +32,17 @@ def scripted(*flags, program=IMPATIENT):
         shard, port = ScriptedShard(f"{folder}/shard"), free_port()
         command = [sys.executable, "-c", program, *MODEL, "--master-shard-uds-path", f"{folder}/shard"]
         process = subprocess.Popen([*command, "--port", str(port), *flags], stdout=subprocess.PIPE)
+        log = []
+
+        def read_log():  # all the time, or the pipe would fill
+            for line in process.stdout:
+                log.append(json.loads(line))
+
+        reader = threading.Thread(target=read_log)
+        reader.start()
         try:
-            assert json.loads(process.stdout.readline())["text"].startswith("Connected")
+            eventually(lambda: log or not reader.is_alive())
+            assert log[0]["text"].startswith("Connected")
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
 
                 def start(path="/generate"):
@@ -42,9 +52,12 @@ def scripted(*flags, program=IMPATIENT):
                     answer = pool.submit(http.post, path, json=body)
                     return eventually(lambda: shard.admitted[count:])[0], answer
 
-                yield SimpleNamespace(shard=shard, port=port, http=http, process=process, start=start, pool=pool)
+                yield SimpleNamespace(
+                    shard=shard, port=port, http=http, process=process, start=start, pool=pool, log=log
+                )
         finally:
             process.kill()
+            reader.join()
             process.communicate()
             shard.close()
 

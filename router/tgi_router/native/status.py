@@ -13,6 +13,7 @@ from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.exchange import json_response
 from tgi_router.native.schemas import ErrorResponse
 from tgi_router.service import Service
+from tgi_router.shard import is_loss
 
 _SHARD_SECONDS = 5
 
@@ -103,10 +104,11 @@ def status_routes(service: Service) -> APIRouter:
     async def metrics() -> Response:
         """Prometheus metrics."""
         try:
-            stats = await service.stub.Stats(pb.StatsRequest(), timeout=_SHARD_SECONDS)
-        except grpc.aio.AioRpcError:
-            stats = None
-        text = service.metrics.render(stats, service.batcher.waiting, service.batcher.reserved_tokens)
+            service.metrics.count_stats(await service.stub.Stats(pb.StatsRequest(), timeout=_SHARD_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            if is_loss(error):  # a shard that is only slow keeps its last figures
+                service.metrics.empty_shard()
+        text = service.metrics.render(service.batcher.waiting, service.batcher.reserved_tokens)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return routes
