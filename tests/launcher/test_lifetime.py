@@ -59,6 +59,9 @@ def test_a_signal_lets_a_stream_finish_and_the_json_log_holds_no_secret():
         assert (launcher.survivors(), launcher.sockets(), launcher.errors()) == ([], [], [])
         records = [json.loads(line) for line in launcher.log.splitlines()]
         assert {"launcher", "rank 0", "router"} <= {record["target"] for record in records}
+        refused, streamed = (record for record in records if record.get("route") == "/generate_stream")
+        assert (refused["status"], refused["error_code"]) == (401, "invalid_api_key")
+        assert (streamed["request_id"], streamed["generated_tokens"]) == (response.headers["x-request-id"], 1500)
         assert "key-123" not in launcher.log
         assert "hf_456" not in launcher.log
 

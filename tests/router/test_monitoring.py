@@ -3,11 +3,13 @@
 import json
 import os
 import re
+from contextlib import ExitStack
 
 import pytest
 
 from tests.router.helpers import eventually, metric
 from tests.router.test_faults import post, scripted
+from tests.router.test_limits import connect, with_settings
 
 # The modules that time requests read the clock from a file's modification time.
 ON_A_SET_CLOCK = """
@@ -161,6 +163,17 @@ def test_a_client_that_leaves_is_logged(router):
     (line,) = eventually(lambda: [line for line in router.log if "status=499" in line["text"]])
     router.shard.tell(key, "end")
     assert line["record"]["fields"].items() >= {"error": "dropped", "prompt_tokens": 1, "generated_tokens": 0}.items()
+
+
+def test_a_connection_that_is_turned_away_is_logged():
+    with (
+        with_settings("--max-concurrent-requests", "1", SPARE_CONNECTIONS=1, CROWDED_TIMEOUT_SECONDS=600) as crowded,
+        ExitStack() as stack,
+    ):
+        for _ in range(2):
+            stack.enter_context(connect(crowded))
+        answer = crowded.http.get("/v1/models")
+        assert answer.status_code == line_of(crowded, answer.headers["x-request-id"])["status"] == 503
 
 
 @pytest.mark.parametrize("given", [None, b"", b"x" * 129, b"a status=500", b'a"b', "é".encode()])
