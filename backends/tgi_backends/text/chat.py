@@ -1,7 +1,7 @@
 """From messages to a prompt."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,19 @@ from tgi_backends.checkpoints.files import as_path, is_present, read_json, read_
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
+from tgi_backends.text.controls import Controls, unmarked
 from tgi_backends.text.folder_vocabulary import folder_settings
 from tgi_backends.text.template import compile_template
 from tgi_backends.text.tokenizer import Tokenizer
+from tgi_backends.text.vocabulary import Span
 
 Message = Mapping[str, Any]
 
 _GGUF_KEY = "tokenizer.chat_template"
 _BAICHUAN_ROLE_IDS = {"user": 195, "assistant": 196}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Applications explain tags such as <tool_call> in these turns, and send back the <think> that the model wrote.
+_ROLES_WITH_TAGS = ("system", "developer", "assistant")
 
 
 class TemplateError(ValueError):
@@ -31,9 +35,16 @@ class TemplateError(ValueError):
 class Prompt:
     """`ids` are computed when first read, so that a text that is far too long can be refused before that."""
 
-    def __init__(self, text: str, encode: Callable[[], list[int]]) -> None:
+    def __init__(
+        self, text: str, encode: Callable[[], list[int]], locate: Callable[[], list[Span]] | None = None
+    ) -> None:
         self.text = text
         self._encode = encode
+        self._locate = locate
+
+    def spans(self) -> list[Span]:
+        """`ids` with their offsets in `text`. Those are 0 if the ids were not made from it."""
+        return self._locate() if self._locate else [(token, 0, 0) for token in self.ids]
 
     @cached_property
     def ids(self) -> list[int]:
@@ -51,6 +62,7 @@ class Chat:
         parse_control_tokens: bool = False,
     ) -> None:
         self._parses_control_tokens = parse_control_tokens
+        self._controls = Controls(tokenizer, "".join(templates.values()), role_ids.values())
         self.templates = templates
         self.source = templates.get("default")
         self.role_ids = role_ids
@@ -59,11 +71,19 @@ class Chat:
             name: compile_template(templates[name]) for name in templates.keys() & {"default", "tool_use"}
         }
 
+    def quote(self, value: Any, keep_tags: bool = False) -> Any:
+        """Keep a client's control tokens as text. `render` does so for all that is not `Quoted`."""
+        return value if self._parses_control_tokens else self._controls.quote(value, keep_tags)
+
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, /, **variables: Any) -> Prompt:
         tools = variables.pop("tools", tools)
         if not messages:
             raise TemplateError("there must be at least one message")
-        chat = [_as_templates_expect(message) for message in messages]
+        try:
+            chat = [self._quote_message(_as_templates_expect(message)) for message in messages]
+            tools, variables = self.quote(tools), self.quote(variables)
+        except RecursionError:
+            raise TemplateError("the messages or tools are nested too deeply") from None
         renderer = self._renderers.get("tool_use" if tools and "tool_use" in self._renderers else "default")
         if renderer is None:
             return self._render_role_ids(chat)
@@ -79,13 +99,17 @@ class Chat:
         try:
             text = renderer({**context, **variables, "messages": chat, "tools": tools})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise TemplateError(str(error) or type(error).__name__) from None
+            raise TemplateError(unmarked(str(error)) or type(error).__name__) from None
         if continued:
             text, found, rest = text.rpartition(mark)
             if not found:
                 raise TemplateError("the chat template leaves out the last message, so it cannot be continued")
             text = text if rest.startswith(" ") else text.rstrip()
-        return Prompt(text, lambda: self._encode(text))
+        return Prompt(unmarked(text), lambda: self._encode(text), lambda: self._locate(text))
+
+    def _quote_message(self, message: Message) -> dict[str, Any]:
+        prose = ("content", *_REASONING_KEYS) if message.get("role") in _ROLES_WITH_TAGS else ()
+        return {self.quote(key): self.quote(value, keep_tags=key in prose) for key, value in message.items()}
 
     def _render_role_ids(self, chat: list[dict[str, Any]]) -> Prompt:
         if not self.role_ids:
@@ -102,11 +126,16 @@ class Chat:
             if role not in self.role_ids and (role != "system" or turns):
                 raise TemplateError("this model takes one system message first, then user and assistant messages")
             turns.append(([self.role_ids[role]] if role in self.role_ids else [], content))
-        text = "".join(self._tokenizer.decode(opening) + content for opening, content in turns)
+        text = "".join(self._tokenizer.decode(opening) + unmarked(content) for opening, content in turns)
         return Prompt(text, lambda: [token for opening, content in turns for token in opening + self._encode(content)])
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode(text, False) if self._parses_control_tokens else self._controls.ids(text)
+
+    def _locate(self, text: str) -> list[Span]:
+        if self._parses_control_tokens:
+            return self._tokenizer.encode_with_offsets(text, False)
+        return self._controls.spans(text)
 
 
 def load_chat(
@@ -114,12 +143,15 @@ def load_chat(
 ) -> Chat:
     path = as_path(path)
     gguf_path = find_gguf(path)
-    origin, templates = (
-        str(config_path),
-        _templates_in(read_json(Path(config_path)), config_path) if config_path else {},
-    )
-    if not templates:
-        origin, templates = _gguf_templates(gguf_path) if gguf_path else _folder_templates(path)
+    origins: list[str] = []
+    templates: dict[str, str] = {}
+    for place, found in _template_sources(path, gguf_path, config_path):
+        if written := {name: source for name, source in found.items() if source.replace("\ufeff", "").strip()}:
+            origins.append(place)
+            templates = written | templates
+        if "default" in templates:
+            break
+    origin = ", ".join(origins)
     role_ids = {} if gguf_path else _role_ids(path)
     try:
         return Chat(tokenizer, templates, role_ids, parse_control_tokens)
@@ -165,23 +197,29 @@ def _templates_in(values: Mapping[str, Any], origin: object) -> dict[str, str]:
     return templates
 
 
-def _folder_templates(folder: Path) -> tuple[str, dict[str, str]]:
+def _template_sources(
+    folder: Path, gguf_path: Path | None, config_path: str | Path | None
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each place that may hold templates, with them by name. The first has the last word."""
+    if config_path:
+        yield str(config_path), _templates_in(read_json(Path(config_path)), config_path)
+    if gguf_path:
+        yield _gguf_templates(gguf_path)
+        return
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
     if is_present(folder / "chat_template.jinja"):
         files["default"] = folder / "chat_template.jinja"
-    if files:
-        return ", ".join(map(str, files.values())), {name: read_text(path) for name, path in files.items()}
+    yield ", ".join(map(str, files.values())), {name: read_text(path) for name, path in files.items()}
     for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
-        if templates := _templates_in(folder_settings(folder, name).values, folder / name):
-            return str(folder / name), templates
-    return str(folder), {}
+        if is_present(folder / name) and read_text(folder / name).strip():
+            yield str(folder / name), _templates_in(read_json(folder / name), folder / name)
 
 
 def _gguf_templates(path: Path) -> tuple[str, dict[str, str]]:
     return str(path), {
         key.removeprefix(_GGUF_KEY).lstrip(".") or "default": source
         for key, source in read_gguf_part(path).metadata.items()
-        if key.startswith(_GGUF_KEY) and isinstance(source, str) and source
+        if key.startswith(_GGUF_KEY) and isinstance(source, str)
     }
 
 

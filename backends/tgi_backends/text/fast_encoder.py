@@ -1,17 +1,20 @@
 """Encoding with the tokenizers library."""
 
 import json
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.text.vocabulary import SPACE_MARK, Encoder, Span, piece_bytes
 
 # Only the batch calls release the GIL, and they cost more than a short text does.
 _LONG_TEXT = 512
+_PRIVATE_USE = range(0xF0000, 0x10FFFE)
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
 _WORDS = (
     r"(?i:" + _CONTRACTION + r")|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -35,8 +38,9 @@ class FastEncoder(Encoder):
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self._added = {token_id: token.content for token_id, token in backend.get_added_tokens_decoder().items()}
-        self.size = max(backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
+        self._renamed = cache(lambda controls: _Renamed(backend, controls))
+        self.added = {token_id: token.content for token_id, token in backend.get_added_tokens_decoder().items()}
+        self.size = max(backend.get_vocab_size(with_added_tokens=False), max(self.added, default=-1) + 1)
 
         steps = _decoder_steps(backend)
         self._byte_level = "ByteLevel" in steps
@@ -56,19 +60,53 @@ class FastEncoder(Encoder):
         encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
         return [(token_id, *offsets) for token_id, offsets in zip(encoding.ids, encoding.offsets, strict=True)]
 
+    def spans_with_only(self, text: str, controls: frozenset[int], real: Mapping[int, int]) -> list[Span]:
+        return self._renamed(controls).spans(text, real)
+
     def find(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
     def token_bytes(self, token_id: int) -> bytes:
-        token = self._added.get(token_id) or self._backend.id_to_token(token_id) or ""
+        token = self.added.get(token_id) or self._backend.id_to_token(token_id) or ""
         if not self._byte_level:
             return piece_bytes(token)
-        if token_id in self._added or not _ALPHABET.issuperset(token):
+        if token_id in self.added or not _ALPHABET.issuperset(token):
             return token.encode()
         return bytes(map(_BYTE_OF.__getitem__, token))
 
     def to_json(self) -> str:
         return self._backend.to_str()
+
+
+class _Renamed:
+    """The same tokenizer, but its control tokens have secret names. These are as long, so that offsets hold."""
+
+    def __init__(self, original: tokenizers.Tokenizer, controls: frozenset[int]) -> None:
+        self._backend = tokenizers.Tokenizer(original.model)
+        for step in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(self._backend, step, getattr(original, step))
+        self._names: dict[int, str] = {}
+        tokens = []
+        for token_id, token in original.get_added_tokens_decoder().items():
+            name = token.content
+            if token_id in controls:
+                name = "".join(chr(secrets.choice(_PRIVATE_USE)) for _ in name)
+            self._names[token_id] = name
+            flags = {flag: getattr(token, flag) for flag in ("lstrip", "rstrip", "single_word", "normalized")}
+            tokens.append(AddedToken(name, **flags))
+        self._backend.add_tokens(tokens)
+        self._original_ids = {self._backend.token_to_id(name): token_id for token_id, name in self._names.items()}
+
+    def spans(self, text: str, real: Mapping[int, int]) -> list[Span]:
+        parts, position = [], 0
+        for start, token_id in real.items():
+            parts += [text[position:start], self._names[token_id]]
+            position = start + len(self._names[token_id])
+        encoding = self._backend.encode_batch(["".join(parts) + text[position:]], add_special_tokens=False)[0]
+        return [
+            (self._original_ids.get(token_id, token_id), *offsets)
+            for token_id, offsets in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
 
 
 def byte_level_bpe(

@@ -1,7 +1,7 @@
 """Encoding with the sentencepiece library."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -27,6 +27,9 @@ class PieceEncoder(Encoder):
         self.adds_space = model.normalizer_spec.add_dummy_prefix
         self.size = max(len(model.pieces), max(literals, default=-1) + 1)
         self._literals = literals
+        self.added = {
+            token_id: piece.piece for token_id, piece in enumerate(model.pieces) if piece.type == Piece.USER_DEFINED
+        } | {token_id: token.content for token_id, token in literals.items()}
         self._literal_ids = {token.content: token_id for token_id, token in literals.items()}
         self._pattern = re.compile(_any_of(list(self._literal_ids)) or "(?!)")
         self._space_once = space_once and self.adds_space
@@ -39,13 +42,21 @@ class PieceEncoder(Encoder):
 
     def ids(self, text: str) -> list[int]:
         ids: list[int] = []
-        for start, stop, literal in self._stretches(text):
+        for start, stop, literal in self._stretches(text, self._pattern.finditer(text)):
             ids += self._processor_at(text, start).encode(text[start:stop]) if literal is None else [literal]
         return ids
 
     def spans(self, text: str) -> list[Span]:
+        return self.spans_with_only(text, frozenset(), {})
+
+    def spans_with_only(self, text: str, controls: frozenset[int], real: Mapping[int, int]) -> list[Span]:
+        matches = (
+            match
+            for match in self._pattern.finditer(text)
+            if match.start() in real or self._literal_ids[match[0]] not in controls
+        )
         spans: list[Span] = []
-        for start, stop, literal in self._stretches(text):
+        for start, stop, literal in self._stretches(text, matches):
             if literal is not None:
                 spans.append((literal, start, stop))
                 continue
@@ -122,10 +133,10 @@ class PieceEncoder(Encoder):
     def _processor_at(self, text: str, start: int) -> SentencePieceProcessor:
         return self._unspaced if start or text.startswith((" ", SPACE_MARK)) else self._processor
 
-    def _stretches(self, text: str) -> Iterator[tuple[int, int, int | None]]:
+    def _stretches(self, text: str, literals: Iterable[re.Match[str]]) -> Iterator[tuple[int, int, int | None]]:
         """Yield each stretch of the text, with its id if it is a literal."""
         position = 0
-        for match in self._pattern.finditer(text):
+        for match in literals:
             token_id = self._literal_ids[match[0]]
             token, (start, stop) = self._literals[token_id], match.span()
             if token.lstrip:

@@ -29,7 +29,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
         """`truncate` keeps that many tokens: the added special ones, and the end of the text."""
-        ids = self.vocabulary.encoder.ids(_well_formed(text))
+        ids = self.vocabulary.encoder.ids(well_formed(text))
         prefix, suffix = (self.vocabulary.prefix, self.vocabulary.suffix) if add_special_tokens else ((), ())
         if not truncate:
             return [*prefix, *ids, *suffix]
@@ -38,7 +38,7 @@ class Tokenizer:
 
     def encode_with_offsets(self, text: str, add_special_tokens: bool = True) -> list[Span]:
         """Each token's id, start and stop, in characters. Added special tokens have (0, 0)."""
-        spans = self.vocabulary.encoder.spans(_well_formed(text))
+        spans = self.vocabulary.encoder.spans(well_formed(text))
         if not add_special_tokens:
             return spans
         prefix, suffix = ([(token, 0, 0) for token in ids] for ids in (self.vocabulary.prefix, self.vocabulary.suffix))
@@ -80,6 +80,6 @@ def load_tokenizer(path: str | Path, *, config_path: str | Path | None = None) -
     return Tokenizer(read_gguf_vocabulary(gguf_path, config) if gguf_path else read_folder_vocabulary(path, config))
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, which no tokenizer takes."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

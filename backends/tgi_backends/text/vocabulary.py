@@ -15,6 +15,7 @@ class Encoder(ABC):
     """Splits text into tokens and adds none of its own."""
 
     size: int
+    added: Mapping[int, str]  # the tokens that are matched whole, before the rest is split
     adds_space: bool  # it puts a space before the text, which decoding takes off again
 
     @abstractmethod
@@ -22,6 +23,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def spans(self, text: str) -> list[Span]: ...
+
+    @abstractmethod
+    def spans_with_only(self, text: str, controls: frozenset[int], real: Mapping[int, int]) -> list[Span]:
+        """Match the added tokens in `controls` only where `real`, which maps offsets to ids in order, has them."""
 
     @abstractmethod
     def find(self, token: str) -> int | None: ...

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tgi_backends.text.chat import Prompt, TemplateError
+from tgi_backends.text.chat import Chat, Prompt, TemplateError
+from tgi_backends.text.controls import Quoted
 from tgi_router.errors import InvalidInput, TemplateFailed
 from tgi_router.openai.requests import ChatRequest, ContentPart, Message, PastToolCall, Tool
 from tgi_router.openai.tools import TAGGED, ToolPlan, taught_format
@@ -24,12 +25,14 @@ def render_conversation(service: Service, body: ChatRequest, plan: ToolPlan | No
         require(name not in variables, f"`chat_template_kwargs` cannot set `{name}`")
     chat = service.chat
     source = "".join(chat.templates.values())
-    messages = [_write_message(message, source) for message in body.messages]
+    messages = [_write_message(chat, message, source) for message in body.messages]
     tools = [_write_tool(tool) for tool in body.tools or [] if plan and tool.function.name in plan.schemas]
     explains_tools = taught_format(chat) is not None
-    if plan and (note := body.tool_prompt if explains_tools else _explain(tools, plan, body.tool_prompt)):
+    results = [message["content"].strip() for message in messages if message["role"] == "tool"]
+    instruction = chat.quote(body.tool_prompt, keep_tags=True)
+    if plan and (note := instruction if explains_tools else _explain(chat.quote(tools), plan, instruction)):
         asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
-        asker["content"] = f"{note}\n\n{asker['content']}"
+        asker["content"] = Quoted(f"{note}\n\n{chat.quote(asker['content'])}")
 
     def render(turns: list[dict[str, Any]]) -> Prompt:
         try:
@@ -37,28 +40,27 @@ def render_conversation(service: Service, body: ChatRequest, plan: ToolPlan | No
         except TemplateError as error:
             raise TemplateFailed(str(error)) from None
 
-    results = [message["content"].strip() for message in messages if message["role"] == "tool"]
     if not results or "tool_calls" in source:
         return render(messages)
     # A template that has never heard of tools may print their role, drop it or refuse it.
     with contextlib.suppress(TemplateFailed):
         if results[-1] in (prompt := render(messages)).text:
             return prompt
-    return render(_results_as_user_turns(messages))
+    return render(_results_as_user_turns(chat, messages))
 
 
-def _results_as_user_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _results_as_user_turns(chat: Chat, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     turns = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            blocks = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
-            turns.append({"role": "user", "content": "\n".join(blocks)})
+            blocks = [f"<tool_response>\n{chat.quote(message['content'])}\n</tool_response>" for message in run]
+            turns.append({"role": "user", "content": Quoted("\n".join(blocks))})
         else:
             turns += run
     return turns
 
 
-def _write_message(message: Message, source: str) -> dict[str, Any]:
+def _write_message(chat: Chat, message: Message, source: str) -> dict[str, Any]:
     role, content = message.role, message.content or ""
     if role == "developer" and role not in source:
         role = "system"
@@ -69,8 +71,8 @@ def _write_message(message: Message, source: str) -> dict[str, Any]:
     if calls and "tool_calls" in source:
         written["tool_calls"] = calls
     elif calls:  # as the model was told to write them
-        lines = [TAGGED.write(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-        written["content"] = "\n".join([text, *lines] if text else lines)
+        lines = [TAGGED.write(call["function"]["name"], call["function"]["arguments"]) for call in chat.quote(calls)]
+        written["content"] = Quoted("\n".join([chat.quote(text, role == "assistant"), *lines] if text else lines))
     return written
 
 
