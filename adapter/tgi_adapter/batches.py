@@ -28,7 +28,7 @@ Batch = dict[int, Entry]  # by engine id
 
 
 class Batches:
-    """Calls may overlap, provided that they name different batches."""
+    """Calls may overlap if they name different batches. `keep` and `clear` may overlap with any."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
@@ -52,8 +52,10 @@ class Batches:
     def keep(self, batch_id: int, wire_ids: Collection[int]) -> Batch:
         with self._lock:
             batch = self._batches.get(batch_id, {})
-            for entry in [entry for entry in batch.values() if entry.wire_id not in wire_ids]:
-                self._engine.cancel(batch.pop(entry.engine_id).engine_id)
+            # An open call takes its finished requests out meanwhile, without the lock.
+            for entry in batch.copy().values():
+                if entry.wire_id not in wire_ids and batch.pop(entry.engine_id, None):
+                    self._engine.cancel(entry.engine_id)
             if not batch:
                 self._batches.pop(batch_id, None)
         return batch

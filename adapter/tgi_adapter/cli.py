@@ -15,6 +15,8 @@ from tgi_adapter.kvargs import MODEL_SETTINGS, OTHER_SETTINGS, Settings, build_k
 from tgi_adapter.logs import configure_logs
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.files import as_path
+from tgi_backends.checkpoints.modes import read_mode_variable
+from tgi_backends.streams import guard_streams
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -51,11 +53,14 @@ def serve(
     configure_logs(logger_level, json_output)
     from tgi_adapter.shard import run_shard, run_spare
 
+    flags["mode"], warning = _choose_mode(flags["mode"])
     settings = Settings(flags | {"trust_remote_code": "true" if trust_remote_code else None}, os.environ)
+    if warning and not settings.get("rank", int):
+        logger.warning("{}", warning)
     kvargs = _kvargs(model_id, revision, settings)
     if kvargs["world_size"] == 1 and 0 < kvargs["tp_rank"] < (settings.get("world_size", int) or 1):
         run_spare(kvargs["tp_rank"], uds_path)
-    status = run_shard(kvargs, uds_path)
+    status = run_shard(kvargs, uds_path, settings.get("max_input_tokens", int))
     # The interpreter's own exit would wait for threads that are blocked on ranks which have left.
     os._exit(status)
 
@@ -97,6 +102,7 @@ def check(
     configure_logs("ERROR", json_output=False)
     from tgi_adapter.check import check_settings
 
+    flags["mode"], warning = _choose_mode(flags["mode"])
     flags |= {
         "num_shard": num_shard,
         "huggingface_hub_cache": huggingface_hub_cache,
@@ -112,6 +118,7 @@ def check(
     except LoadError as error:
         typer.echo(json.dumps({"problems": [str(error)]}) if as_json else str(error))
         raise typer.Exit(1) from None
+    report.notes += [warning] if warning else []
     typer.echo(report.to_json() if as_json else report.to_text())
     raise typer.Exit(1 if report.problems else 0)
 
@@ -129,6 +136,11 @@ def export_tokenizer(
 
     export.export_tokenizer(_locate(model_id, revision, {}, weights=False), out_dir)
     logger.info("Exported the tokenizer to {}", out_dir)
+
+
+def _choose_mode(flag: str | None) -> tuple[str, str | None]:
+    """With a warning, if there is one."""
+    return read_mode_variable(os.environ.get("MODE", "")) if flag is None else (flag, None)
 
 
 def _kvargs(model_id: str, revision: str | None, settings: Settings, download: bool = True) -> dict[str, Any]:
@@ -150,6 +162,8 @@ def _kvargs(model_id: str, revision: str | None, settings: Settings, download: b
 
 
 def _locate_adapters(settings: Settings, download: bool) -> dict[str, str]:
+    if pinned := os.environ.get("LIGHTSHARD_ADAPTER_FOLDERS"):  # by our launcher, since a branch in the cache may move
+        return dict(json.loads(pinned))
     folders = {}
     for name, path, revision in settings.get("lora_adapters", parse_adapters) or ():
         try:
@@ -186,6 +200,7 @@ def _prepare_hub_variables() -> None:
 
 
 def main() -> None:
+    guard_streams()
     try:
         app(prog_name="text-generation-server")
     except LoadError as error:

@@ -55,6 +55,7 @@ def read_request(
         stop=tuple(stopping.stop_sequences),
         ignore_eos=stopping.ignore_eos_token,
         min_new_tokens=stopping.min_new_tokens,
+        stop_until=stopping.stop_until,
         top_n=wire.top_n_tokens,
         prompt_logprobs=prompt_logprobs,
         adapter_id=adapter_id,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import normalise_mode
+from tgi_backends.checkpoints.modes import normalise_mode
 
 _BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
     ("0", "false", "f", "no", "n", "off"), False

@@ -12,6 +12,8 @@ from loguru import logger
 
 from tgi_adapter import sockets
 from tgi_adapter.pulse import start_pulse
+from tgi_adapter.summary import log_summary
+from tgi_backends.checkpoints import identity
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.layers.activity import ACTIVITY
 
@@ -22,7 +24,7 @@ _FAILURE_POLL = 1.0
 _CLOSE_TIMEOUT = 5.0
 
 
-def run_shard(kvargs: dict[str, Any], uds_prefix: Path) -> int:
+def run_shard(kvargs: dict[str, Any], uds_prefix: Path, max_input_tokens: int | None = None) -> int:
     """Serve until a signal or a failure, and return the exit status."""
     started = time.monotonic()
     start_pulse()
@@ -33,6 +35,9 @@ def run_shard(kvargs: dict[str, Any], uds_prefix: Path) -> int:
     from tgi_backends.engine.rank import load_rank
 
     rank = load_rank(kvargs)
+    identity.require_unchanged(identity.from_environment(os.environ))  # files may be replaced during a long load
+    if rank.engine is not None:
+        log_summary(rank.model, kvargs, max_input_tokens)
     signals = _signal_pipe()
     try:
         if rank.engine is not None:

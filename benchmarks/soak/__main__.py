@@ -14,7 +14,8 @@ import psutil
 
 from benchmarks.servers import Server, lightshard
 from benchmarks.soak.clients import Clients
-from benchmarks.soak.trials import MODEL, PAYLOAD_LIMIT, Trials
+from benchmarks.soak.large import PAYLOAD_LIMIT
+from benchmarks.soak.trials import MODEL, Trials
 
 _SLOTS = 2048
 _PATIENCE = 600

@@ -67,5 +67,5 @@ class Clients:
         else:
             lines = [content]
         if (got := trial.read(list(map(json.loads, lines)))) != trial.expected:
-            raise ValueError(f"got {got!r} for {trial.expected!r}")
+            raise ValueError(f"got {got!r:.300} for {trial.expected!r:.300}")
         return "right"

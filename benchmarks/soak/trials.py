@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.soak.large import refused_requests
+
 MODEL = Path(__file__).parents[2] / "tests/fixtures/llama3-tied"
-PAYLOAD_LIMIT = 20_000
 _PROMPTS = 300
 _NEW_TOKENS = 16
+_LARGE_EVERY = 125  # requests
 _CLEAR_MARGIN = 0.01  # between the two best logits; past a closer call, rounding could choose either
 _INVALID = (
     (b'{"inputs": "a", ', 400),
@@ -23,7 +25,6 @@ _INVALID = (
     (b'{"inputs": "a", "parameters": {"temperature": -1}}', 422),
     (b'{"inputs": "a", "parameters": {"max_new_tokens": 1000000}}', 422),
     (b'{"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "(["}}}', 422),
-    (b'{"inputs": "%s"}' % (b"a" * PAYLOAD_LIMIT), 413),
 )
 
 
@@ -43,8 +44,14 @@ class Trials:
         self._cases = json.loads((MODEL / "expected.json").read_text())["cases"]
         self._cases = [case for case in self._cases if len(case["input_ids"]) < 200]
         self._continuations = _continuations(" ".join(case["prompt"] for case in self._cases if "messages" not in case))
+        text = "The ferry leaves at 9, é. " * 4000
+        ids = AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids
+        self._large = [Trial("large", *request) for request in refused_requests()]
+        self._large.append(Trial("large", "/tokenize", _body(text), 200, lambda got: _ids(got[0]), ids))
 
     def draw(self, number: int) -> Trial:
+        if number % _LARGE_EVERY == 0:  # in turn, so that each has been sent before memory is first measured
+            return self._large[number // _LARGE_EVERY % len(self._large)]
         chance = random.Random(number)
         kinds = (self._native, self._stream, self._openai, self._stop, self._grammar, self._leaver, self._invalid)
         return chance.choices(kinds, (30, 25, 15, 5, 5, 10, 10))[0](chance)

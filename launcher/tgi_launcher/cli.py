@@ -6,6 +6,9 @@ import sys
 
 from loguru import logger
 
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.modes import read_mode_variable
+from tgi_backends.streams import guard_streams
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags
 from tgi_launcher.launch import launch
@@ -16,17 +19,21 @@ from tgi_launcher.terms import installed_version
 
 
 def main() -> None:
+    guard_streams()
     configure_logs(Flags(), os.environ)
     try:
-        flags = parse_flags(sys.argv[1:], os.environ)
+        mode, warning = read_mode_variable(os.environ.get("MODE", ""))
+        flags = parse_flags(sys.argv[1:], os.environ | {"MODE": mode})
         if flags.version:
             print(f"text-generation-launcher (Lightshard) {installed_version('lightshard')}")
             return
         configure_logs(flags, os.environ)
+        if warning and not any(argument.partition("=")[0] == "--mode" for argument in sys.argv):
+            logger.warning("{}", warning)
         if flags.env:
             _log_machine()
         launch(resolve_flags(flags, os.environ), os.environ)
-    except LaunchError as error:
+    except (LaunchError, LoadError) as error:
         if str(error):
             logger.error("{}", error)
         sys.exit(1)

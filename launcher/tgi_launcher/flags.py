@@ -81,7 +81,9 @@ class Flags:
         default=None, repr=False
     )
     cors_allow_origin: Annotated[list[str] | None, _flag("An origin that browsers may call from. Repeatable.")] = None
-    validation_workers: Annotated[int, _count("Threads that tokenise requests.")] = 2
+    validation_workers: Annotated[
+        int, _count("Threads that tokenise requests of each size. The largest get half as many.")
+    ] = 2
     disable_grammar_support: Annotated[bool, _flag("Reject requests that have a grammar.")] = False
     parse_control_tokens: Annotated[bool, _flag("Read control tokens that are typed in a chat, as TGI does.")] = False
     otlp_endpoint: Annotated[str | None, _flag("The collector that the router sends traces to.")] = None

@@ -58,7 +58,7 @@ class Follower:
             self._restarts.served_seconds += self._clock.advance() * self._ranks.ready
             for message in link.receive():
                 joined |= message["kind"] != "taken"
-                self._obey(message)
+                self._obey(link, message)
             self._watch_ranks(link)
             if self._supervisor.signalled and not leave_by:
                 # The model cannot run without this node, so the whole server drains and stops.
@@ -70,7 +70,7 @@ class Follower:
         if joined and not leave_by:
             self._note_loss("Lost the link to node 0.")
 
-    def _obey(self, message: dict[str, Any]) -> None:
+    def _obey(self, link: Link, message: dict[str, Any]) -> None:
         kind, text = message["kind"], message["text"]
         if kind == "stop":
             raise LaunchError(f"Node 0: {text}") if text else Interrupted
@@ -79,8 +79,11 @@ class Follower:
             self._ranks.kill()
         elif kind == "start" and isinstance(port := message.get("port"), int):
             self._ranks.kill()
-            self._ranks.start(port)
             self._port, self._announced = port, False
+            try:
+                self._ranks.start(port)
+            except LaunchError as error:  # node 0 then stops every node
+                link.send("fault", str(error), port=port, is_final=True)
         elif kind == "taken" and not self._taken:
             self._taken = True
             logger.warning("Node 0 still has a node {}: check each --node-rank. Trying on.", self._flags.node_rank)

@@ -23,9 +23,13 @@ class Janitor:
 
     def __init__(self, folder: Path, sockets: Iterable[Path]) -> None:
         command = [sys.executable, "-I", "-S", __file__, str(folder), *map(str, sockets)]
-        self._process = subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-        )
+        try:
+            self._process = subprocess.Popen(
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
         self._folder = folder
 
     def __enter__(self) -> "Janitor":
@@ -54,7 +58,8 @@ def _clean_up(folder: str, *sockets: str) -> None:
         while (status := _knock(path)) in (0, errno.EAGAIN) and time.monotonic() < deadline:
             time.sleep(0.05)
         if status == errno.ECONNREFUSED and path.is_socket():
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
+from tgi_backends.checkpoints.scratch import SCRATCH_VARIABLE
 from tgi_launcher import addresses, commands
 from tgi_launcher.children import Child, Supervisor
 from tgi_launcher.errors import Interrupted, LaunchError
@@ -15,6 +17,7 @@ from tgi_launcher.flags import Flags
 from tgi_launcher.following import Follower
 from tgi_launcher.janitor import Janitor
 from tgi_launcher.leading import Leader
+from tgi_launcher.model_files import ModelFiles
 from tgi_launcher.nodes import Nodes
 from tgi_launcher.ranks import Ranks
 from tgi_launcher.resolve import note_ignored
@@ -46,7 +49,7 @@ def launch(flags: Flags, environ: Mapping[str, str]) -> None:
         Janitor(folder, addresses.socket_paths(prefix, flags) if prefix else []) as janitor,
         Supervisor(janitor.note) as supervisor,
     ):
-        server = _Server(flags, environ, prefix or folder / "shard", supervisor)
+        server = _Server(flags, {**environ, SCRATCH_VARIABLE: str(folder)}, prefix or folder / "shard", supervisor)
         server.find_model()
         server.check_model()
         server.supervise(tgi_router, folder / "router")
@@ -63,6 +66,7 @@ class _Server:
         self._supervisor = supervisor
         self._model = Path(flags.model_id or "").absolute()
         self._device: str | None = None
+        self._adapters: dict[str, str] = {}
 
     def find_model(self) -> None:
         flags = self._flags
@@ -82,28 +86,35 @@ class _Server:
         if check.process.returncode != 0:
             raise self._supervisor.failure(check)
         self._device = report.get("device")
+        self._adapters = dict(report["kvargs"]["lora_adapters"])
         if self._device == "cpu":
             note_ignored(self._flags, dict.fromkeys(("cuda_graphs", "cuda_memory_fraction"), "no GPU is used"))
 
     def supervise(self, tgi_router: TgiRouter | None, workdir: Path) -> None:
         flags, supervisor, clock = self._flags, self._supervisor, Clock(self._flags.stall_timeout)
-        ranks = Ranks(flags, self._environ, self._model, self._prefix, supervisor, clock)
-        terms = state_terms(flags, self._model, self._device) if flags.nnodes > 1 else {}
+        files = ModelFiles(flags, self._model, self._adapters)
+        ranks = Ranks(flags, self._environ, files, self._prefix, supervisor, clock)
+        terms = state_terms(flags, files, self._device) if flags.nnodes > 1 else {}
         if flags.node_rank:
             Follower(flags, terms, ranks, supervisor, clock).run()
             return
-        start_router: Callable[[], Child] | None = None if flags.router else self._start_router
+        start_router: Callable[[], Child] | None = None if flags.router else partial(self._start_router, files)
         if tgi_router:
-            start_router = self._prepare_tgi_router(tgi_router, workdir, ranks)
+            start_router = self._prepare_tgi_router(tgi_router, workdir, ranks, files)
         host = f"[{flags.hostname}]" if ":" in flags.hostname else flags.hostname
         leader = Leader(flags, ranks, Nodes(flags, terms, supervisor, clock), start_router, supervisor, clock)
         leader.run(f"http://{host}:{flags.port}" if start_router else f"unix://{self._socket}")
 
-    def _start_router(self) -> Child:
+    def _start_router(self, files: ModelFiles) -> Child:
+        files.require_unchanged()
         command = commands.router_command(self._flags, self._model, self._socket, self._environ)
-        return self._supervisor.start("router", command, commands.router_environment(self._flags, self._environ))
+        return self._supervisor.start(
+            "router", command, commands.router_environment(self._flags, self._environ) | files.environ
+        )
 
-    def _prepare_tgi_router(self, router: TgiRouter, workdir: Path, ranks: Ranks) -> Callable[[], Child]:
+    def _prepare_tgi_router(
+        self, router: TgiRouter, workdir: Path, ranks: Ranks, files: ModelFiles
+    ) -> Callable[[], Child]:
         """In a fresh folder, since routers keep a tokenizer in theirs and would reuse another model's."""
         flags = self._flags
         workdir.mkdir()
@@ -117,6 +128,7 @@ class _Server:
             name = tokenizer_name(flags, folder, workdir)
 
         def start() -> Child:
+            files.require_unchanged()
             command = router.command(flags, self._socket, name, ranks.facts["capacity"], ranks.facts["max_seq_length"])
             return self._supervisor.start("router", command, tgi_router_environment(flags, self._environ), workdir)
 

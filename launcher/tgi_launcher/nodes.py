@@ -78,6 +78,8 @@ class Nodes:
         elif message["kind"] == "beat" and message.get("moved"):
             self.moved_at = self._clock.now
         elif message["kind"] == "fault" and self._port and message.get("port") == self._port:
+            if message.get("is_final"):
+                raise LaunchError(f"Node {node}: {message['text']}")
             raise Fault(f"Node {node}: {message['text']}", is_refusal=bool(message.get("is_refusal")))
 
     def _greet_strangers(self) -> None:

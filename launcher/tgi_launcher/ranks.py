@@ -10,20 +10,30 @@ from tgi_launcher import addresses, commands
 from tgi_launcher.children import Supervisor
 from tgi_launcher.errors import Fault
 from tgi_launcher.flags import Flags
+from tgi_launcher.model_files import ModelFiles
 from tgi_launcher.stalls import Clock, Vitals, find_stalled
 
 
 class Ranks:
     def __init__(
-        self, flags: Flags, environ: Mapping[str, str], model: Path, prefix: Path, supervisor: Supervisor, clock: Clock
+        self,
+        flags: Flags,
+        environ: Mapping[str, str],
+        files: ModelFiles,
+        prefix: Path,
+        supervisor: Supervisor,
+        clock: Clock,
     ) -> None:
         self.facts: dict[str, Any] = {}  # the first rank's, which outlast it
         self._flags = flags
-        self._environ = environ
+        self._environ = {**environ, **files.environ}
+        self._files = files
         self._supervisor = supervisor
         self._clock = clock
         level = commands.child_log_level(environ)
-        self._command = commands.server_command("serve", model, uds_path=prefix, logger_level=level, json_output=True)
+        self._command = commands.server_command(
+            "serve", files.path, uds_path=prefix, logger_level=level, json_output=True
+        )
         self._ranks: list[Vitals] = []
 
     @property
@@ -39,7 +49,8 @@ class Ranks:
         return max((rank.moved_at for rank in self._ranks), default=0.0)
 
     def start(self, port: int | None) -> None:
-        """`port` is where the ranks of all hosts meet."""
+        """`port` is where the ranks of all hosts meet. Raises a LaunchError if the files have changed."""
+        self._files.require_unchanged()
         environ = commands.server_environment(replace(self._flags, master_port=port), self._environ) | {
             "WORLD_SIZE": str(self._flags.num_shard),
             "LIGHTSHARD_PULSE": str(self._clock.interval),

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from loguru import logger
 
+from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.checkpoints.modes import known_modes
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags, flag_name
 
@@ -49,6 +51,7 @@ def resolve_flags(flags: Flags, environ: Mapping[str, str]) -> Flags:
         usage_stats=usage_stats and usage_stats.lower(),
         router="none" if (flags.router or "").lower() == "none" else flags.router,
     )
+    _check_mode(flags)
     _check_limits(flags)
     _check_nodes(flags)
     note_ignored(flags, _NO_EFFECT)
@@ -70,6 +73,14 @@ def note_ignored(flags: Flags, reasons: Mapping[str, str]) -> None:
 def _origins(values: list[str]) -> list[str]:
     """Routers compare them exactly with what browsers send, which is in lower case and has no final slash."""
     return [origin.lower().rstrip("/") for value in values for origin in value.replace(",", " ").split()]
+
+
+def _check_mode(flags: Flags) -> None:
+    """The shards get it as a variable, in which they would forgive a bad value."""
+    try:
+        known_modes(flags.mode)
+    except LoadError as error:
+        raise LaunchError(str(error)) from None
 
 
 def _check_limits(flags: Flags) -> None:

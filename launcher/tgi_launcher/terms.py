@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
-from tgi_backends.checkpoints.kvargs import normalise_mode
+from tgi_backends.checkpoints.identity import WEIGHTS
+from tgi_backends.checkpoints.layout import ADAPTER_CONFIG
+from tgi_backends.checkpoints.modes import normalise_mode
 from tgi_launcher.flags import Flags, flag_name
+from tgi_launcher.model_files import ModelFiles
 
 # Those that shape what every rank computes. The rest concern one host, or rank 0 alone.
 _SHARED_FLAGS = (
@@ -27,22 +29,23 @@ _SHARED_FLAGS = (
     "max_batch_prefill_tokens",
     "max_batch_size",
 )
-# Reading all of a large model would take minutes, so its files are sampled.
-_SAMPLES = 1024
-_SAMPLE_BYTES = 4096
 
 
-def state_terms(flags: Flags, model: Path, device: str | None) -> dict[str, str]:
+def state_terms(flags: Flags, files: ModelFiles, device: str | None) -> dict[str, str]:
     """By the name that a disagreement is reported under."""
-    adapters = [re.split("[=@]", entry)[0].strip() for entry in (flags.lora_adapters or "").split(",")]
+    adapters = [
+        f"{adapter.digests[WEIGHTS]}{_digest_config(Path(adapter.path) / ADAPTER_CONFIG)}"
+        for adapter in files.adapters.values()
+    ]
     terms: dict[str, object] = {
         "the version of Lightshard": installed_version("lightshard"),
         "the version of torch": installed_version("torch"),
-        "the model's config (its digest)": _digest_config(model),
-        "the model's weights (their digest)": _digest_weights(model),
+        "the model's config (its digest)": _digest_config(files.path / "config.json"),
+        "the model's weights (their digest)": files.model.digests[WEIGHTS],
         "the device": device,
         "--mode": ",".join(sorted(normalise_mode(flags.mode))),
-        "--lora-adapters": ",".join(filter(None, adapters)),
+        "--lora-adapters": ",".join(files.adapters),
+        "the adapters' files (their digest)": adapters and hashlib.sha256("".join(adapters).encode()).hexdigest()[:12],
     }
     terms |= {flag_name(name): getattr(flags, name) for name in _SHARED_FLAGS}
     return {name: str(value or "unset").lower() for name, value in terms.items()}
@@ -67,26 +70,13 @@ def installed_version(package: str) -> str:
         return "(not installed)"
 
 
-def _digest_config(model: Path) -> str | None:
+def _digest_config(path: Path) -> str | None:
     """Of its values, whatever the file's layout. A GGUF file's config is part of its weights' digest."""
-    if not (model / "config.json").is_file():
+    if not path.is_file():
         return None
-    content = (model / "config.json").read_bytes()
+    content = path.read_bytes()
     try:
         content = json.dumps(json.loads(content), sort_keys=True).encode()
     except ValueError:
         content = b"".join(content.split())
     return hashlib.sha256(content).hexdigest()[:12]
-
-
-def _digest_weights(model: Path) -> str:
-    kinds = (sorted(model.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin", "*.gguf"))
-    digest = hashlib.sha256()
-    for path in next(filter(None, kinds), []) if model.is_dir() else [model]:
-        size = path.stat().st_size
-        digest.update(str(size).encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:12]

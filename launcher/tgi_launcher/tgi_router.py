@@ -60,6 +60,12 @@ class TgiRouter:
         for name, value in values.items():
             if name not in (*self.takes, "max_input_tokens") and getattr(flags, name) != getattr(Flags, name) and value:
                 logger.info("{} has no effect on this router, which does not take it", flag_name(name))
+        if flags.max_batch_prefill_tokens and "max_batch_prefill_tokens" in self.takes:
+            given, raised = flags.max_batch_prefill_tokens, self._prefill_tokens(flags, prompt)
+            if raised > given:
+                logger.info(
+                    "--max-batch-prefill-tokens is {} for this router, which needs a whole prompt to fit", raised
+                )
         values |= {
             "master_shard_uds_path": socket,
             "tokenizer_name": tokenizer,

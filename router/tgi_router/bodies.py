@@ -32,6 +32,7 @@ def _validate_in_slices(value: Any, validate: ValidatorFunctionWrapHandler) -> A
 
 IN_SLICES = WrapValidator(_validate_in_slices)
 Count = Annotated[int, Field(ge=0, lt=2**32)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Lower goes first")]
 # Without `fail_fast`, a million wrong items would each get an error of their own.
 TokenIds = Annotated[list[Count], Field(fail_fast=True), IN_SLICES]
 Strings = Annotated[list[str], Field(fail_fast=True), IN_SLICES]
@@ -39,6 +40,7 @@ Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 _BOM = b"\xef\xbb\xbf"
 _SMALL_BODY_BYTES = 65_536  # never refused for the sake of larger ones
+_VALUE_BYTES = 64  # about what a value takes once it is parsed, though it may be sent in two
 _PARSING_LARGE = threading.Lock()
 
 
@@ -55,12 +57,13 @@ class BodyBudget:
     """Bodies are read before they take a place, so without this every open connection could hold a large one."""
 
     def __init__(self, size: int) -> None:
-        self.free = size
+        self.free = self._size = size
 
     def take(self, size: int, held: int) -> int:
         """Grow what a request holds from `held` to a body of `size` bytes. Returns what it holds then."""
         if size <= _SMALL_BODY_BYTES:
             return held
+        size = min(size, self._size)
         if size - held > self.free:
             raise Overloaded
         self.free -= size - held
@@ -68,7 +71,7 @@ class BodyBudget:
 
 
 async def read_body(headers: Headers, receive: Receive, limit: int, grown: Callable[[int], None]) -> bytes | None:
-    """None if the client left. `grown` is told the size so far."""
+    """None if the client left. `grown` is told the size so far, and at the end what a large body will take when parsed."""
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (media_type == "application/json" or (media_type.startswith("application/") and media_type[-5:] == "+json")):
         raise BodyError(415, "Expected request with `Content-Type: application/json`")
@@ -85,6 +88,8 @@ async def read_body(headers: Headers, receive: Receive, limit: int, grown: Calla
             raise too_large
         grown(len(body))
         if not message.get("more_body"):
+            if len(body) > _SMALL_BODY_BYTES:
+                grown(len(body) + _VALUE_BYTES * sum(body.count(mark) for mark in (b",", b"[", b"{")))
             return bytes(body)
 
 

@@ -9,6 +9,7 @@ import uvloop
 from loguru import logger
 
 from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.streams import guard_streams
 from tgi_router.logs import configure_logs
 from tgi_router.server import serve
 from tgi_router.settings import Settings, StartError
@@ -35,6 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
+    guard_streams()
     configure_logs("INFO")
     try:
         uvloop.run(serve(_read_settings()))

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from tgi_proto.errors import headline
+from tgi_router.settings import MAX_ERROR_CHARACTERS
+
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 424: "server_error", 500: "server_error"}
 
 
@@ -12,8 +15,14 @@ class ApiError(Exception):
     metric = "validation"  # the `err` label of tgi_request_failure
 
     def __init__(self, detail: str = "", *, code: str | None = None) -> None:
+        if len(detail) > MAX_ERROR_CHARACTERS:  # templates and grammar compilers quote their input
+            detail = f"{detail[: MAX_ERROR_CHARACTERS // 2]} ... {detail[-MAX_ERROR_CHARACTERS // 2 :]}"
         super().__init__(self.prefix + detail)
         self.code = code
+        self._detail = detail
+
+    def for_log(self) -> str:
+        return self.prefix + headline(self._detail)
 
     def native_body(self) -> dict[str, Any]:
         return {"error": str(self), "error_type": self.error_type}

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.bodies import Body
 from tgi_router.errors import InvalidInput
+from tgi_router.settings import MAX_GRAMMAR_CHARACTERS
 
 
 class Grammar(NamedTuple):
@@ -46,8 +47,14 @@ class JsonSchemaGrammar(Body):
         return json_grammar(self.value.schema_)
 
 
+def check_length(source: str) -> None:
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidInput(f"a grammar has up to {MAX_GRAMMAR_CHARACTERS} characters. Given: {len(source)}")
+
+
 def json_grammar(schema: Any) -> Grammar:
     if isinstance(schema, str):
+        check_length(schema)  # inside a string, it has escaped the limit on a body's arrays and objects
         try:
             schema = from_json(schema.removeprefix("\ufeff"), allow_inf_nan=False)
         except ValueError as error:

@@ -3,6 +3,7 @@
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.errors import InvalidInput
 from tgi_router.service import Service
+from tgi_router.settings import MAX_ECHOED_CHARACTERS, MAX_TEXT_CHARACTERS
 from tgi_router.slices import slices
 
 _FIRST_WINDOW = 32_768  # characters
@@ -12,11 +13,39 @@ _MARGIN = 64  # tokens next to a cut, which may differ from the whole text's
 def refuse_if_huge(service: Service, text: str) -> None:
     """Refuse a text whose beginning alone is too long."""
     limit = service.model.max_input_tokens
-    window = max(_FIRST_WINDOW, 4 * limit)
-    while 2 * window <= len(text):
-        if (count := len(service.tokenizer.encode(text[:window], False)) - _MARGIN) > limit:
-            raise too_long(limit, f"more than {count}")
-        window *= 2
+    if count := count_past(service, text, limit):
+        raise too_long(limit, f"more than {count}")
+
+
+def count_past(service: Service, text: str, limit: int) -> int | None:
+    """A number of tokens, above `limit`, that a long text has at least. None if it is safe to tokenise whole.
+
+    A tokenizer takes some 500 bytes for each token, so the text is counted a window at a time.
+    """
+    if len(text) < 2 * _FIRST_WINDOW or len(text) <= limit // 4:  # a character is at most four tokens
+        return None
+    most = max(MAX_TEXT_CHARACTERS, service.settings.payload_limit)
+    if len(text) > most:
+        raise InvalidInput(f"a prompt has up to {most} characters. Given: {len(text)}", code="context_length_exceeded")
+    count = 0
+    for start in range(0, len(text), _FIRST_WINDOW):
+        count += len(service.tokenizer.encode(text[start : start + _FIRST_WINDOW], False)) - _MARGIN
+        if count > limit:
+            return count
+    return None
+
+
+def prompt_texts(service: Service, prompts: list[str | list[int]], repeats: int) -> list[str]:
+    """For an answer that holds each prompt `repeats` times."""
+    tokenizer = service.tokenizer
+    size = sum(len(one) if isinstance(one, str) else sum(map(len, map(tokenizer.token_bytes, one))) for one in prompts)
+    most = max(MAX_ECHOED_CHARACTERS, service.settings.payload_limit)
+    if size * repeats > most:
+        raise InvalidInput(
+            f"an answer repeats up to {most} characters of its prompts: lower `n` or `best_of`, "
+            f"or turn off `echo` or `return_full_text`. Given: {size} times {repeats}"
+        )
+    return [one if isinstance(one, str) else tokenizer.decode(one) for one in prompts]
 
 
 def too_long(limit: int, given: int | str) -> InvalidInput:
@@ -46,7 +75,7 @@ def encode_beginning(tokenizer: Tokenizer, text: str, limit: int) -> list[int]:
 
 
 def _enough_of(tokenizer: Tokenizer, text: str, tokens: int, from_end: bool) -> str:
-    window = max(_FIRST_WINDOW, 4 * tokens)
+    window = max(_FIRST_WINDOW, tokens)
     while 2 * window <= len(text):
         part = text[-window:] if from_end else text[:window]
         # Cut between words where there are any: a run of digits splits according to where it starts.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import ipaddress
+import os
 import resource
 import signal
 import socket
@@ -15,6 +16,7 @@ from types import FrameType
 import uvicorn
 from loguru import logger
 
+from tgi_backends.checkpoints import identity
 from tgi_backends.text.chat import load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.app import create_app
@@ -54,6 +56,7 @@ async def serve(settings: Settings) -> None:
         config_path = Path(settings.tokenizer_config_path) if settings.tokenizer_config_path else None
         tokenizer = load_tokenizer(path, config_path=config_path)
         chat = load_chat(path, tokenizer, config_path=config_path, parse_control_tokens=settings.parse_control_tokens)
+        identity.require_unchanged(identity.from_environment(os.environ))
         channel = await stack.enter_async_context(open_channel(settings))
         service = Service(settings, await warm_up(Stub(channel), settings), channel, tokenizer, chat, tracing)
         # The launcher's word that it restarts the shards no more.

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar
 
@@ -11,6 +10,7 @@ import grpc
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.batcher import Batcher
+from tgi_router.lanes import Lanes
 from tgi_router.metrics import Metrics
 from tgi_router.outages import Outages
 from tgi_router.settings import Settings
@@ -19,10 +19,8 @@ from tgi_router.tracing import Tracing
 
 T = TypeVar("T")
 
-# Up to here, tokenising costs about as much as a trip to another thread, and must not queue behind a huge prompt.
-_INLINE_BYTES = 2048
 _EMBEDDING_CALLS = 128  # half of the shard's threads, so that /health always finds one
-_INLINE_TOKENS = 256  # likewise, for writing an answer
+_BYTES_PER_TOKEN = 8  # take about as long to tokenise as one token of an answer takes to write
 
 
 class Service:
@@ -38,7 +36,7 @@ class Service:
         self.settings = settings
         self.model = model
         self.stub = Stub(channel)
-        self.outages = Outages(channel, model.kernels)
+        self.outages = Outages(channel, model)
         self.tokenizer = tokenizer
         self.chat = chat
         self.tracing = tracing
@@ -50,20 +48,16 @@ class Service:
         self.fingerprint = f"{self.version}-{settings.docker_label or 'native'}"
         compute_type = settings.compute_type or ("cpu" if model.device_type == "cpu" else "gpu+optimized")
         self.compute_type = compute_type.encode("unicode_escape").decode()  # it goes into a header
-        self._workers = ThreadPoolExecutor(settings.validation_workers, "validation")
-        self._writers = ThreadPoolExecutor(settings.validation_workers, "answers")
+        self._workers = Lanes(settings.validation_workers, "validation")
+        self._writers = Lanes(settings.validation_workers, "answers")
 
     async def prepare(self, size: int, work: Callable[[], T]) -> T:
         """Run work that grows with a body of `size` bytes without holding up anyone's tokens."""
-        if size <= _INLINE_BYTES:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        return await self._workers.run(size, work)
 
     async def write(self, tokens: int, work: Callable[[], T]) -> T:
         """The same for an answer of `tokens` tokens, on threads that no prompt waits for."""
-        if tokens <= _INLINE_TOKENS:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._writers, work)
+        return await self._writers.run(tokens * _BYTES_PER_TOKEN, work)
 
 
 def _version() -> str:

@@ -4,6 +4,13 @@ from dataclasses import dataclass, field
 
 MAX_STOP_CHARACTERS = 1024
 MAX_GRAMMAR_CHARACTERS = 500_000
+MAX_REPEATED_GRAMMAR_CHARACTERS = 4_000_000  # each of a request's sequences carries a copy
+MAX_ECHOED_CHARACTERS = 16_000_000  # in all of an answer's choices
+MAX_ECHOED_SCORES = 2_000_000  # likewise, with their alternatives
+MAX_TEXT_CHARACTERS = 4_000_000  # given to the tokenizer, unless --payload-limit is more
+MAX_LISTED_TOKENS = 500_000  # by /tokenize, unless --max-input-tokens is more
+MAX_MODEL_CHARACTERS = 512
+MAX_ERROR_CHARACTERS = 2000
 MAX_LOGIT_BIASES = 1024
 MAX_CHOICES = 128
 MAX_MESSAGES = 8192

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.errors import InvalidInput
-from tgi_router.grammars import Grammar
+from tgi_router.grammars import Grammar, check_length
 from tgi_router.prompts import too_long
 from tgi_router.service import Service
-from tgi_router.settings import MAX_GRAMMAR_CHARACTERS, MAX_LOGIT_BIASES, MAX_STOP_CHARACTERS
+from tgi_router.settings import (
+    MAX_ECHOED_SCORES,
+    MAX_LOGIT_BIASES,
+    MAX_MODEL_CHARACTERS,
+    MAX_REPEATED_GRAMMAR_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+)
 
 # TGI checks no more of `max_new_tokens` than this, so its clients send large values to mean "all that fits".
 _CHECKED_NEW_TOKENS = 1024
@@ -43,6 +49,7 @@ class Options:
     grammar: Grammar | None = None
     adapter_id: str | None = None
     model: str | None = None  # OpenAI's: an adapter's id, or any other name for the base model
+    priority: int | None = None
 
 
 def require(condition: object, message: str) -> None:
@@ -74,11 +81,11 @@ def build_template(service: Service, options: Options) -> pb.Request:
         parameters.logit_bias.update(_read_logit_bias(options.logit_bias, service.model.vocab_size))
     if options.grammar:
         require(not settings.disable_grammar_support, "grammar is not supported")
-        size = len(options.grammar.source)
-        require(
-            size <= MAX_GRAMMAR_CHARACTERS, f"a grammar has up to {MAX_GRAMMAR_CHARACTERS} characters. Given: {size}"
-        )
+        check_length(options.grammar.source)
         parameters.grammar_type, parameters.grammar = options.grammar
+    if options.model and options.model not in (settings.model_id, *service.model.adapter_ids):
+        size = len(options.model)  # every chunk of a chat repeats it
+        require(size <= MAX_MODEL_CHARACTERS, f"`model` has up to {MAX_MODEL_CHARACTERS} characters. Given: {size}")
     stopping = pb.StoppingCriteriaParameters(
         stop_sequences=[stop for stop in options.stop if stop],
         ignore_eos_token=options.ignore_eos,
@@ -90,6 +97,7 @@ def build_template(service: Service, options: Options) -> pb.Request:
         top_n_tokens=top_n,
         prefill_logprobs=options.prompt_logprobs,
         adapter_id=_read_adapter(options, service.model.adapter_ids),
+        priority=options.priority,
     )
 
 
@@ -103,7 +111,13 @@ def _read_adapter(options: Options, loaded: Sequence[str]) -> str | None:
 def build_requests(
     service: Service, template: pb.Request, options: Options, prompt: list[int], copies: int = 1
 ) -> list[pb.Request]:
-    """Copies draw from consecutive seeds, so that they differ and can still be repeated."""
+    """Copies draw from consecutive seeds, so that they differ and can still be repeated. The first scores the prompt."""
+    size = len(options.grammar.source) if options.grammar else 0
+    require(
+        size * copies <= MAX_REPEATED_GRAMMAR_CHARACTERS,
+        f"a grammar's characters times `n` or `best_of` must be <= {MAX_REPEATED_GRAMMAR_CHARACTERS}. "
+        f"Given: {size} times {copies}",
+    )
     max_new_tokens = _fit_length(service, len(prompt), options.max_new_tokens)
     least = options.min_new_tokens or 0
     require(least <= max_new_tokens, f"`min_new_tokens` must be <= {max_new_tokens}. Given: {least}")
@@ -113,7 +127,19 @@ def build_requests(
         request.MergeFrom(template)
         request.stopping_parameters.max_new_tokens = max_new_tokens
         request.parameters.seed = (seed + offset) % 2**64
+        request.prefill_logprobs = template.prefill_logprobs and not offset
     return requests
+
+
+def count_echoed_scores(requests: Sequence[pb.Request], choices: int) -> int:
+    """How many scores of prompts an answer lists, if each prompt has `choices`. Refuses to repeat too many."""
+    scores = sum(len(one.input_ids) * (one.top_n_tokens + 1) for one in requests if one.prefill_logprobs)
+    require(
+        choices == 1 or scores * choices <= MAX_ECHOED_SCORES,
+        f"the prompt's scores, with their alternatives, times `n` or `best_of` must be <= {MAX_ECHOED_SCORES}. "
+        f"Given: {scores} times {choices}",
+    )
+    return scores * choices
 
 
 def _fit_length(service: Service, prompt: int, wanted: int | None) -> int:

@@ -67,3 +67,11 @@ def test_export_tokenizer(tmp_path):
     assert run("export-tokenizer", FIXTURES / "baichuan-13b", tmp_path / "out")[0] == 0
     case = cases(FIXTURES / "baichuan-13b")[1]
     assert Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode(case["prompt"]).ids == case["input_ids"]
+
+
+def test_a_stray_mode_variable_is_a_warning_and_a_bad_flag_an_error():
+    status, log = run("check", LLAMA, "--kernels", "cpu", MODE="production")
+    assert (status, log.count("Ignoring 'production'")) == (0, 1)
+    for command in ("check", "serve"):
+        status, log = run(command, LLAMA, "--mode", "production")
+        assert (status, "Unknown --mode 'production'" in log) == (1, True)

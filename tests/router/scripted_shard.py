@@ -66,9 +66,8 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         ids = [one.id for one in request.batch.requests]
         self.admitted += ids
         self.last_requests = request.batch.requests
-        if self.ends_at_once:
-            with self._changed:
-                self._script |= dict.fromkeys(ids, ("end", "x"))
+        for key in ids if self.ends_at_once else ():
+            self.tell(key, "end")
         return pb.PrefillResponse(batch=self._keep(request.batch.id, ids))
 
     def Decode(self, request, context):

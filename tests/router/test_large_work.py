@@ -47,6 +47,14 @@ def router(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="module")
+def router_with_room(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gates")
+    with scripted(program=GATED.format(folder=str(folder))) as running:
+        running.gates, running.shard.ends_at_once = folder, True
+        yield running
+
+
 @contextmanager
 def closed(router, name):
     """Gives a function that waits until the router has reached the gate."""
@@ -105,6 +113,19 @@ def test_tokenising_takes_a_place(router, path):
         assert router.http.post(path, json=body).status_code == 429
     router.shard.tell(request_id, "end")
     assert (first.result().status_code, answer.result().status_code) == (200, 200)
+
+
+@pytest.mark.parametrize("padding", [20_000, 300_000])
+def test_a_small_request_passes_large_ones_that_hold_their_threads(router_with_room, padding):
+    router = router_with_room
+    with closed(router, "_write_tokens") as reach:
+        body = {"inputs": "a", "padding": " " * padding}
+        large = [router.pool.submit(router.http.post, "/tokenize", json=body) for _ in range(3)]
+        reach()
+        for _ in range(5):  # by the last, all three have arrived
+            assert router.http.post("/generate", json={"inputs": "a", "padding": " " * 2400}).status_code == 200
+        assert not any(one.done() for one in large)
+    assert [one.result().status_code for one in large] == [200] * 3
 
 
 def test_a_long_list_is_read_whole_and_its_fault_is_located():

@@ -102,6 +102,7 @@ LIMITS = {
     "chat stop length": (lambda size: chat(stop="é" * size), 1024, 422, "up to 1024"),
     "regex": (lambda size: native(grammar={"type": "regex", "value": "x" * size}), 500_000, 422, "up to 500000"),
     "schema": (lambda size: native(grammar={"type": "json", "value": schema(size)}), 500_000, 422, "up to 500000"),
+    "model": (lambda size: chat(model="m" * size), 512, 422, "up to 512"),
     "n": (lambda size: chat(n=size), 128, 422, "<= 128"),
     "best_of": (lambda size: ("/v1/completions", {"prompt": "a", "best_of": size}), 128, 422, "<= 128"),
     "prompts": (lambda size: ("/v1/completions", {"prompt": ["a"] * size}), 4, 422, "batch size of 4"),

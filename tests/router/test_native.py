@@ -97,8 +97,12 @@ def test_a_request_samples_if_it_has_no_parameters_or_any_filter(tiny):
 
 
 def test_best_of_returns_the_likeliest_and_lists_the_other(client):
-    details = client.generate("The ferry", do_sample=True, best_of=2, temperature=3.0).details
+    details = client.generate(
+        "The ferry", do_sample=True, best_of=2, temperature=3.0, decoder_input_details=True
+    ).details
     (other,) = details.best_of_sequences
+    assert other.prefill == details.prefill
+    assert "".join(token.text for token in other.prefill).endswith("The ferry")
     means = [sum(token.logprob for token in one.tokens) / len(one.tokens) for one in (details, other)]
     assert means[0] > means[1]
     assert details.seed != other.seed

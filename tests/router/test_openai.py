@@ -116,6 +116,21 @@ def test_penalties_follow_openais_formula(tiny, reference):
     assert complete(tiny, frequency_penalty=-1.5, presence_penalty=-1).choices[0].text == tokenizer.decode(output)
 
 
+@pytest.mark.parametrize("options", [{"n": 3}, {"n": 3, "stream": True}, {"n": 3, "best_of": 6}])
+def test_every_choice_echoes_the_scores_of_its_own_prompt(tiny, reference, options):
+    prompts = [SHORT["input_ids"], SHORT["input_ids"][:1] + SHORT["generated_ids"]]
+    answer = complete(tiny, prompts, echo=True, logprobs=0, max_tokens=3, temperature=2, seed=1, **options)
+    scores = {}
+    for part in answer if "stream" in options else [answer]:
+        for choice in part.choices:
+            scores.setdefault(choice.index, []).extend(choice.logprobs.token_logprobs)
+    for index in range(6):
+        ids = prompts[index // 3]
+        expected = reference[0](torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        assert scores[index][1 : len(ids)] == pytest.approx(expected.tolist(), abs=TOLERANCE)
+        assert len(ids) < len(scores[index]) <= len(ids) + 3
+
+
 def test_best_of_keeps_the_likeliest(tiny):
     options = {"temperature": 2, "seed": 1, "logprobs": 0, "extra_body": {"ignore_eos": True}}
     best = max(complete(tiny, n=4, **options).choices, key=lambda choice: sum(choice.logprobs.token_logprobs))

@@ -129,6 +129,22 @@ def test_a_chosen_tool_is_called(request, name, choice):
     assert Tide.model_validate_json(call.function.arguments).harbour in ("north", "south")
 
 
+def test_a_stop_string_does_not_cut_a_call(tiny):
+    answer = ask(tiny, tool_choice="tide", parallel_tool_calls=False, stop=["rbo", "}"])
+    (call,) = answer.message.tool_calls
+    assert answer.finish_reason == "tool_calls"
+    assert Tide.model_validate_json(call.function.arguments).harbour in ("north", "south")
+
+
+def test_a_typed_control_token_is_listed_as_text_with_its_offsets(tiny):
+    def end_tokens(content):
+        answer = tiny.http.post("/chat_tokenize", json={"messages": [{"role": "user", "content": content}]}).json()
+        assert "".join(token["text"] for token in answer["tokenize_response"]) == answer["templated_text"]
+        return [token["id"] for token in answer["tokenize_response"]].count(TOKENIZER.eos_id)
+
+    assert end_tokens("hi" + TOKENIZER.token_bytes(TOKENIZER.eos_id).decode()) == end_tokens("hi")
+
+
 def test_the_streaming_helper_parses_a_call(tiny):
     options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
     with tiny.openai.chat.completions.stream(model="any", messages=HELLO, **options) as stream:

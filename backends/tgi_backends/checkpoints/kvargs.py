@@ -1,26 +1,17 @@
 """The mapping that a model is built from, parsed once."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tgi_backends.checkpoints.config import DtypeName
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.quantised.schemes import GROUP_MODE, WEIGHT_MODES, Scheme, chosen_scheme, read_quantize
+from tgi_backends.checkpoints.modes import MODES, known_modes, leading_mode, normalise_mode
+from tgi_backends.checkpoints.quantised.schemes import Scheme, chosen_scheme, read_quantize
 from tgi_backends.checkpoints.settings import Settings
 
-# In order of precedence: the first that is given decides the format of the KV cache.
-MODES = (
-    "ppl_int8kv",
-    "ppl_fp16",
-    "ppl_fp16_flashdecoding",
-    "triton_int8kv",
-    "triton_flashdecoding",
-    "triton_gqa_attention",
-    "triton_gqa_flashdecoding",
-)
+__all__ = ["MODES", "Kvargs", "normalise_mode"]
+
 _DTYPES: dict[str, DtypeName | None] = {
     "float32": "float32",
     "float16": "float16",
@@ -50,13 +41,6 @@ _FLAGS = {
     "watermark_delta": "--watermark-delta",
     "master_port": "--master-port",
 }
-
-
-def normalise_mode(value: str | Iterable[str | None] | None) -> list[str]:
-    """The distinct names in a mode string or a list of them, in order. An empty option gives no name."""
-    entries = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    text = ",".join(str(entry) for entry in entries if entry is not None)
-    return list(dict.fromkeys(re.findall(r"""[^\s,\[\]'"]+""", text.lower())))
 
 
 @dataclass(frozen=True)
@@ -106,8 +90,7 @@ class Kvargs:
     @property
     def kv_format(self) -> str | None:
         """How the KV cache is stored, if not in the model's own type."""
-        leading = next((mode for mode in MODES if mode in self.mode), "")
-        return "int8" if leading.endswith("int8kv") else self.kv_cache_dtype
+        return "int8" if leading_mode(self.mode).endswith("int8kv") else self.kv_cache_dtype
 
     @classmethod
     def parse(cls, mapping: Mapping[str, Any]) -> "Kvargs":
@@ -125,7 +108,7 @@ class Kvargs:
         nnodes = given.integer("nnodes", cls.nnodes)
         if world_size % nnodes:
             given.refuse("nnodes", f"it must divide the number of shards, {world_size}")
-        modes = _known_modes(values.get("mode"))
+        modes = known_modes(values.get("mode"))
         kvargs = cls(
             weight_dir=str(values["weight_dir"]),
             tp_rank=given.integer("tp_rank", cls.tp_rank, least=0, most=world_size - 1),
@@ -174,11 +157,3 @@ def _respelled(mapping: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(sizes := mapping.get("cuda_graphs"), str):
         values["cuda_graphs"] = sizes.replace(",", " ").split() or None
     return values
-
-
-def _known_modes(value: Any) -> tuple[str, ...]:
-    modes, known = normalise_mode(value), (*MODES, *WEIGHT_MODES)
-    for mode in modes:
-        if mode not in known and not GROUP_MODE.fullmatch(mode):
-            raise LoadError(f"Unknown --mode {mode!r}. Leave it empty or choose from: {', '.join(known)}.")
-    return tuple(modes)

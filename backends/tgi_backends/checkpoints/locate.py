@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.files import as_path, is_present, stays_inside
 from tgi_backends.checkpoints.layout import choose_gguf, find_gguf, list_folder, weight_entries
 from tgi_backends.checkpoints.repository import Wanted, complete_model
+from tgi_backends.checkpoints.scratch import scratch_folder
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
@@ -121,7 +121,7 @@ def _with_weights(snapshot: Path, override: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         _link_all(targets, folder)
     except OSError:  # a read-only cache
-        folder = Path(tempfile.mkdtemp(prefix="lightshard-model-"))
+        folder = scratch_folder("lightshard-model-")
         _link_all(targets, folder)
     return folder
 

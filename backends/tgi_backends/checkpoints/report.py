@@ -9,6 +9,7 @@ from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.checkpoints.devices import free_on_cards
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.checkpoints.modes import idle_mode_notes
 from tgi_backends.checkpoints.sizing import (
     Limits,
     RankMemory,
@@ -47,6 +48,7 @@ class Report:
     free_bytes: int | None = None  # of the host, or of the card that has the least
     slots_that_fit: int | None = None
     limits: Limits | None = None
+    notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
@@ -63,6 +65,7 @@ class Report:
                 "rank_bytes": [asdict(rank) for rank in self.ranks],
                 "slots_that_fit": self.slots_that_fit,
                 "limits": self.limits and asdict(self.limits),
+                "notes": self.notes,
                 "problems": self.problems,
             }
         )
@@ -90,6 +93,7 @@ class Report:
         if self.limits:
             rows.append(("Limits", f"{self.limits.slots} KV tokens, sequences of up to {self.limits.max_seq_length}"))
             rows += [("Note", note) for note in self.limits.notes]
+        rows += [("Note", note) for note in self.notes]
         rows += [("Problem", problem) for problem in self.problems] or [("Result", "ready to serve")]
         return "\n".join(f"{label:<8} {text}" for label, text in rows)
 
@@ -99,7 +103,7 @@ class Report:
 
 def check_model(kvargs: Kvargs) -> Report:
     """Check a model from its config and its tensors' headers. What is wrong goes into the report."""
-    report = Report(kvargs)
+    report = Report(kvargs, notes=idle_mode_notes(kvargs.mode))
     try:
         checkpoint = open_checkpoint(kvargs, quick=True)
         report.config, report.findings = checkpoint.config, checkpoint.findings

@@ -41,6 +41,8 @@ class Adjustments:
         self._history = torch.empty(history_shape, dtype=torch.int32, device=device)
         self._history_owners: dict[int, Generation] = {}
         self._mask_words = -(-runner.decoder.config.vocab_size // 32)
+        is_end = np.isin(np.arange(32 * self._mask_words), self._eos_ids)
+        self._all_but_ends = np.packbits(~is_end, bitorder="little").view(np.int32)
         self._room = room = max(_TOKENS_AT_ONCE, history_shape[1], 32 * self._mask_words)
         self._arguments = Mirror(runner.uploads, max(room // 32, 20 * runner.capacity.output_rows) + 64)
         self._indices = torch.arange(history_shape[1], device=device)
@@ -128,8 +130,7 @@ class Adjustments:
         for row, generation, length, _ in targets:
             request = generation.request
             added = request.sampling.logit_bias
-            # A grammar that is complete allows nothing but the end.
-            if length - generation.sequence.prompt_length < request.min_new_tokens and not request.grammar:
+            if _is_too_short(generation, length) and not request.grammar:
                 added = {**added, **{token: -np.inf for token in self._eos_ids if token < vocab_size}}
             if added:
                 places += [row * vocab_size + token for token in added]
@@ -141,12 +142,16 @@ class Adjustments:
 
     def _mask(self, logits: Tensor, targets: list[Target]) -> None:
         allowed = np.empty((len(targets), self._mask_words), np.int32)
-        for words, (_, generation, _, _) in zip(allowed, targets, strict=True):
+        for words, (_, generation, length, _) in zip(allowed, targets, strict=True):
             try:
                 generation.fill_mask(words)
             except ValueError as error:  # the matcher has met one of its limits
                 generation.error = f"`grammar`: {error}"
                 words[:] = -1
+            if _is_too_short(generation, length):
+                going_on = words & self._all_but_ends
+                if going_on.any():  # a grammar that is complete allows nothing but the end
+                    words[:] = going_on
         for target, banned in zip(targets, self._unpack(~allowed, logits.shape[1]), strict=True):
             logits[target.row].masked_fill_(banned, -torch.inf)
 
@@ -159,6 +164,10 @@ class Adjustments:
             torch.bitwise_and(words.view(-1, 1), self._bits, out=self._words[:size].view(-1, 32))
             flags = torch.ne(self._words[:size], 0, out=self._flags[0, :size])
             yield from flags.view(len(words), -1)[:, :vocab_size]
+
+
+def _is_too_short(generation: Generation, length: int) -> bool:
+    return length - generation.sequence.prompt_length < generation.request.min_new_tokens
 
 
 def _known_last(generation: Generation, length: int) -> int:

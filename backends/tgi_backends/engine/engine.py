@@ -3,10 +3,10 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from loguru import logger
 
 from tgi_backends.checkpoints.beacon import longest_sequence
 from tgi_backends.engine.generation import Generation
+from tgi_backends.engine.grammars import GrammarQueue
 from tgi_backends.engine.intake import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
@@ -23,10 +24,6 @@ from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from tgi_backends.text.grammar import GrammarCompiler
-
-_GRAMMAR_THREADS = 4
 _PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up
 
 
@@ -55,8 +52,7 @@ class Engine:
         self._model = model
         self._mailbox = Mailbox()
         self._loop = StepLoop(model, tokenizer.eos_ids, self._mailbox)
-        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
-        self._compiling: dict[int, Generation] = {}
+        self._grammars = GrammarQueue(tokenizer, self.info.vocab_size, self._on_compiled)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._stopped: Future[Any] = Future()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -72,13 +68,12 @@ class Engine:
         if self._stopped.done():
             self._fail_all()
         elif request.grammar:
-            self._compiling[request.id] = generation
-            self._compilers.submit(self._compile, generation)
+            self._grammars.add(generation)
         else:
             self._commands.put(partial(self._loop.add, generation))
 
     def cancel(self, request_id: int) -> None:
-        self._compiling.pop(request_id, None)
+        self._grammars.cancel(request_id)
         self._mailbox.close(request_id)
         self._commands.put(partial(self._loop.remove, request_id))
 
@@ -106,7 +101,7 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler, pool = self._loop.scheduler, self._loop.scheduler.pool
         return EngineStats(
-            waiting=len(scheduler.waiting) + len(self._compiling),
+            waiting=len(scheduler.waiting) + len(self._grammars),
             running=len(scheduler.running),
             slots_in_use=max(pool.size - pool.available, 0),
             slots_cached=pool.cache.idle_size,
@@ -119,34 +114,17 @@ class Engine:
         return self._loop.step_times.take()
 
     def close(self) -> None:
-        self._compilers.shutdown(wait=False, cancel_futures=True)
+        self._grammars.close()
         self._commands.put(None)
         self._thread.join()
 
-    @cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        """Imported late, so that the engine also runs where llguidance is not installed."""
-        from tgi_backends.text.grammar import GrammarCompiler
-
-        return GrammarCompiler(self.tokenizer, self.info.vocab_size)
-
-    def _compile(self, generation: Generation) -> None:
-        request = generation.request
-        if self._compiling.get(request.id) is not generation or not request.grammar:
-            return
-        try:
-            generation.matcher = self._grammars.compile(*request.grammar)
-        except Exception as error:  # whatever went wrong, the request must end
-            generation.error = f"`grammar`: {error}"
-            if not isinstance(error, ValueError):
-                logger.opt(exception=error).error("Compiling a grammar failed")
+    def _on_compiled(self, generation: Generation) -> None:
         self._commands.put(partial(self._start_compiled, generation))
 
     def _start_compiled(self, generation: Generation) -> None:
-        request_id = generation.request.id
-        if self._compiling.get(request_id) is not generation:  # cancelled meanwhile
+        if not self._grammars.claim(generation):
             return
-        self._compiling.pop(request_id, None)
+        request_id = generation.request.id
         if generation.error:
             self._mailbox.post({request_id: Output(finish=generation.fail(generation.error, invalid=True))})
         else:

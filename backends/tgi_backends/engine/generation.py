@@ -45,7 +45,7 @@ class Generation:
         self._matched = sequence.prompt_length
         self._tokenizer = tokenizer
         self._ends = frozenset() if request.ignore_eos else tokenizer.eos_ids
-        self._stream = TextStream(tokenizer, request.prompt_ids, request.stop)
+        self._stream = TextStream(tokenizer, request.prompt_ids, request.stop, request.stop_until)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
         self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if request.prompt_logprobs else None

@@ -59,6 +59,7 @@ class Request:
     generated_ids: tuple[int, ...] = ()  # output that the sender already has; generation goes on after it
     adapter_id: str | None = None
     priority: int = 0  # lower goes first
+    stop_until: str = ""  # once the output holds this, `stop` no longer counts
 
 
 class Token(NamedTuple):

@@ -3,13 +3,13 @@
 import json
 import re
 import threading
-from functools import lru_cache
+from collections import OrderedDict
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from tgi_backends.text.grammar_trial import survives_trial
-from tgi_backends.text.schema import narrow_schema
+from tgi_backends.text.schema_rules import schema_rules
 from tgi_backends.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
@@ -19,15 +19,6 @@ _LONGEST_UNTRIED = 2048  # characters; too few to nest deeply
 _LARK_DETAILS = re.compile(r"^at 1\(8\): |\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
 # Looking ahead through text that a grammar forces takes as long as that text is, at every token.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
-_JSON_OPTIONS = {
-    # With free white space, a model can go on for ever without saying anything.
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    # As in TGI, oneOf counts as anyOf, and keywords that a grammar cannot express are passed over.
-    "coerce_one_of": True,
-    "lenient": True,
-}
 
 
 class GrammarError(ValueError):
@@ -39,7 +30,11 @@ class Matcher:
 
     def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
+        self._vocab_size = vocab_size
         self._words = -(-vocab_size // 32)
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._vocab_size)
 
     def fill_mask(self, row: np.ndarray) -> None:
         """Set bit `id % 32` of int32 `row[id // 32]` for each token that may come next. At the end, only EOS may."""
@@ -64,11 +59,22 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
         self._token_trie: LLTokenizer | None = None
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._cache_lock = threading.Lock()
+        self._cache: OrderedDict[tuple[str, str], Matcher] = OrderedDict()
+
+    def has(self, kind: str, source: str) -> bool:
+        """Whether `compile` would only have to copy."""
+        return (kind, source) in self._cache
 
     def compile(self, kind: str, source: str) -> Matcher:
         """`kind` is "regex", "json" or "lark"."""
-        return Matcher(self._compiled(kind, source).deep_copy(), self._vocab_size)
+        matcher = self._cache.get((kind, source)) or Matcher(self._compile(kind, source), self._vocab_size)
+        with self._cache_lock:
+            self._cache[kind, source] = matcher
+            self._cache.move_to_end((kind, source))
+            if len(self._cache) > _CACHED_GRAMMARS:
+                self._cache.popitem(last=False)
+        return matcher.copy()
 
     def _compile(self, kind: str, source: str) -> LLMatcher:
         try:
@@ -124,8 +130,7 @@ def _as_lark(kind: str, source: str) -> str:
     schema = json.loads(source)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    narrow_schema(schema)
-    return f"start: %json {json.dumps({'x-guidance': _JSON_OPTIONS} | schema)}"
+    return schema_rules("start", schema)
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -15,7 +15,7 @@ def narrow_schema(schema: dict[str, Any]) -> None:
 
     The standard allows any other key, and any other type, which leaves a model free to ramble.
     """
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas(schema))
     # An object that several schemas describe together cannot be closed by one of them.
     shared = any(map(_combines, nodes))
     for node in nodes:
@@ -34,14 +34,14 @@ def _combines(node: dict[str, Any]) -> bool:
     return parts - own > 1 or (isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1)
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, list):
         for entry in schema:
-            yield from _subschemas(entry)
+            yield from subschemas(entry)
     elif isinstance(schema, dict):
         yield schema
         for key in _SCHEMAS:
-            yield from _subschemas(schema.get(key))
+            yield from subschemas(schema.get(key))
         for key in _SCHEMA_MAPS:
             if isinstance(schema.get(key), dict):
-                yield from _subschemas(list(schema[key].values()))
+                yield from subschemas(list(schema[key].values()))

@@ -11,13 +11,15 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 class TextStream:
     """Gives out whole characters only, and watches for stop strings."""
 
-    __slots__ = ("_held", "_parts", "_stops", "_tail", "_tail_length", "_tokenizer", "stopped")
+    __slots__ = ("_held", "_parts", "_stops", "_tail", "_tail_length", "_tokenizer", "_until", "stopped")
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = (), until: str = "") -> None:
+        """Stop strings count only until the text holds `until`."""
+        self._until = until
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = tuple(filter(None, stop))
-        self._tail_length = max(map(len, self._stops), default=1) - 1
+        self._tail_length = max(1, *map(len, (until, *self._stops))) - 1
         self._tail = ""  # the end of the text, where a stop string may have begun
         self._parts: list[str] = []
         self._held = b""
@@ -60,7 +62,10 @@ class TextStream:
     def _emit(self, text: str) -> str:
         if self._stops and text:
             window = self._tail + text
-            if ends := [start + len(stop) for stop in self._stops if (start := window.find(stop)) >= 0]:
+            ends = [start + len(stop) for stop in self._stops if (start := window.find(stop)) >= 0]
+            if self._until and (start := window.find(self._until)) >= 0:
+                ends, self._stops = [end for end in ends if end < start + len(self._until)], ()
+            if ends:
                 text = window[len(self._tail) : min(ends)]
                 self.stopped = True
             self._tail = window[max(len(window) - self._tail_length, 0) :]

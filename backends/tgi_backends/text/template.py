@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tgi_backends.text.template_limits import LimitedEnvironment, formatted_size, spend, text_size, width_of
 
 
 class _GenerationTag(Extension):
@@ -29,15 +30,17 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Unlike Jinja's own filter, this leaves HTML and the order of keys alone."""
+    spend(text_size(value, width_of(indent or 0), text_size(separators or ", ")))
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def _strftime_now(form: str) -> str:
+    spend(formatted_size(form))
+    return datetime.now().strftime(form)
+
+
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = LimitedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    return environment.from_string(source).render
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    return environment.renderer(source)

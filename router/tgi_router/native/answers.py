@@ -13,7 +13,7 @@ _REASONS: dict[int, FinishReason] = {
 
 
 def write_details(sequence: Sequence) -> SequenceDetails:
-    prompt = sequence.generations[0].prefill_tokens
+    prompt = sequence.job.sequences[0].generations[0].prefill_tokens  # of `best_of` copies, only the first scores it
     details: SequenceDetails = {
         **_write_ending(sequence.result),
         "prefill": [

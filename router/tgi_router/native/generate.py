@@ -12,10 +12,10 @@ from tgi_router.exchange import Exchange
 from tgi_router.jobs import Sequence
 from tgi_router.native.answers import TokenEvents, write_details
 from tgi_router.native.schemas import GenerateRequest
-from tgi_router.prompts import encode_prompt
+from tgi_router.prompts import encode_prompt, prompt_texts
 from tgi_router.service import Service
 from tgi_router.slices import serialised
-from tgi_router.validation import Options, build_requests, build_template, require
+from tgi_router.validation import Options, build_requests, build_template, count_echoed_scores, require
 
 
 async def generate(exchange: Exchange, value: Any) -> Response:
@@ -92,6 +92,7 @@ def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
         prompt_logprobs=given.decoder_input_details,
         grammar=given.grammar.read() if given.grammar else None,
         adapter_id=given.adapter_id,
+        priority=given.priority,
     )
     template = build_template(service, options)
     limit = service.model.max_input_tokens
@@ -99,7 +100,9 @@ def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
         given.truncate is None or 0 < given.truncate <= limit,
         f"`truncate` must be strictly positive and less than {limit}. Given: {given.truncate}",
     )
-    return build_requests(service, template, options, encode_prompt(service, body.inputs, given.truncate), copies)
+    requests = build_requests(service, template, options, encode_prompt(service, body.inputs, given.truncate), copies)
+    count_echoed_scores(requests, copies)
+    return requests
 
 
 def _read_best_of(service: Service, body: GenerateRequest) -> int:
@@ -118,7 +121,7 @@ def _read_best_of(service: Service, body: GenerateRequest) -> int:
 def _prefix(exchange: Exchange, body: GenerateRequest) -> str:
     if not body.parameters.return_full_text:
         return ""
-    return body.inputs if isinstance(body.inputs, str) else exchange.service.tokenizer.decode(body.inputs)
+    return prompt_texts(exchange.service, [body.inputs], body.parameters.best_of or 1)[0]
 
 
 def _characters(body: GenerateRequest) -> int:

@@ -65,5 +65,7 @@ def _read_instance(service: Service, instance: VertexInstance | ChatRequest) -> 
     if isinstance(instance, ChatRequest):
         return read_chat(service, instance, choices=1).requests[0]
     given = instance.parameters or GenerateParameters()
-    parameters = GenerateParameters(do_sample=True, max_new_tokens=given.max_new_tokens, seed=given.seed)
+    parameters = GenerateParameters(
+        do_sample=True, max_new_tokens=given.max_new_tokens, seed=given.seed, priority=given.priority
+    )
     return read_requests(service, GenerateRequest(inputs=instance.inputs, parameters=parameters))[0]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from tgi_router.bodies import Biases, Body, Count, Strings, TokenIds
+from tgi_router.bodies import Biases, Body, Count, Priority, Strings, TokenIds
 from tgi_router.grammars import JsonGrammar, JsonSchemaGrammar, RegexGrammar
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -35,6 +35,7 @@ class GenerateParameters(Body):
     decoder_input_details: bool = False
     top_n_tokens: Count | None = None
     adapter_id: str | None = Field(default=None, description="One of the server's `--lora-adapters`")
+    priority: Priority | None = None
 
 
 class GenerateRequest(Body):

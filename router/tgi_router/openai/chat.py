@@ -69,6 +69,10 @@ def read_chat(service: Service, body: ChatRequest, choices: int) -> PreparedChat
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     options = body.read_options(max_tokens, body.top_logprobs, plan.grammar() if plan else body.read_format())
     template = build_template(service, options)
+    if plan and plan.required:  # stop strings end plain text, never a call
+        template.stopping_parameters.ClearField("stop_sequences")
+    elif plan:
+        template.stopping_parameters.stop_until = plan.format.beginning
     prompt = render_conversation(service, body, plan)
     refuse_if_huge(service, prompt.text)
     return PreparedChat(build_requests(service, template, options, prompt.ids, choices), plan, len(prompt.text))
@@ -80,7 +84,8 @@ class _Choice:
     ) -> None:
         self._index = index
         self._scores = bool(body.logprobs)
-        self._reader = ChoiceReader(service.tokenizer, sequence, body.stops, self._scores)
+        stops = [] if plan and plan.required else body.stops
+        self._reader = ChoiceReader(service.tokenizer, sequence, stops, self._scores)
         self._parser = CallParser(plan) if plan else None
         self._started = False
 

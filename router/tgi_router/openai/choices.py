@@ -48,7 +48,7 @@ class ChoiceReader:
     def __init__(self, tokenizer: Tokenizer, sequence: Sequence, stops: list[str], scores: bool) -> None:
         self._tokenizer = tokenizer
         self._sequence = sequence
-        self._filter = StopFilter(stops) if stops else None
+        self._filter = StopFilter(stops, sequence.request.stopping_parameters.stop_until) if stops else None
         self._scores = scores
         self._characters = 0
 

@@ -21,11 +21,11 @@ from tgi_router.openai.choices import (
     new_usage,
 )
 from tgi_router.openai.requests import CompletionRequest
-from tgi_router.prompts import encode_prompt
+from tgi_router.prompts import encode_prompt, prompt_texts
 from tgi_router.service import Service
 from tgi_router.settings import MAX_CHOICES
 from tgi_router.slices import serialised
-from tgi_router.validation import build_requests, build_template, check_alternatives, require
+from tgi_router.validation import build_requests, build_template, check_alternatives, count_echoed_scores, require
 
 
 async def completions(exchange: Exchange, value: Any) -> Response:
@@ -39,8 +39,10 @@ async def completions(exchange: Exchange, value: Any) -> Response:
     require(copies == choices or not body.stream, "`best_of` > `n` is not supported when streaming tokens")
     exchange.reserve(len(prompts) * copies)
     requests, texts = await exchange.prepare(lambda: _read_requests(service, body, prompts, copies))
+    echoed_scores = count_echoed_scores(requests, choices)
     job = exchange.start(requests, bool(body.stream))
     groups = [job.sequences[start : start + copies] for start in range(0, len(requests), copies)]
+    scorers = job.sequences[::copies]
     envelope = new_envelope(service, "cmpl", "text_completion", requests[0].adapter_id or service.settings.model_id)
     characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
 
@@ -53,8 +55,7 @@ async def completions(exchange: Exchange, value: Any) -> Response:
         await job.finished()
     if copies > choices:
         groups = await exchange.write(lambda: [sorted(one, key=Sequence.mean_logprob, reverse=True) for one in groups])
-    chosen = [(sequence, text) for group, text in zip(groups, texts, strict=True) for sequence in group[:choices]]
-    writers = [_Choice(service, index, sequence, text, body) for index, (sequence, text) in enumerate(chosen)]
+    writers = _new_writers(service, body, [group[:choices] for group in groups], scorers, texts)
     if body.stream:
         chunks = ChunkWriter(envelope, job, usage if body.includes_usage else None)
 
@@ -64,15 +65,28 @@ async def completions(exchange: Exchange, value: Any) -> Response:
         echoes = partial(_write_echoes, service, list(writers), chunks) if body.echo and _scores(body) else None
         return EventStream(exchange, job, characters, write, echoes)
     used = usage()
-    written = await exchange.write(lambda: [serialised(writer.whole()) for writer in writers])
+    written = await service.write(
+        job.answer_tokens() + echoed_scores, lambda: [serialised(writer.whole()) for writer in writers]
+    )
     answer = {**envelope, "choices": written, "usage": used}
     return exchange.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
+
+
+def _new_writers(
+    service: Service, body: CompletionRequest, groups: list[list[Sequence]], scorers: list[Sequence], texts: list[str]
+) -> list["_Choice"]:
+    writers: list[_Choice] = []
+    for group, scorer, text in zip(groups, scorers, texts, strict=True):
+        echo = _Echo(service, scorer, text) if body.echo else None
+        for sequence in group:
+            writers.append(_Choice(service, len(writers), sequence, echo, len(text), body))
+    return writers
 
 
 async def _write_echoes(service: Service, due: list["_Choice"], chunks: ChunkWriter) -> bytes:
     """The first chunks of the choices that have begun, which leave `due`. None that has begun is left on return."""
     written = []
-    while begun := next((writer for writer in due if writer.has_tokens), None):
+    while begun := next((writer for writer in due if writer.can_echo), None):
         due.remove(begun)
         written.append(await begun.stream_echo(service, chunks))
     return b"".join(written)
@@ -103,7 +117,7 @@ def _read_requests(
         requests += build_requests(service, template, options, encode_prompt(service, prompt), copies)
     if not (body.echo or _scores(body)):
         return requests, [""] * len(prompts)
-    return requests, [prompt if isinstance(prompt, str) else service.tokenizer.decode(prompt) for prompt in prompts]
+    return requests, prompt_texts(service, prompts, body.count_choices() if body.echo else 1)
 
 
 def _only_echoes(body: CompletionRequest) -> bool:
@@ -118,38 +132,65 @@ def _generated(body: CompletionRequest, sequence: Sequence) -> int:
     return 0 if _only_echoes(body) else sequence.result.generated_tokens
 
 
+class _Echo:
+    """A prompt as all of its choices repeat it, with the scores that one of its sequences brings."""
+
+    def __init__(self, service: Service, scorer: Sequence, text: str) -> None:
+        self.text = text
+        self._scorer = scorer
+        self._reader = ChoiceReader(service.tokenizer, scorer, [], True)
+        self._first: pb.Generation | None = None
+        self._logprobs: CompletionLogprobs | None = None
+
+    def first_generation(self) -> pb.Generation | None:
+        """Kept, since a stream takes it out of the sequence."""
+        if self._first is None and self._scorer.generations:
+            self._first = self._scorer.generations[0]
+        return self._first
+
+    @property
+    def logprobs(self) -> CompletionLogprobs:
+        if self._logprobs is None:
+            first = self.first_generation()
+            assert first
+            scored = self._reader.score(first.prefill_tokens, first.prefill_top_tokens)
+            self._logprobs = _write_logprobs(scored, _find_offsets(self.text, [one.chosen.data for one in scored]))
+            if scored:  # nothing predicts the first token
+                self._logprobs["token_logprobs"][0] = self._logprobs["top_logprobs"][0] = None
+        return self._logprobs
+
+
 class _Choice:
-    def __init__(self, service: Service, index: int, sequence: Sequence, prompt: str, body: CompletionRequest) -> None:
+    def __init__(
+        self, service: Service, index: int, sequence: Sequence, echo: _Echo | None, offset: int, body: CompletionRequest
+    ) -> None:
         self._index = index
         self._sequence = sequence
-        self._prompt = prompt
         self._body = body
         self._scores = _scores(body)
         self._reader = ChoiceReader(service.tokenizer, sequence, body.stops, self._scores)
-        self._echo_due = bool(body.echo)
-        self._offset = len(prompt)
+        self._echo = echo  # until it is written
+        self._offset = offset
 
     def whole(self) -> CompletionChoice:
-        return self._write(self._reader.whole(), self._sequence.generations[0])
+        return self._write(self._reader.whole())
 
     def stream(self, chunks: ChunkWriter) -> Iterator[bytes]:
-        generations = self._sequence.generations
-        if generations:
-            for piece in self._reader.pieces():
-                usage = self._usage() if piece.finish_reason else None
-                yield chunks.chunk(self._write(piece, generations[0]), usage)
+        if self._echo and self._scores:  # `stream_echo` comes first
+            return
+        for piece in self._reader.pieces():
+            yield chunks.chunk(self._write(piece), self._usage() if piece.finish_reason else None)
 
     @property
-    def has_tokens(self) -> bool:
-        return bool(self._sequence.generations)
+    def can_echo(self) -> bool:
+        return bool(self._echo and self._echo.first_generation() and self._sequence.generations)
 
     async def stream_echo(self, service: Service, chunks: ChunkWriter) -> bytes:
-        first = self._sequence.generations[0]
         pieces = list(self._reader.pieces())  # here, since the batcher goes on adding to the sequence
 
         def write() -> bytes:
             return b"".join(
-                chunks.chunk(serialised(self._write(piece, first)), self._usage() if piece.finish_reason else None)
+                chunks.chunk(serialised(self._write(piece)), self._usage() if piece.finish_reason else None)
                 for piece in pieces
             )
 
@@ -165,33 +206,39 @@ class _Choice:
             return None
         return new_usage(self._sequence.prompt_length, _generated(self._body, self._sequence))
 
-    def _write(self, piece: Piece, first: pb.Generation) -> CompletionChoice:
+    def _write(self, piece: Piece) -> CompletionChoice:
         text, scored, reason = piece
-        echoed: list[Scored] = []
-        if self._echo_due:
-            self._echo_due = False
+        echo, self._echo = self._echo, None
+        if echo:
             if _only_echoes(self._body):
                 text, scored, reason = "", [], "length"
-            text = self._prompt + text
-            echoed = self._reader.score(first.prefill_tokens, first.prefill_top_tokens)
-        logprobs = self._write_logprobs(echoed, scored) if self._scores else None
+            text = echo.text + text
+        logprobs = self._write_logprobs(echo, scored) if self._scores else None
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _write_logprobs(self, echoed: list[Scored], generated: list[Scored]) -> CompletionLogprobs:
-        offsets = _find_offsets(self._prompt, [one.chosen.data for one in echoed])
-        for one in generated:
+    def _write_logprobs(self, echo: _Echo | None, scored: list[Scored]) -> CompletionLogprobs:
+        offsets = []
+        for one in scored:
             offsets.append(self._offset)
             self._offset += one.characters
-        scored = echoed + generated
-        logprobs: CompletionLogprobs = {
-            "tokens": [one.chosen.name for one in scored],
-            "token_logprobs": [one.chosen.logprob for one in scored],
-            "top_logprobs": [_write_top(one) for one in scored],
-            "text_offset": offsets,
+        own = _write_logprobs(scored, offsets)
+        if not echo:
+            return own
+        return {
+            "tokens": echo.logprobs["tokens"] + own["tokens"],
+            "token_logprobs": echo.logprobs["token_logprobs"] + own["token_logprobs"],
+            "top_logprobs": echo.logprobs["top_logprobs"] + own["top_logprobs"],
+            "text_offset": echo.logprobs["text_offset"] + offsets,
         }
-        if echoed:  # nothing predicts the first token
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        return logprobs
+
+
+def _write_logprobs(scored: list[Scored], offsets: list[int]) -> CompletionLogprobs:
+    return {
+        "tokens": [one.chosen.name for one in scored],
+        "token_logprobs": [one.chosen.logprob for one in scored],
+        "top_logprobs": [_write_top(one) for one in scored],
+        "text_offset": offsets,
+    }
 
 
 def _write_top(scored: Scored) -> dict[str, float]:

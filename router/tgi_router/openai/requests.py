@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from tgi_router.bodies import IN_SLICES, Biases, Body, Count, Strings, TokenIds
+from tgi_router.bodies import IN_SLICES, Biases, Body, Count, Priority, Strings, TokenIds
 from tgi_router.grammars import Grammar, NamedSchema, RegexGrammar, json_grammar
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 from tgi_router.validation import Options, require
@@ -32,6 +32,7 @@ class SamplingRequest(Body):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
+    priority: Priority | None = None
     logit_bias: Biases | Annotated[list[float], Field(fail_fast=True), IN_SLICES] | None = Field(
         None, description="Biases by token id. TGI's list form is ignored, as in TGI"
     )
@@ -73,6 +74,7 @@ class SamplingRequest(Body):
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
             model=self.model,
+            priority=self.priority,
         )
 
 

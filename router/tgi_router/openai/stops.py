@@ -22,10 +22,14 @@ def safe_length(text: str, markers: Collection[str]) -> int:
 
 
 class StopFilter:
-    """Passes on the text before the first stop string, holding back what may be the start of one."""
+    """Passes on the text before the first stop string, holding back what may be the start of one.
 
-    def __init__(self, stops: Collection[str]) -> None:
-        self._stops = stops
+    Once the text holds `until`, all of it passes.
+    """
+
+    def __init__(self, stops: Collection[str], until: str = "") -> None:
+        self._stops = [*stops, until] if until else stops
+        self._until = until
         self._held = ""
         self.stopped = False
 
@@ -33,7 +37,10 @@ class StopFilter:
         if self.stopped:
             return ""
         text = self._held + text
-        if found := find_first(text, self._stops):
+        found = find_first(text, self._stops)
+        if found and self._until and self._until in text[: found[0] + len(found[1])]:
+            self._stops, found = (), None
+        if found:
             self.stopped = True
             return text[: found[0]]
         safe = len(text) if last else safe_length(text, self._stops)

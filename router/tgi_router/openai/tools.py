@@ -1,6 +1,5 @@
 """Tool calls. A grammar holds the model to one way of writing them, so every call names a tool and fits its schema."""
 
-import copy
 import json
 import re
 import secrets
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tgi_backends.text.chat import Chat
-from tgi_backends.text.schema import narrow_schema
+from tgi_backends.text.schema_rules import schema_rules
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.errors import ToolError
 from tgi_router.grammars import Grammar
@@ -17,14 +16,6 @@ from tgi_router.openai.answers import ToolCallDelta
 from tgi_router.openai.requests import AllowedToolsChoice, ChatRequest, FunctionDefinition, NamedTool
 from tgi_router.openai.stops import find_first, safe_length
 
-# A weak model gets no white space to loop on, and keywords that a grammar cannot express are passed over.
-_JSON_STYLE = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "coerce_one_of": True,
-    "lenient": True,
-}
 _ID_LENGTH = 9  # letters and digits, which Mistral's templates insist on
 
 
@@ -33,6 +24,11 @@ class CallFormat:
     tag: str  # commits the model to a call. Without one, only the start of an answer can be a call
     arguments_key: str
     closing: str
+
+    @property
+    def beginning(self) -> str:
+        """What every call starts with."""
+        return self.tag or '{"name"'
 
     def opening(self, name: str) -> str:
         head = f'{{"name": {_quote(name)}, "{self.arguments_key}": '
@@ -74,7 +70,7 @@ class ToolPlan:
             f"{_quote(self.format.opening(name).removeprefix(tag))} arguments_{index} {_quote(self.format.closing)}"
             for index, name in enumerate(self.schemas)
         ]
-        rules = [f"arguments_{index}: {_json_rule(schema)}" for index, schema in enumerate(self.schemas.values())]
+        rules = [_json_rules(f"arguments_{index}", schema) for index, schema in enumerate(self.schemas.values())]
         rules.append("call: " + " | ".join(calls))
         separator = _quote(f"\n{tag}")
         rules.append(f"calls: call ({separator} call)*" if self.several else "calls: call")
@@ -82,7 +78,7 @@ class ToolPlan:
         if self.required:
             rules.append(f"start: {at_once}")
         elif self.answer:
-            rules += [f"start: {at_once} | answer", f"answer: {_json_rule(json.loads(self.answer.source))}"]
+            rules += [f"start: {at_once} | answer", _json_rules("answer", json.loads(self.answer.source))]
         elif tag:
             rules += ["start: TEXT | lead calls", "TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {_quote(tag)}"]
         else:
@@ -124,10 +120,11 @@ def _read_schema(function: FunctionDefinition) -> dict[str, Any]:
     return {"type": "object", **schema}
 
 
-def _json_rule(schema: dict[str, Any]) -> str:
-    narrowed = copy.deepcopy(schema)
-    narrow_schema(narrowed)
-    return "%json " + _quote(narrowed | {"x-guidance": _JSON_STYLE})
+def _json_rules(name: str, schema: dict[str, Any]) -> str:
+    try:
+        return schema_rules(name, schema)
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"a schema is invalid: {error}") from None
 
 
 def _quote(value: Any) -> str:

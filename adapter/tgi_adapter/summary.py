@@ -1,0 +1,59 @@
+"""What rank 0 tells the operator once it has loaded: the limits that hold, and the flags that it could not follow."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+
+from tgi_backends.checkpoints.modes import idle_mode_notes
+from tgi_backends.checkpoints.sizing import readable_size
+
+if TYPE_CHECKING:
+    from tgi_backends.models.tppart import TpPartModel
+
+
+def log_summary(model: "TpPartModel", given: Mapping[str, Any], max_input_tokens: int | None) -> None:
+    """`given` are the kvargs before their defaults were filled in."""
+    for note in idle_mode_notes(model.kvargs.mode):
+        logger.info("{}", note)
+    for note in _unmet_flags(model, given):
+        logger.warning("{}", note)
+    capacity, total = model.runner.capacity, model.limits.max_seq_length
+    logger.info(
+        "Limits: {} input tokens and {} total tokens a request, {} tokens a step, {} requests running at once",
+        max_input_tokens or total - 1,
+        total,
+        capacity.step_rows,
+        min(capacity.sequences, capacity.output_rows),
+    )
+    logger.info("KV cache: {} tokens, {}", capacity.slots, _cache_size(model))
+    adapters = ", ".join(f"{name} ({folder})" for name, folder in model.kvargs.lora_adapters)
+    logger.info("Adapters: {}", adapters or "none")
+
+
+def _cache_size(model: "TpPartModel") -> str:
+    if not model.runner.caches:
+        return "allocated by the model as it needs them"
+    size = sum(part.nbytes for cache in model.runner.caches for part in (cache.data, cache.scales) if part is not None)
+    shards = model.kvargs.world_size
+    return readable_size(size) + (f" on this shard of {shards}" if shards > 1 else "")
+
+
+def _unmet_flags(model: "TpPartModel", given: Mapping[str, Any]) -> list[str]:
+    capacity = model.runner.capacity
+    device = "a GPU" if model.runner.decoder.ops.device.type == "cuda" else "a CPU"
+    notes = []
+    if (rows := given.get("max_step_tokens") or 0) > capacity.step_rows:
+        notes.append(
+            f"--max-batch-prefill-tokens {rows} is lowered to {capacity.step_rows}, the most in a step on {device}. "
+            "Longer prompts take several steps."
+        )
+    most = capacity.output_rows
+    cause = "as many as a step has tokens (--max-batch-prefill-tokens)" if rows == most else f"the most on {device}"
+    if (size := given.get("max_req_num") or 0) > most:
+        notes.append(f"--max-batch-size {size} is lowered to {most}, {cause}. Further requests wait.")
+    if model.runner.buckets and (size := max(model.kvargs.cuda_graphs or (0,))) > most:
+        notes.append(f"--cuda-graphs {size} is lowered to {most}, the most requests that run at once.")
+    if given.get("speculate") and (not model.kvargs.speculate or model.config.task == "embed"):
+        notes.append("--speculate has no effect: this model cannot check drafts.")
+    return notes
