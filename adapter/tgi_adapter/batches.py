@@ -54,7 +54,7 @@ class Batches:
             batch = self._batches.get(batch_id, {})
             # An open call takes its finished requests out meanwhile, without the lock.
             for entry in batch.copy().values():
-                if entry.wire_id not in wire_ids and batch.pop(entry.engine_id, None):
+                if entry.wire_id not in wire_ids and batch.pop(entry.engine_id, None) is not None:
                     self._engine.cancel(entry.engine_id)
             if not batch:
                 self._batches.pop(batch_id, None)

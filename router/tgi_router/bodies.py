@@ -71,7 +71,7 @@ class BodyBudget:
 
 
 async def read_body(headers: Headers, receive: Receive, limit: int, grown: Callable[[int], None]) -> bytes | None:
-    """None if the client left. `grown` is told the size so far, and at the end what a large body will take when parsed."""
+    """None if the client left. `grown` is told the size so far, and then what a large body will take when parsed."""
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (media_type == "application/json" or (media_type.startswith("application/") and media_type[-5:] == "+json")):
         raise BodyError(415, "Expected request with `Content-Type: application/json`")

@@ -111,7 +111,7 @@ def _read_adapter(options: Options, loaded: Sequence[str]) -> str | None:
 def build_requests(
     service: Service, template: pb.Request, options: Options, prompt: list[int], copies: int = 1
 ) -> list[pb.Request]:
-    """Copies draw from consecutive seeds, so that they differ and can still be repeated. The first scores the prompt."""
+    """Copies draw from consecutive seeds, so that they differ yet can be repeated. The first scores the prompt."""
     size = len(options.grammar.source) if options.grammar else 0
     require(
         size * copies <= MAX_REPEATED_GRAMMAR_CHARACTERS,

@@ -113,7 +113,7 @@ def _digest(paths: Sequence[Path], samples: bool) -> str:
     for path in paths:
         with open_binary(path) as file:
             if not samples:
-                digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+                digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
                 continue
             size = path.stat().st_size
             digest.update(str(size).encode())

@@ -196,7 +196,5 @@ class _Writer:
             limit = most - len(leading) if most < 2**31 else ""
             rest = f"({_COMMA} {item}){{{max(least - len(leading), 0)},{limit}}}"
         for place in reversed(range(len(leading))):
-            rest = self._add(
-                f"({_COMMA if place else ''} {rules[place]} {rest}){'' if place < least else '?'}"
-            )
+            rest = self._add(f"({_COMMA if place else ''} {rules[place]} {rest}){'' if place < least else '?'}")
         return f'"[" {rest} "]"'

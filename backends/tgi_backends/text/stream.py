@@ -13,7 +13,9 @@ class TextStream:
 
     __slots__ = ("_held", "_parts", "_stops", "_tail", "_tail_length", "_tokenizer", "_until", "stopped")
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = (), until: str = "") -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = (), until: str = ""
+    ) -> None:
         """Stop strings count only until the text holds `until`."""
         self._until = until
         self.stopped = False

@@ -1,6 +1,6 @@
 """A sandbox in which a request cannot make a template build a huge text, or loop for minutes.
 
-Whatever can make a value larger is paid for from one budget before it runs. So no value outgrows the input by more than that.
+Whatever can enlarge a value is paid for from one budget before it runs, so no value outgrows the input by more.
 """
 
 import re
@@ -149,7 +149,7 @@ def _paid_iterations(items: Iterable[Any]) -> Iterator[Any]:
         spent.iterations += 1
         if spent.iterations > MAX_ITERATIONS:
             raise jinja2.TemplateError(
-                f"the chat template loops more than {MAX_ITERATIONS} times for this request. Send fewer messages or tools"
+                f"the chat template loops over {MAX_ITERATIONS} times for this request. Send fewer messages or tools"
             )
         yield item
 
@@ -189,7 +189,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
 
         return render
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """The template's own words are not paid for as they are written, so they are counted here."""
         kept, size = [], 0
         for piece in pieces:
@@ -211,7 +211,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
             spend((text_size(left) * right) ** 2)  # multiplying takes time by the square of the digits
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
         text = getattr(method, "__self__", None)
         if isinstance(text, str) and method.__name__ in _GROWTH:

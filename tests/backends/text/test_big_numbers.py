@@ -41,7 +41,11 @@ def test_big_integers_are_exact_wherever_they_stand():
     values = [{}, {"a": 1}, {"id": BIG, "other": 1}, {"id": BIG, "list": []}, {"id": 12, "list": [12] * 4}]
     for one in (BIG, BIG + 1, int(float(BIG)), -(10**30) - 1, 12, None):
         values += [{"id": one}, {"a": 5, "id": one, "next": None}, {"id": 12, "next": {"id": one}}]
-        values += [{"id": 12, "list": [one] * 3}, {"id": 12, "pair": ["x", one]}, {"id": 12, "map": {"k": one, "l": 12}}]
+        values += [
+            {"id": 12, "list": [one] * 3},
+            {"id": 12, "pair": ["x", one]},
+            {"id": 12, "map": {"k": one, "l": 12}},
+        ]
     assert_agrees(schema, values)
 
 

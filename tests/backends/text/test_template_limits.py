@@ -90,6 +90,6 @@ def test_appending_to_one_text_is_paid_for_once():
 def test_nested_loops_end_and_the_next_render_starts_afresh(monkeypatch):
     monkeypatch.setattr(template_limits, "MAX_ITERATIONS", 110)
     render = compile_template("{% for a in many %}{% for b in many %}{% endfor %}{{ loop.revindex }}{% endfor %}")
-    with pytest.raises(jinja2.TemplateError, match="loops more than 110 times"):
+    with pytest.raises(jinja2.TemplateError, match="loops over 110 times"):
         render({"many": [0] * 11})
     assert render({"many": [0] * 10}) == "10987654321"
