@@ -1,14 +1,14 @@
 """The one log of the whole server: the launcher's lines and its children's, with secrets taken out."""
 
-import contextlib
 import json
 import re
-import sys
 from collections.abc import Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loguru import logger
 
+from tgi_backends.streams import LogSink
 from tgi_launcher.flags import Flags
 
 if TYPE_CHECKING:
@@ -54,23 +54,21 @@ def configure_logs(flags: Flags, environ: Mapping[str, str]) -> None:
                 value = pattern.sub("***", value)
         return value
 
-    def write(message: "Message") -> None:
+    def line(when: datetime, level: str, text: str, extra: Mapping[str, Any]) -> bytes:
+        time, source = when.isoformat(timespec="milliseconds"), extra.get("source", "launcher")
+        if not flags.json_output:
+            return f"{time} {level:<7} {source}: {text}".encode(errors="replace")
+        level = "WARN" if level == "WARNING" else level
+        fields = {name: hide(value) for name, value in extra.get("fields", {}).items()}
+        return json.dumps({"timestamp": time, "level": level, "message": text, "target": source, **fields}).encode()
+
+    def render(message: "Message") -> bytes:
         record = message.record
-        text = hide(record["message"])
-        time, level = record["time"].isoformat(timespec="milliseconds"), record["level"].name
-        source = record["extra"].get("source", "launcher")
-        if flags.json_output:
-            level = "WARN" if level == "WARNING" else level
-            fields = {name: hide(value) for name, value in record["extra"].get("fields", {}).items()}
-            line = json.dumps({"timestamp": time, "level": level, "message": text, "target": source, **fields})
-        else:
-            line = f"{time} {level:<7} {source}: {text}"
-        with contextlib.suppress(OSError):  # whoever read the log has gone; the server goes on
-            sys.stdout.buffer.write(line.encode(errors="replace") + b"\n")
-            sys.stdout.buffer.flush()
+        return line(record["time"], record["level"].name, hide(record["message"]), record["extra"])
 
     logger.remove()
-    logger.add(write, level=log_level(environ), format="{message}")
+    sink = LogSink(render, lambda text: line(datetime.now().astimezone(), "WARNING", text, {}))
+    logger.add(sink, level=log_level(environ), format="{message}")
 
 
 def parse_record(line: str) -> Record | None:

@@ -1,12 +1,12 @@
 """One JSON object a line on stdout, which the launcher relays."""
 
-import contextlib
 import logging
-import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from loguru import logger
+
+from tgi_backends.streams import LogSink
 
 if TYPE_CHECKING:
     from loguru import Message
@@ -27,15 +27,16 @@ def configure_logs(level: str) -> None:
     except ValueError:
         threshold = "INFO"
     logger.remove()
+    sink = LogSink(_render, lambda text: _line("WARNING", text, {}))
     # `diagnose` would print variables, and so prompts and the key.
-    logger.add(_write, level=threshold, format="{message}", backtrace=False, diagnose=False)
+    logger.add(sink, level=threshold, format="{message}", backtrace=False, diagnose=False)
     logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)
 
 
-def _write(message: "Message") -> None:
-    text = message.encode(errors="replace").decode()
-    record = {"level": {"name": message.record["level"].name}, "fields": message.record["extra"].get("fields", {})}
-    line = orjson.dumps({"text": text, "record": record})
-    with contextlib.suppress(OSError):
-        sys.stdout.buffer.write(line + b"\n")
-        sys.stdout.buffer.flush()
+def _render(message: "Message") -> bytes:
+    return _line(message.record["level"].name, message, message.record["extra"].get("fields", {}))
+
+
+def _line(level: str, text: str, fields: dict[str, Any]) -> bytes:
+    record = {"level": {"name": level}, "fields": fields}
+    return orjson.dumps({"text": text.encode(errors="replace").decode(), "record": record})
