@@ -1,7 +1,9 @@
 """A schema's numbers that llguidance cannot take: it reads each as a float64, and each bound as an int64."""
 
 import math
+import operator
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, TypeGuard
 
 EXACT = 2**53  # a float64 holds every integer up to here
@@ -11,16 +13,55 @@ _FINEST_BOUND = 1e-38
 _COUNTS = ("maxLength", "maxItems", "maxProperties")
 _MOST_DIGITS = 40  # larger numbers are written with an exponent
 _LARGEST_EXPONENT = 308
+_MOST_MULTIPLES = 4096
+_COMPARISONS = dict(zip(LOWER + UPPER, (operator.ge, operator.gt, operator.le, operator.lt), strict=True))
 
 
 def is_number(value: Any) -> TypeGuard[int | float]:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
-def holds_big_integer(value: Any) -> bool:
+def is_rounded(value: Any) -> bool:
+    """Whether llguidance would write another number in place of one in this JSON value."""
     if isinstance(value, dict | list):
-        return any(map(holds_big_integer, value.values() if isinstance(value, dict) else value))
-    return type(value) is int and abs(value) > EXACT
+        return any(map(is_rounded, value.values() if isinstance(value, dict) else value))
+    if value == -(2**63):  # it can crash on this one
+        return True
+    if type(value) is not int:
+        return False
+    if abs(value) < 2**63:
+        return float(value) != value
+    return abs(value) > 10**_LARGEST_EXPONENT or Fraction(repr(float(value))) != value  # it writes the shortest digits
+
+
+def has_rounded_value(node: dict[str, Any]) -> bool:
+    return is_rounded([node.get("const"), node.get("enum")])
+
+
+def has_rounded_range(node: dict[str, Any]) -> bool:
+    """Whether there are numbers within the bounds, but none that llguidance holds exactly."""
+    if not has_big_bound(node):
+        return False
+    tightened = dict(node)
+    tighten_bounds(tightened)
+    (low, high), (least, most) = integer_range(node), integer_range(tightened)
+    return low <= high and max(least, -_WIDEST_BOUND) > min(most, _WIDEST_BOUND)
+
+
+def satisfies(value: float, node: dict[str, Any]) -> bool:
+    kinds = node.get("type", ["number"])
+    return (
+        ("number" in kinds or ("integer" in kinds and value == int(value)))
+        and all(holds(value, node[key]) for key, holds in _COMPARISONS.items() if key in node)
+        and ("multipleOf" not in node or not Fraction(str(value)) % Fraction(str(node["multipleOf"])))
+    )
+
+
+def few_multiples(node: dict[str, Any]) -> range | None:
+    """The integers within the bounds that `multipleOf` allows. None if they are too many to list."""
+    (low, high), step = integer_range(node), Fraction(str(node["multipleOf"])).numerator
+    multiples = range(low + -low % step, high + 1, step)
+    return None if multiples[_MOST_MULTIPLES:] else multiples
 
 
 def has_big_bound(node: dict[str, Any]) -> bool:
@@ -28,13 +69,19 @@ def has_big_bound(node: dict[str, Any]) -> bool:
 
 
 def tighten_bounds(node: dict[str, Any]) -> None:
-    """Move each bound inwards, to the nearest that llguidance holds exactly."""
+    """Move each bound inwards, to one that llguidance holds exactly."""
     for key in LOWER + UPPER:
         if is_number(node.get(key)):
             sign = 1 if key in UPPER else -1
             upper = min(sign * node[key], _WIDEST_BOUND)
-            if -_WIDEST_BOUND < upper < float(upper):
-                upper = math.nextafter(upper, -math.inf)
+            if EXACT < abs(upper) <= _WIDEST_BOUND:
+                # Unless the type is integer, it compares with the float's shortest digits.
+                is_integer, limit = node.get("type") in ("integer", ["integer"]), sign * node[key]
+                limit = Fraction(limit) - key.startswith("exclusive")
+                upper = float(upper)
+                while upper > limit or (not is_integer and Fraction(repr(upper)) > limit):
+                    upper = math.nextafter(upper, -math.inf)
+                upper = int(upper)  # its parser may round a float's digits the other way
             elif 0 < abs(upper) < _FINEST_BOUND:
                 upper = 0 if upper > 0 else -_FINEST_BOUND
             node[key] = sign * upper
