@@ -1,5 +1,6 @@
 """Tokenising that costs what the model's context does, however large the text."""
 
+from tgi_backends.text.chat import Prompt
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.errors import InvalidInput
 from tgi_router.service import Service
@@ -10,26 +11,29 @@ _FIRST_WINDOW = 32_768  # characters
 _MARGIN = 64  # tokens next to a cut, which may differ from the whole text's
 
 
-def refuse_if_huge(service: Service, text: str) -> None:
+def refuse_if_huge(service: Service, prompt: str | Prompt) -> None:
     """Refuse a text whose beginning alone is too long."""
     limit = service.model.max_input_tokens
-    if count := count_past(service, text, limit):
+    if count := count_past(service, prompt, limit):
         raise too_long(limit, f"more than {count}")
 
 
-def count_past(service: Service, text: str, limit: int) -> int | None:
+def count_past(service: Service, prompt: str | Prompt, limit: int) -> int | None:
     """A number of tokens, above `limit`, that a long text has at least. None if it is safe to tokenise whole.
 
     A tokenizer takes some 500 bytes for each token, so the text is counted a window at a time.
     """
+    text = prompt if isinstance(prompt, str) else prompt.text
     if len(text) < 2 * _FIRST_WINDOW or len(text) <= limit // 4:  # a character is at most four tokens
         return None
     most = max(MAX_TEXT_CHARACTERS, service.settings.payload_limit)
     if len(text) > most:
         raise InvalidInput(f"a prompt has up to {most} characters. Given: {len(text)}", code="context_length_exceeded")
+    windows = (text[start : start + _FIRST_WINDOW] for start in range(0, len(text), _FIRST_WINDOW))
+    plain = (len(service.tokenizer.encode(window, False)) for window in windows)
     count = 0
-    for start in range(0, len(text), _FIRST_WINDOW):
-        count += len(service.tokenizer.encode(text[start : start + _FIRST_WINDOW], False)) - _MARGIN
+    for tokens in plain if isinstance(prompt, str) else prompt.count_by_window(_FIRST_WINDOW):
+        count += tokens - _MARGIN
         if count > limit:
             return count
     return None

@@ -39,10 +39,12 @@ def nest(value, levels, key=None):
     return value
 
 
+TYPED_CONTROLS = "<|eot_id|>" * 190_000
 LARGE = (
     "m" * 1_900_000,
     "\U0001f600" * 150_000,
     "\x01" * 300_000,
+    TYPED_CONTROLS,
     json.dumps(nest([[]] * 400_000, 150)),
     2**31 - 1,
     10**300,
@@ -153,6 +155,7 @@ def try_every_field(request, path, values):
             answer = send(router, path, body.replace(f'"{HOLE}"', value))
             assert answer.status_code in (200, 400, 413, 422), (body, value[:50], answer.text[:200])
             most = 40_000_000 if "tokenize" in path else 200_000
+            most += len(value) * ("return_full_text" in body)
             assert len(answer.content) < (most if answer.is_success else 15_000), (body, value[:50])
 
 
@@ -169,7 +172,10 @@ def test_every_large_value_in_every_field(request, path):
 
 REPEATED_VARIABLE = {"messages": HELLO * 8000, "chat_template_kwargs": {"eos_token": "e" * 1_000_000}}
 DEEP_TOOL = {"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": nest([0] * 100_000, 190, "x")}}]}
+CONTROLS = {"messages": [{"role": "user", "content": TYPED_CONTROLS}]}
 REFUSED = {
+    "listed control tokens": ("/chat_tokenize", CONTROLS, "in parts. Given: more than"),
+    "control tokens": (CHAT, CONTROLS, "Given: more than"),
     "model": (CHAT, {"messages": HELLO, "model": "m" * 1_900_000} | MANY, "`model` has up to 512"),
     "variable": (CHAT, REPEATED_VARIABLE, "more than 16000000 characters"),
     "variable on Vertex": ("/vertex", {"instances": [REPEATED_VARIABLE]}, "more than 16000000 characters"),

@@ -36,19 +36,31 @@ class Prompt:
     """`ids` are computed when first read, so that a text that is far too long can be refused before that."""
 
     def __init__(
-        self, text: str, encode: Callable[[], list[int]], locate: Callable[[], list[Span]] | None = None
+        self,
+        marked: str,
+        encode: Callable[[str], list[int]],
+        locate: Callable[[str], list[Span]] | None = None,
+        turns: Sequence[tuple[list[int], str]] = (),
     ) -> None:
-        self.text = text
+        """`marked` has the marks of `Controls`. `turns` are the same in parts, if ids stand between those."""
+        self.text = unmarked(marked)
+        self._marked = marked
+        self._turns = turns or [([], marked)]
         self._encode = encode
         self._locate = locate
 
+    def count_by_window(self, size: int) -> Iterator[int]:
+        """The tokens in each `size` characters, where a control token that the client typed counts as its text."""
+        for start in range(0, len(self._marked), size):
+            yield len(self._encode(self._marked[start : start + size]))
+
     def spans(self) -> list[Span]:
         """`ids` with their offsets in `text`. Those are 0 if the ids were not made from it."""
-        return self._locate() if self._locate else [(token, 0, 0) for token in self.ids]
+        return self._locate(self._marked) if self._locate else [(token, 0, 0) for token in self.ids]
 
     @cached_property
     def ids(self) -> list[int]:
-        return self._encode()
+        return [token for opening, content in self._turns for token in opening + self._encode(content)]
 
 
 class Chat:
@@ -105,7 +117,7 @@ class Chat:
             if not found:
                 raise TemplateError("the chat template leaves out the last message, so it cannot be continued")
             text = text if rest.startswith(" ") else text.rstrip()
-        return Prompt(unmarked(text), lambda: self._encode(text), lambda: self._locate(text))
+        return Prompt(text, self._encode, self._locate)
 
     def _quote_message(self, message: Message) -> dict[str, Any]:
         prose = ("content", *_REASONING_KEYS) if message.get("role") in _ROLES_WITH_TAGS else ()
@@ -126,8 +138,8 @@ class Chat:
             if role not in self.role_ids and (role != "system" or turns):
                 raise TemplateError("this model takes one system message first, then user and assistant messages")
             turns.append(([self.role_ids[role]] if role in self.role_ids else [], content))
-        text = "".join(self._tokenizer.decode(opening) + unmarked(content) for opening, content in turns)
-        return Prompt(text, lambda: [token for opening, content in turns for token in opening + self._encode(content)])
+        text = "".join(self._tokenizer.decode(opening) + content for opening, content in turns)
+        return Prompt(text, self._encode, turns=turns)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, False) if self._parses_control_tokens else self._controls.ids(text)

@@ -42,9 +42,9 @@ async def chat_tokenize(exchange: Exchange, value: Any) -> Response:
     return await service.prepare(len(prompt.text), lambda: _write_chat(service, prompt))  # the body may be far smaller
 
 
-def _limited_spans(service: Service, text: str, locate: Callable[[], list[Span]]) -> list[Span]:
+def _limited_spans(service: Service, prompt: str | Prompt, locate: Callable[[], list[Span]]) -> list[Span]:
     limit = max(MAX_LISTED_TOKENS, service.model.max_input_tokens)
-    if count := count_past(service, text, limit):
+    if count := count_past(service, prompt, limit):
         raise _too_many(limit, f"more than {count}")
     spans = locate()
     if len(spans) > limit:
@@ -57,7 +57,7 @@ def _too_many(limit: int, given: int | str) -> InvalidInput:
 
 
 def _write_chat(service: Service, prompt: Prompt) -> Response:
-    spans = _limited_spans(service, prompt.text, prompt.spans)
+    spans = _limited_spans(service, prompt, prompt.spans)
     ending = b',"templated_text":%b}' % orjson.dumps(prompt.text)
     return _write_tokens(prompt.text, spans, b'{"tokenize_response":', ending)
 

@@ -74,7 +74,7 @@ def read_chat(service: Service, body: ChatRequest, choices: int) -> PreparedChat
     elif plan:
         template.stopping_parameters.stop_until = plan.format.beginning
     prompt = render_conversation(service, body, plan)
-    refuse_if_huge(service, prompt.text)
+    refuse_if_huge(service, prompt)
     return PreparedChat(build_requests(service, template, options, prompt.ids, choices), plan, len(prompt.text))
 
 
