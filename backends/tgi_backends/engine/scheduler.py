@@ -1,6 +1,6 @@
 """Decides what each step computes. Holds no tensors and does no I/O.
 
-Prompts share what decoding leaves of a step: the first in rank is sure of a part, and the rest goes to the shortest.
+Prompts share what decoding leaves of a step: the first in rank is sure of a part, and short ones come next.
 """
 
 import math
@@ -17,6 +17,7 @@ from tgi_backends.engine.telemetry import Counts
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Condensation, StepPlan
 
 _SENIOR_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
+_SHORT_STEPS = 3  # a prompt is short if it can end within so many steps
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Scheduler:
     def schedule(self) -> tuple[StepPlan, list[Work]]:
         self._plan, self._works, self.admitted = StepPlan(), [], []
         self.prompt_weight = self.prompt_works = 0
-        if first := self.queues.admit_first_in_rank():  # before any that it displaces are planned for
+        if first := self.queues.admit_first_in_rank():  # first, since it may pre-empt running sequences
             self._begin(first)
         # A step is kept short if someone gets a token at its end. Long prompts alone run faster in whole steps.
         allowance = self._pacer.allowance(len(self.running))
@@ -132,8 +133,16 @@ class Scheduler:
         self._allowance -= kept_allowance
         waiting = list(self.waiting) if admits and self.queues.has_place() else []
         room = self.queues.room() if waiting else 0
-        # Prompts of about the same length keep their order of arrival.
-        for sequence in sorted(prompts + waiting, key=lambda one: (one.priority, one.tokens_left.bit_length())):
+        short = _SHORT_STEPS * (1 - _SENIOR_SHARE) * self._pacer.allowance(len(self.running))
+        has_places_for_all = len(self.running) + len(waiting) <= self._budget.sequences
+
+        def turn(one: Sequence) -> tuple[bool, int, int]:
+            """A short prompt passes more urgent ones, unless it would take the place that one of them waits for."""
+            may_pass = one.table_row is not None or has_places_for_all or one.priority <= waiting[0].priority
+            # Prompts of about the same length keep their order of arrival.
+            return not (may_pass and one.tokens_left <= short), one.priority, one.tokens_left.bit_length()
+
+        for sequence in sorted(prompts + waiting, key=turn):
             if sequence is senior:
                 self._rows_left += kept_rows
                 self._allowance += kept_allowance
@@ -157,7 +166,10 @@ class Scheduler:
             self._plan.prefixes.append(CachedPrefix(sequence.table_row, sequence.slots[:]))
 
     def _reserve(self, sequence: Sequence) -> bool:
-        """Get slots for all that a prompt may compute in this step, before those that may give way are planned for."""
+        """Get slots for the most that a prompt may compute in this step.
+
+        Getting them can pre-empt other sequences, so it is done before any of those has rows in the plan.
+        """
         if not self._open_window(sequence):
             return False
         most = min(sequence.tokens_left, self._budget.rows, self._window_room(sequence))

@@ -50,12 +50,12 @@ def has_begun(sequence):
 
 
 @pytest.mark.parametrize(("short", "steps"), [(2, 1), (30, 1), (90, 3)])
-@pytest.mark.parametrize("long_prompts", [1, 100])
-def test_a_short_prompt_passes_long_ones(long_prompts, short, steps):
+@pytest.mark.parametrize(("long_prompts", "priority"), [(1, 0), (100, 0), (1, -1), (10, -1)])
+def test_a_short_prompt_passes_long_ones(long_prompts, priority, short, steps):
     server = Server()
     server.add(1, 1000)
     for _ in range(long_prompts):
-        server.add(3000)
+        server.add(3000, priority=priority)
     server.step()
     assert server.steps_to_first_token(server.add(short)) <= steps
 
@@ -106,6 +106,14 @@ def test_a_large_prompt_starts_though_later_ones_keep_the_pool_too_full():
     steps = server.steps_to_first_token(server.add(900), lambda: server.add(10, 30))
     assert steps <= PATIENCE + 900 / (PACED_ROWS / 4)
     assert server.scheduler.counts.preemptions
+
+
+def test_a_short_prompt_leaves_the_last_place_to_a_more_urgent_one():
+    server = Server(sequences=2)
+    urgent = [server.add(200, priority=-1) for _ in range(2)]
+    short = server.add(5, 100)
+    server.step()
+    assert list(server.scheduler.waiting) == [urgent[1], short]
 
 
 def test_priority_orders_admission():
