@@ -73,6 +73,14 @@ def test_the_parser_recovers_calls_however_they_are_cut(start, calls, sizes):
     assert "".join(text for text, _ in results) == preamble
 
 
+@pytest.mark.parametrize(
+    ("stop", "kept"), [("<", "Hi "), ("<tool_call>", 'Hi <tool_call>{"a'), ('"', 'Hi <tool_call>{"a')]
+)
+def test_a_stop_string_counts_until_the_opening_of_a_call_is_complete(stop, kept):
+    stop_filter = StopFilter([stop], TAGGED.beginning)
+    assert "".join(stop_filter.push(*piece) for piece in cut('Hi <tool_call>{"a', [1] * 20)) == kept
+
+
 def test_a_json_answer_that_starts_like_a_call_is_text():
     parser = CallParser(ToolPlan(BARE, SCHEMAS, False, True, json_grammar({})))
     text = '{"name": "not", "inner": {"name": "note", "parameters": {}}}'
