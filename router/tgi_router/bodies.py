@@ -40,7 +40,7 @@ Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 _BOM = b"\xef\xbb\xbf"
 _SMALL_BODY_BYTES = 65_536  # never refused for the sake of larger ones
-_VALUE_BYTES = 64  # about what a value takes once it is parsed, though it may be sent in two
+_VALUE_BYTES = 64  # the memory that a parsed JSON value takes, even one as short as `0,`
 _PARSING_LARGE = threading.Lock()
 
 

@@ -20,7 +20,8 @@ from tgi_router.tracing import Tracing
 T = TypeVar("T")
 
 _EMBEDDING_CALLS = 128  # half of the shard's threads, so that /health always finds one
-_BYTES_PER_TOKEN = 8  # take about as long to tokenise as one token of an answer takes to write
+# `Lanes` measures work in bytes to tokenise. Writing one token of an answer costs about as much as this many.
+_BYTES_PER_TOKEN = 8
 
 
 class Service:

@@ -3,13 +3,16 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from tests.router.helpers import eventually, metric
+from tests.router.conftest import serving
+from tests.router.helpers import eventually, generate, metric
 from tests.router.test_faults import post, scripted
 from tests.router.test_limits import connect, with_settings
+from tests.support.fixtures import FIXTURES
 
 # The modules that time requests read the clock from a file's modification time.
 ON_A_SET_CLOCK = """
@@ -232,3 +235,12 @@ def test_the_routers_queue_goes_by_priority_and_then_by_arrival(router):
 
 def test_a_low_priority_is_overtaken_only_eight_times(router):
     assert served_order(router, [9] + [0] * 10) == [1, 2, 3, 4, 5, 6, 7, 8, 0, 9, 10]
+
+
+def test_a_request_behind_another_has_the_longer_queue_time_on_a_real_engine():
+    flags = ("--max-batch-size", 1, "--max-total-tokens", 2048)
+    with serving(FIXTURES / "llama3-tied", *flags) as server, ThreadPoolExecutor(1) as pool:
+        first = pool.submit(generate, server.http, max_new_tokens=2000, ignore_eos=True)
+        eventually(lambda: metric(server.http, "tgi_batch_current_size"))
+        second = generate(server.http)
+        assert int(second.headers["x-queue-time"]) > int(first.result().headers["x-queue-time"])
