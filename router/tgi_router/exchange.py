@@ -151,6 +151,8 @@ class Exchange(Response):
                 self._failure = None
         except ApiError as error:
             await self._refusal(error)(scope, receive, send)
+        finally:
+            self.hold(0)  # now, since the client's next request can arrive before `_close` runs
 
     def _refusal(self, error: ApiError) -> Response:
         body = self.fail(error)

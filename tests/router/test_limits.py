@@ -242,7 +242,7 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
         def tokenize(size):
             return router.http.post("/tokenize", json={"inputs": "a", "x": " " * size}).status_code
 
-        unfinished = HEAD + b"content-length: 100000\r\n\r\n" + BODY.ljust(99_999)
+        unfinished = HEAD + b"content-length: 90000\r\n\r\n" + BODY.ljust(89_999)
         with ExitStack() as stack:
             three = [stack.enter_context(connect(router, unfinished)) for _ in range(3)]
             (refused,), _, _ = select.select(three, [], [], 60)
@@ -251,6 +251,13 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
             assert status(three[0], b" ") == 200
         eventually(lambda: tokenize(99_000) == 200)
         assert [tokenize(99_000) for _ in range(3)] == [200] * 3
+
+
+def test_a_place_is_free_as_soon_as_its_answer_is_sent():
+    head = b"POST /tokenize HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\ncontent-length: 14\r\n"
+    both = b"".join(head + b'connection: %b\r\n\r\n{"inputs":"a"}' % then for then in (b"keep-alive", b"close"))
+    with with_settings("--max-concurrent-requests", "1") as router, connect(router, both) as connection:
+        assert read_until_closed(connection).count(b"HTTP/1.1 200") == 2
 
 
 def test_health_answers_while_every_place_is_taken(tiny):
