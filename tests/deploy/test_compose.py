@@ -81,7 +81,12 @@ def host():
         yield Host(Path(root))
 
 
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not installed")
+def has_compose_2():
+    command = ["docker-compose", "version", "--short"]
+    return shutil.which(command[0]) and not subprocess.check_output(command).startswith(b"1.")
+
+
+@pytest.mark.skipif(not has_compose_2(), reason="docker-compose 2 or later is not installed")
 @pytest.mark.parametrize("stack", STACKS)
 def test_compose_accepts_the_stack(stack):
     output = subprocess.check_output(["docker-compose", "-f", DEPLOY / stack, "config", "--format", "json"])

@@ -65,11 +65,12 @@ class Accepted(Exception):
     pass
 
 
+async def at_once(size, work):
+    return work()
+
+
 class UpToTheShard(Exchange):
     """Ends where the requests would be sent, after compiling their grammars as the shard would."""
-
-    async def prepare(self, work):
-        return work()
 
     def start(self, requests, streams):
         for request in requests:
@@ -94,6 +95,7 @@ def grammars():
 @cache
 def shared():
     limits = {"max_best_of": 2, "max_stop_sequences": 4, "max_top_n_tokens": 5, "max_client_batch_size": 4}
+    limits["payload_limit"] = 2_000_000
     return {
         "settings": SimpleNamespace(model_id="a", max_concurrent_requests=9, disable_grammar_support=False, **limits),
         "model": SimpleNamespace(
@@ -109,7 +111,7 @@ def request_bodies(dice, folder):
     words = words_of(Path(tgi_router.__file__).parent / "openai") + KEYWORDS + [*SCHEMA, "#", "best_of", "stream"]
     body = json.dumps(damaged_value(dice, value, words)).encode()
     body = damaged_bytes(dice, body) if dice.below(16) == 15 else body
-    service = SimpleNamespace(free_places=9, metrics=Mock(), compute_type="cpu", **shared())
+    service = SimpleNamespace(free_places=9, prepare=at_once, metrics=Mock(), compute_type="cpu", **shared())
     try:
         asyncio.run(handler(UpToTheShard(service, handler, BodyBudget(0)), parse_json(body)))
     except Accepted:

@@ -105,7 +105,8 @@ def test_checking_many_token_ids_stops_no_stream(router, path, field):
 
 @pytest.mark.parametrize("path", ["/tokenize", "/chat_tokenize"])
 def test_tokenising_takes_a_place(router, path):
-    body = CHAT | {"inputs": "a", "padding": " " * 4000}
+    text = "a" * 4000  # less would be tokenised on the event loop, where the gate would stop everyone
+    body = {"inputs": text, "messages": [{"role": "user", "content": text}]}
     request_id, answer = router.start()
     with closed(router, "_write_tokens") as reach:
         first = router.pool.submit(router.http.post, path, json=body)
