@@ -1,0 +1,1 @@
+"""`text-generation-benchmark`: times a running shard, with no router in between."""
