@@ -17,12 +17,14 @@ from typing import Any
 
 from loguru import logger
 
+from tgi_backends.cgroups import oom_kills
 from tgi_launcher.errors import Fault, Interrupted, LaunchError
 from tgi_launcher.logs import parse_record
 
 _PR_SET_PDEATHSIG = 1
 _REPEAT_WINDOW = 0.25
 _KILL_TIMEOUT = 30  # a process inside a driver or a lost mount may not die at all
+_MEMORY_REMEDY = "Give the container or host more, or lower --max-batch-total-tokens."
 
 
 @dataclass(eq=False)
@@ -35,6 +37,7 @@ class Child:
     ready: bool = False
     quiet: bool = False  # it is being stopped, so its errors mean nothing
     unfinished_line: bytes = b""
+    oom_kills_before: int | None = field(default_factory=oom_kills)
 
     @property
     def running(self) -> bool:
@@ -122,7 +125,10 @@ class Supervisor:
         # Native code, such as NCCL, says why it aborts outside the log.
         output = "" if child.error else "".join(f"\n{line}" for line in list(child.plain)[-30:])
         if status == -signal.SIGKILL:
-            output = " If you did not send it, memory ran out: lower --max-batch-total-tokens."
+            if oom_kills() != child.oom_kills_before:
+                return Fault(f"The {child.name} process was killed because memory ran out. {_MEMORY_REMEDY}")
+            is_unknown = child.oom_kills_before is None
+            output = f" If you did not send it, memory ran out. {_MEMORY_REMEDY}" if is_unknown else ""
         if status < 0:
             name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
             return Fault(f"The {child.name} process was killed by {name}.{output}")
@@ -177,6 +183,7 @@ class Supervisor:
     def relay(self, timeout: float | None) -> bool:
         """Wait for output, a signal or a child's end. False if there was none."""
         events = self._selector.select(timeout)
+        self._reap_orphans()
         for key, _ in events:
             if _is_socket(key):
                 continue
@@ -189,6 +196,16 @@ class Supervisor:
                 for line in filter(bytes.strip, lines):
                     self._show(child, line.decode(errors="replace"))
         return bool(events)
+
+    def _reap_orphans(self) -> None:
+        """As a container's first process, the launcher inherits every orphan, which stays a zombie until waited for."""
+        own = {child.process.pid: child.process for child in self._children if child.process.returncode is None}
+        with contextlib.suppress(ChildProcessError):
+            while os.getpid() == 1 and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                if ended.si_pid in own:
+                    own.pop(ended.si_pid).wait()  # which keeps its status
+                else:
+                    os.waitpid(ended.si_pid, 0)
 
     def _show(self, child: Child, line: str) -> None:
         log = logger.bind(source=child.name)

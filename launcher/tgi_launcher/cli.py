@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import sys
 
 from loguru import logger
@@ -13,23 +14,27 @@ from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags
 from tgi_launcher.launch import launch
 from tgi_launcher.logs import configure_logs
-from tgi_launcher.parsing import parse_flags
+from tgi_launcher.parsing import parse_flags, read_router_variable
 from tgi_launcher.resolve import gpu_names, resolve_flags
 from tgi_launcher.terms import installed_version
 
 
 def main() -> None:
     guard_streams()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a container's first process would ignore it
     configure_logs(Flags(), os.environ)
     try:
         mode, warning = read_mode_variable(os.environ.get("MODE", ""))
-        flags = parse_flags(sys.argv[1:], os.environ | {"MODE": mode})
+        router, router_warning = read_router_variable(os.environ.get("ROUTER", ""))
+        flags = parse_flags(sys.argv[1:], os.environ | {"MODE": mode, "ROUTER": router})
         if flags.version:
             print(f"text-generation-launcher (Lightshard) {installed_version('lightshard')}")
             return
         configure_logs(flags, os.environ)
         if warning and not any(argument.partition("=")[0] == "--mode" for argument in sys.argv):
             logger.warning("{}", warning)
+        if router_warning and not flags.router:
+            logger.warning("{}", router_warning)
         if flags.env:
             _log_machine()
         launch(resolve_flags(flags, os.environ), os.environ)

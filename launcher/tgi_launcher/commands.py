@@ -70,7 +70,8 @@ ONLY_FOR_TGI_ROUTER = {
 
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     """Without the launcher's own variables: children read the same names, and would undo what the flags decided."""
-    return {name: value for name, value in environ.items() if name not in VARIABLES.values()}
+    dropped = {*VARIABLES.values(), "PROMETHEUS_MULTIPROC_DIR"}  # another service's, but the metrics library obeys it
+    return {name: value for name, value in environ.items() if name not in dropped}
 
 
 def to_arguments(values: Mapping[str, object]) -> list[str]:

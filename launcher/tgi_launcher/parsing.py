@@ -1,5 +1,6 @@
 """The command line and the environment become `Flags`."""
 
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -37,6 +38,8 @@ def build_command() -> Any:
 
 def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> Flags:
     """Exits on `--help`, and with 2 and a usage message if something cannot be parsed."""
+    if argv and argv[0] == "serve":  # how SageMaker starts an image, whose own PORT it knows nothing of
+        argv, environ = argv[1:], {**environ, "PORT": environ.get("SAGEMAKER_BIND_TO_PORT", "").strip() or "8080"}
     arguments, overrides = _lift_values(argv)
     defaults: dict[str, Any] = {}
     variables = _find_variables(environ)
@@ -60,6 +63,14 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> Flags:
     if not isinstance(parsed, Flags):
         sys.exit(parsed)
     return parsed
+
+
+def read_router_variable(value: str) -> tuple[str, str | None]:
+    """With a warning, if it is dropped: TGI does not read ROUTER, so a stack's shared variables may hold another's."""
+    value = value.strip()
+    if value.lower() in ("", "none") or value.startswith(("/", ".", "text-generation")) or shutil.which(value):
+        return value, None
+    return "", f"ROUTER={value!r} names no program, and is ignored."
 
 
 def _usage_error(message: str, origin: str = "") -> NoReturn:

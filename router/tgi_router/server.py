@@ -67,6 +67,7 @@ async def serve(settings: Settings) -> None:
             create_app(service),
             http=partial(LimitedConnection, room),  # type: ignore[arg-type]
             ws="none",
+            workers=1,  # or uvicorn would read WEB_CONCURRENCY, which is meant for another service
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -12,7 +12,7 @@ from tgi_launcher import commands
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags, flag_name
 from tgi_launcher.logs import configure_logs, log_level, parse_record
-from tgi_launcher.parsing import build_command, parse_flags
+from tgi_launcher.parsing import build_command, parse_flags, read_router_variable
 from tgi_launcher.resolve import resolve_flags
 
 # Those of TGI v3.3.7, of earlier releases and of the LightLLM fork, each with a value that it takes there.
@@ -234,3 +234,18 @@ def test_the_manual_has_every_flag_with_its_default_and_help():
     documented = re.findall(r"^\| `(--[a-z-]+)` \| (.*?) ?\| (.*) \|$", text, re.MULTILINE)
     defaults = {each.name: f"`{each.default}`" if each.default else "" for each in fields(Flags)}
     assert documented == [(flag_name(each.name), defaults[each.name], each.help) for each in build_command().params]
+
+
+@pytest.mark.parametrize(
+    ("argv", "environ", "port"),
+    [([], {"PORT": "80"}, 8080), ([], {"SAGEMAKER_BIND_TO_PORT": "9001"}, 9001), (["-p", "81"], {}, 81)],
+)
+def test_serve_listens_where_sagemaker_asks(argv, environ, port):
+    assert parse_flags(["serve", *argv], environ | {"HF_MODEL_ID": "m"}) == Flags(model_id="m", port=port)
+
+
+def test_only_another_programs_router_variable_is_dropped():
+    for value in ("", "None", "/opt/missing", "./router", "text-generation-router", "sh"):
+        assert read_router_variable(value) == (value, None)
+    for value in ("openrouter", "http://gateway:4000"):
+        assert read_router_variable(value) == ("", f"ROUTER={value!r} names no program, and is ignored.")

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from tgi_backends.cgroups import available_memory
 from tgi_backends.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.checkpoints.devices import free_on_cards
@@ -13,7 +14,6 @@ from tgi_backends.checkpoints.modes import idle_mode_notes
 from tgi_backends.checkpoints.sizing import (
     Limits,
     RankMemory,
-    available_memory,
     fit_cache,
     fit_limits,
     heaviest_host,

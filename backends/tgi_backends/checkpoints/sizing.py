@@ -2,10 +2,8 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
-
+from tgi_backends.cgroups import available_memory
 from tgi_backends.checkpoints import foreign
 from tgi_backends.checkpoints.adapters import adapter_size
 from tgi_backends.checkpoints.beacon import entries_for_prompts, longest_sequence
@@ -45,37 +43,6 @@ def readable_size(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} bytes"
-
-
-def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that this process may still take: the host's, or fewer under the limit of a control group."""
-    try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        memberships = []
-    room = [psutil.virtual_memory().available]
-    for _, controllers, group in memberships:
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        relative = Path(group.lstrip("/"))
-        for folder in (relative, *relative.parents):
-            room += _room_in_group(mount / folder, first_version=bool(controllers))
-    return max(min(room), 0)
-
-
-def _room_in_group(folder: Path, first_version: bool) -> list[int]:
-    limit, usage, prefix = ("limit_in_bytes", "usage_in_bytes", "total_") if first_version else ("max", "current", "")
-    try:
-        room = int((folder / f"memory.{limit}").read_text()) - int((folder / f"memory.{usage}").read_text())
-    except (OSError, ValueError):  # no such group here, or no limit
-        return []
-    try:
-        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    except OSError:
-        counts = {}
-    # The page cache, which a download has just filled, is given back on demand.
-    return [room + sum(int(counts.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))]
 
 
 def slot_bytes(config: ModelConfig, share: Share, dtype: DtypeName, kv_format: str | None) -> int:

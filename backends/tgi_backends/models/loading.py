@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from loguru import logger
 
+from tgi_backends.cgroups import available_memory
 from tgi_backends.checkpoints import foreign, sizing
 from tgi_backends.checkpoints.beacon import longest_sequence
 from tgi_backends.checkpoints.checkpoint import Checkpoint
@@ -40,7 +41,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
         logger.info("Weights: {}", checkpoint.quantisation)
     limits = None
     if kind == "cpu":
-        limits = sizing.fit_limits(checkpoint, kvargs, group.least(sizing.available_memory()))
+        limits = sizing.fit_limits(checkpoint, kvargs, group.least(available_memory()))
 
     default_rows, most_rows = _STEP_ROWS[kind]
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)

@@ -1,12 +1,17 @@
-"""Which GPU a rank gets, and whether the installed torch can run on it."""
+"""Which GPU a rank gets, whether the installed torch can run on it, and where its compiled kernels are kept."""
 
+import os
 import re
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
+from loguru import logger
 
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.checkpoints.scratch import scratch_folder
 
 _TARGET = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<suffix>[af]?)")
 
@@ -23,6 +28,19 @@ def claim_gpu(kvargs: Kvargs) -> torch.device:
         )
     torch.cuda.set_device(device)
     return device
+
+
+def settle_kernel_cache() -> None:
+    """Triton fails on a cache that it cannot write, such as the image's when root owns the volume."""
+    if folder := os.environ.get("TRITON_CACHE_DIR", "").strip():
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            logger.warning("Kernels are compiled at every start: TRITON_CACHE_DIR {}: {}", folder, error.strerror)
+            os.environ["TRITON_CACHE_DIR"] = str(scratch_folder("lightshard-kernels-"))
+    else:
+        os.environ.pop("TRITON_CACHE_DIR", None)  # Compose leaves variables empty
 
 
 def _has_code(targets: Iterable[str], capability: tuple[int, int]) -> bool:

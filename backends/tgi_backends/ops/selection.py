@@ -13,7 +13,7 @@ from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.fallback import Checked, FallbackOps
-from tgi_backends.ops.gpus import claim_gpu
+from tgi_backends.ops.gpus import claim_gpu, settle_kernel_cache
 from tgi_backends.ops.interface import Ops
 from tgi_backends.ops.reference import ReferenceOps
 from tgi_backends.ops.self_check import check_ops, describe
@@ -47,6 +47,8 @@ def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, exchange: Exc
     if kernels == "auto":
         kernels = "triton" if device.type == "cuda" else "cpu"
     _refuse_wrong_device(kernels, device)
+    if kernels == "triton":
+        settle_kernel_cache()
     dtype_name = _agree_on_dtype(kvargs, usage.config.stored_dtype, device, exchange)
     dtype = getattr(torch, dtype_name)
     ops: Ops[Any, Any] = ReferenceOps(device, dtype)

@@ -14,8 +14,8 @@ def commit_of(revision):
 
 
 class MockHub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, address=("127.0.0.1", 0)):
+        super().__init__(address, _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # branch -> file name -> bytes
         self.token = None  # if set, the repository is gated

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, load, refusal
+from tgi_backends.cgroups import available_memory
 from tgi_backends.checkpoints import devices, report
-from tgi_backends.checkpoints.sizing import available_memory, fit_cache, fit_limits, rank_memory, slot_bytes
+from tgi_backends.checkpoints.sizing import fit_cache, fit_limits, rank_memory, slot_bytes
 
 LLAMA = FIXTURES / "llama3-tied"
 SLOT = 3 * 2 * 2 * 16 * 2  # layers x (keys, values) x KV heads x head size x 16 bits

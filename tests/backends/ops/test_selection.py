@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from loguru import logger
 from tests.backends.ops.usages import settings, usage_of
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
+from tgi_backends.ops.gpus import settle_kernel_cache
 from tgi_backends.ops.selection import select_device, select_ops
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -190,3 +192,13 @@ def test_each_rank_takes_its_gpu(gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     assert [select_device(settings(tp_rank=3, world_size=4))] == current == [torch.device("cuda", 1)]
     assert select_device(settings(kernels="cpu")) == select_device(settings(device="cpu")) == CPU
+
+
+def test_a_kernel_cache_that_cannot_be_written_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGHTSHARD_SCRATCH", str(tmp_path))
+    (tmp_path / "file").touch()
+    for folder, is_kept in ((tmp_path / "new/triton", True), (tmp_path / "file/triton", False)):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+        settle_kernel_cache()
+        assert os.access(os.environ["TRITON_CACHE_DIR"], os.W_OK)
+        assert (os.environ["TRITON_CACHE_DIR"] == str(folder)) == is_kept

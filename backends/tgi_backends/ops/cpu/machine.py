@@ -2,11 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tgi_backends.cgroups import cpu_quotas
 from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.memory import map_zeros
@@ -50,7 +49,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     """Hardware threads of one core share its vector units, so on a large machine they count once."""
     cores = _allowed_cores(root)
     count = max(len(cores), min(sum(map(len, cores)), _SMALL_MACHINE_CPUS))
-    return max(min([count, *(math.floor(quota + 0.5) for quota in _cpu_quotas(root))]), 1)
+    return max(min([count, *(math.floor(quota + 0.5) for quota in cpu_quotas(root))]), 1)
 
 
 def cpus_of_rank(rank: int, ranks: int, root: Path = Path("/")) -> list[int]:
@@ -81,22 +80,6 @@ def _allowed_cores(root: Path) -> list[list[int]]:
         node = "".join(path.name for path in folder.glob("node[0-9]*"))
         cores.setdefault((node, _read(folder / "topology/thread_siblings_list") or str(cpu)), []).append(cpu)
     return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
-
-
-def _cpu_quotas(root: Path) -> Iterator[float]:
-    """The quota, in cores, of this process's cgroup and of each one above it."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        for relative in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / relative
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            with suppress(ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join(_read(folder / file) for file in files).split())
-                if quota > 0:
-                    yield quota / period
 
 
 def _read(path: Path) -> str:
