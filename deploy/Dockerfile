@@ -2,40 +2,59 @@
 #   docker build -f deploy/Dockerfile --target cpu  -t lightshard:cpu  .
 #   docker build -f deploy/Dockerfile --target cuda -t lightshard:cuda .
 
-FROM python:3.12-slim-bookworm AS tools
-RUN apt-get update && apt-get install -y --no-install-recommends g++ make && pip install --no-cache-dir uv
-RUN python -m venv /opt/lightshard
-ENV VIRTUAL_ENV=/opt/lightshard UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
+# Any Debian or Ubuntu whose python3 is 3.11 or later. System packages come from its own apt sources.
+ARG BASE_IMAGE=debian:bookworm-slim
 
-# torch has a layer of its own, so that a change of source does not fetch it again.
-FROM tools AS build-cpu
-RUN uv pip install --torch-backend cpu torch
-COPY . /src
-RUN uv pip install --torch-backend cpu "/src[otlp,transformers]"
-
-FROM tools AS build-cuda
-ARG TORCH_BACKEND=cu128
-RUN uv pip install --torch-backend "$TORCH_BACKEND" torch
-COPY . /src
-RUN uv pip install --torch-backend "$TORCH_BACKEND" "/src[otlp,transformers]"
-
-FROM python:3.12-slim-bookworm AS runtime
-RUN apt-get update && apt-get install -y --no-install-recommends curl && rm -rf /var/lib/apt/lists/*
-# Only these and /tmp are written to, by whichever user the container is given.
-RUN install -d -m 1777 /data /run/lightshard
-ENV PATH=/opt/lightshard/bin:$PATH
-# torch asks for the user's name, which an arbitrary uid does not have.
-ENV HF_HOME=/data HOME=/tmp USER=lightshard PORT=80
+FROM $BASE_IMAGE AS runtime
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+      ca-certificates curl python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+    && python3 -m venv /opt/lightshard \
+    && install -d -m 1777 /data /run/lightshard
+# Only /data, /run/lightshard and /tmp are written to. torch asks for the user's name, which an arbitrary uid lacks.
+ENV PATH=/opt/lightshard/bin:$PATH HF_HOME=/data HOME=/tmp USER=lightshard PORT=80
 # As in TGI's image there is no USER, since volumes made for that one belong to root, and no HEALTHCHECK, which
 # could not know of a --port. The Compose files set both.
 EXPOSE 80
 ENTRYPOINT ["text-generation-launcher"]
 
-FROM runtime AS cpu
-COPY --from=build-cpu /opt/lightshard /opt/lightshard
+# Triton needs the C compiler and Python's headers at run time too.
+FROM runtime AS with-gcc
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
 
-FROM runtime AS cuda
-# Triton compiles a small C launcher for each kernel.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-COPY --from=build-cuda /opt/lightshard /opt/lightshard
+# A stage of its own, so that only a change of dependencies installs them again.
+FROM runtime AS requirements
+COPY pyproject.toml constraints.txt /pins/
+RUN cd /pins && python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*sum(project['optional-dependencies'].values(), project['dependencies']), sep='\n')" > requirements.txt \
+    && rm pyproject.toml
+
+FROM with-gcc AS dependencies
+# Where Python packages come from, as pip reads these.
+ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_TRUSTED_HOST
+COPY --from=requirements /pins /opt/lightshard/pins
+# A read-only root cannot keep bytecode, so it is compiled now, on every core. Some packages hold files that do not parse.
+RUN cd /opt/lightshard && pip install --no-cache-dir --no-compile -c pins/constraints.txt -r pins/requirements.txt \
+    && { python -m compileall -qq -j 0 lib || true; }
+
+FROM with-gcc AS lightshard
+RUN apt-get update && apt-get install -y --no-install-recommends g++ cmake ninja-build
+ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_TRUSTED_HOST
+COPY . /src
+RUN PIP_CONSTRAINT=/src/constraints.txt pip install --no-cache-dir --no-deps --root /staged /src
+
+FROM dependencies AS trimmed
+COPY deploy/trim_torch.py /
+RUN python /trim_torch.py
+
+FROM runtime AS cpu
+COPY --from=trimmed /opt/lightshard /opt/lightshard
+COPY --from=lightshard /staged/opt/lightshard /opt/lightshard
+
+FROM dependencies AS cuda
+# GKE mounts the driver at /usr/local/nvidia.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+    TRITON_CACHE_DIR=/data/triton
+COPY --from=lightshard /staged/opt/lightshard /opt/lightshard
