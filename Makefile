@@ -3,13 +3,14 @@ ARGS ?=
 PYTHON ?= python3
 
 BIN := .venv/bin
+export PATH := $(CURDIR)/build/tools/bin:$(PATH)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNEL_SOURCES := $(shell find backends/csrc -type f)
 # The GPU targets also run from a bare source tree, on whatever Python has torch.
 GPU_PYTHON := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install dev serve test test-all lint format proto sanitize fuzz soak bench bench-features bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
+.PHONY: install dev serve test test-all test-containers lint format proto sanitize fuzz soak bench bench-features bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -38,6 +39,9 @@ test: dev
 
 test-all: dev
 	$(PYTEST) $(ARGS)
+
+test-containers: dev
+	$(BIN)/pytest tests/containers $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check

@@ -1,27 +1,22 @@
 """Traefik with the shipped files, over two replicas on loopback."""
 
 import shutil
-import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.deploy.test_compose import DEPLOY, Host, service
+from tests.deploy.test_compose import DEPLOY, service
 from tests.launcher.running import Running
-from tests.router.helpers import eventually, generate, metric
+from tests.router.helpers import eventually
 from tests.router.test_faults import scripted
-from tests.support.fixtures import cases
 from tests.support.server import free_port
 
 pytestmark = pytest.mark.skipif(not shutil.which("traefik"), reason="traefik is not installed")
 
 STACK = "compose.replicas.yaml"
-CASE = cases("llama3-tied")[0]
 
 
 def client(port):
@@ -50,39 +45,6 @@ def proxy(folder, ports):
 
         traefik.wait_until(is_up, "the proxy")
         yield http
-
-
-def test_replicas_share_the_load_and_no_request_is_lost_when_one_is_killed(tmp_path):
-    with ExitStack() as stack:
-        hosts = [Host(Path(stack.enter_context(tempfile.TemporaryDirectory()))) for _ in range(2)]
-        specs = [service(STACK, f"replica-{number}") for number in (1, 2)]
-        replicas = [
-            stack.enter_context(host.start(spec | {"environment": spec["environment"] | {"API_KEY": "key"}}))
-            for host, spec in zip(hosts, specs, strict=True)
-        ]
-        for replica in replicas:
-            replica.wait_for_log("Ready at")
-        http = stack.enter_context(proxy(tmp_path, [host.port for host in hosts]))
-        assert generate(http).status_code == 401
-        http.headers["authorization"] = "Bearer key"
-
-        def ask(_):
-            return generate(http, CASE["prompt"], max_new_tokens=len(CASE["generated_ids"]))
-
-        def all_are_right(count):
-            with ThreadPoolExecutor(4) as pool:
-                for answer in pool.map(ask, range(count)):
-                    assert answer.status_code == 200, answer.text
-                    assert answer.json() == {"generated_text": CASE["text"]}
-            return True
-
-        direct = [stack.enter_context(client(host.port)) for host in hosts]
-        eventually(lambda: all_are_right(8) and all(metric(each, "tgi_request_success") for each in direct))
-        replicas[0].note_descendants()
-        for process in (replicas[0].process, *replicas[0].descendants):
-            process.kill()
-        eventually(lambda: not replicas[0].survivors())
-        all_are_right(32)
 
 
 def test_a_request_that_a_replica_read_and_left_unanswered_is_sent_again(tmp_path):
