@@ -28,7 +28,7 @@ from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.models.transfer import Download
 
 # By device: the seconds that a prompt may hold streams up at a time, and the fewest of its tokens worth a step.
-_PACES = {"cuda": (0.04, 128), "cpu": (0.22, 16)}
+_PACES = {"cuda": (0.04, 128), "cpu": (0.26, 16)}
 
 
 class Queued(NamedTuple):
