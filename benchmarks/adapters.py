@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.families.registry import FAMILIES
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.common.settings import Settings
+from tgi_backends.options.kvargs import Kvargs
 
 
 def write_adapter(model: Path, folder: Path, rank: int) -> Path:

@@ -21,7 +21,7 @@ from benchmarks.rounds import alternate, table
 from benchmarks.servers import Server, lightshard
 from benchmarks.serving import DEFAULT_MODEL
 from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts, Workload
-from tgi_backends.checkpoints.locate import locate_model
+from tgi_backends.hub.locate import locate_model
 from tgi_backends.models import TpPartModel
 from tgi_backends.models.inputs import Shape
 from tgi_backends.models.plan import StepPlan

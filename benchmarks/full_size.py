@@ -12,7 +12,7 @@ from benchmarks.memory import layers_that_fit, write_wide_baichuan
 from benchmarks.rounds import table
 from benchmarks.servers import lightshard
 from benchmarks.workloads import Prompts, Workload
-from tgi_backends.checkpoints.sizing import readable_size
+from tgi_backends.planning.memory import readable_size
 
 _SPARE_DISK = 2 << 30
 _WARM_UP = Workload("warm-up", clients=1, requests=1, own_prompt=2, new_tokens=2)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks.load import Run
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
 from tgi_backends.ops.cpu import default_threads, machine_limits
+from tgi_backends.options.kvargs import Kvargs
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from benchmarks.rounds import alternate, table
 from benchmarks.servers import Server, lightshard
 from benchmarks.serving import DEFAULT_MODEL
 from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts
-from tgi_backends.checkpoints.kvargs import Kvargs
-from tgi_backends.checkpoints.locate import locate_model
-from tgi_backends.checkpoints.report import check_model
+from tgi_backends.hub.locate import locate_model
 from tgi_backends.models import TpPartModel
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.check import check_model
 from tgi_backends.text.tokenizer import load_tokenizer
 
 _FLAGS = ("eetq", "bitsandbytes-nf4", "fp8")  # every other name gives what one of these does

@@ -14,8 +14,8 @@ from benchmarks.machine import Machine, ModelCost
 from benchmarks.rounds import alternate, table
 from benchmarks.servers import Server, lightshard, llama_server
 from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts, Workload
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.locate import locate_model
+from tgi_backends.common.errors import LoadError
+from tgi_backends.hub.locate import locate_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _HEADER = ["Weights", "Workload", "Ours, tokens/s", "Peer", "Ratio", "Our share of the limit", "First token, ms"]

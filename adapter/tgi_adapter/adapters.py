@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 
 _ENTRY = re.compile(r"(?P<id>[^=@]+?)\s*(?:=\s*(?P<path>.+)|@\s*(?P<revision>[^=]+))?", re.DOTALL)
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tgi_adapter.kvargs import Settings
-from tgi_backends.checkpoints.kvargs import Kvargs
-from tgi_backends.checkpoints.report import Report, check_model
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.check import Report, check_model
 
 
 def check_settings(kvargs: dict[str, Any], settings: Settings) -> Report:

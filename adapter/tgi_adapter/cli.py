@@ -13,10 +13,10 @@ from loguru import logger
 from tgi_adapter.adapters import parse_adapters
 from tgi_adapter.kvargs import MODEL_SETTINGS, OTHER_SETTINGS, Settings, build_kvargs
 from tgi_adapter.logs import configure_logs
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import as_path
-from tgi_backends.checkpoints.modes import read_mode_variable
-from tgi_backends.streams import guard_streams
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import as_path
+from tgi_backends.common.streams import guard_streams
+from tgi_backends.options.modes import read_mode_variable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -144,7 +144,7 @@ def _choose_mode(flag: str | None) -> tuple[str, str | None]:
 
 
 def _kvargs(model_id: str, revision: str | None, settings: Settings, download: bool = True) -> dict[str, Any]:
-    from tgi_backends.checkpoints.foreign import is_foreign
+    from tgi_backends.checkpoints.transformers_backend import is_foreign
 
     build_kvargs(Path(model_id), settings)  # a bad flag is reported before a long download
     kvargs = build_kvargs(_locate(model_id, revision, settings.flags, download=download), settings)
@@ -177,7 +177,7 @@ def _locate_adapters(settings: Settings, download: bool) -> dict[str, str]:
 
 def _locate(model_id: str, revision: str | None, flags: Mapping[str, str | None], **wanted: bool) -> Path:
     _prepare_hub_variables()
-    from tgi_backends.checkpoints.locate import locate_model
+    from tgi_backends.hub.locate import locate_model
 
     return locate_model(
         model_id,

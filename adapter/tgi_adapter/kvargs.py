@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.modes import normalise_mode
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.modes import normalise_mode
 
 _BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
     ("0", "false", "f", "no", "n", "off"), False

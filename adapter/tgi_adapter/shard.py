@@ -13,9 +13,9 @@ from loguru import logger
 from tgi_adapter import sockets
 from tgi_adapter.pulse import start_pulse
 from tgi_adapter.summary import log_summary
-from tgi_backends.checkpoints import identity
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.hub import identity
 from tgi_backends.layers.activity import ACTIVITY
+from tgi_backends.options.kvargs import Kvargs
 
 if TYPE_CHECKING:
     from tgi_backends.engine.engine import Engine

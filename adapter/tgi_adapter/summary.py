@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from tgi_backends.checkpoints.modes import idle_mode_notes
-from tgi_backends.checkpoints.sizing import readable_size
+from tgi_backends.options.modes import idle_mode_notes
+from tgi_backends.planning.memory import readable_size
 
 if TYPE_CHECKING:
     from tgi_backends.models.tppart import TpPartModel

@@ -17,7 +17,7 @@ from typing import Any
 
 from loguru import logger
 
-from tgi_backends.cgroups import oom_kills
+from tgi_backends.common.cgroups import oom_kills
 from tgi_launcher.errors import Fault, Interrupted, LaunchError
 from tgi_launcher.logs import parse_record
 

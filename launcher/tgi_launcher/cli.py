@@ -7,9 +7,9 @@ import sys
 
 from loguru import logger
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.modes import read_mode_variable
-from tgi_backends.streams import guard_streams
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.streams import guard_streams
+from tgi_backends.options.modes import read_mode_variable
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags
 from tgi_launcher.launch import launch

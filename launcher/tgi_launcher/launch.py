@@ -9,7 +9,7 @@ from typing import Any
 
 from loguru import logger
 
-from tgi_backends.checkpoints.scratch import SCRATCH_VARIABLE
+from tgi_backends.common.scratch import SCRATCH_VARIABLE
 from tgi_launcher import addresses, commands
 from tgi_launcher.children import Child, Supervisor
 from tgi_launcher.errors import Interrupted, LaunchError

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loguru import logger
 
-from tgi_backends.streams import LogSink
+from tgi_backends.common.streams import LogSink
 from tgi_launcher.flags import Flags
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from tgi_backends.checkpoints import identity
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.identity import Fingerprint
+from tgi_backends.common.errors import LoadError
+from tgi_backends.hub import identity
+from tgi_backends.hub.identity import Fingerprint
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags
 

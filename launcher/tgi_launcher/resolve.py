@@ -9,8 +9,8 @@ from pathlib import Path
 
 from loguru import logger
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.modes import known_modes
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.modes import known_modes
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags, flag_name
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
-from tgi_backends.checkpoints.identity import WEIGHTS
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG
-from tgi_backends.checkpoints.modes import normalise_mode
+from tgi_backends.hub.identity import WEIGHTS
+from tgi_backends.options.modes import normalise_mode
 from tgi_launcher.flags import Flags, flag_name
 from tgi_launcher.model_files import ModelFiles
 

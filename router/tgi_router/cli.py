@@ -8,8 +8,8 @@ from typing import NoReturn
 import uvloop
 from loguru import logger
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.streams import guard_streams
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.streams import guard_streams
 from tgi_router.logs import configure_logs
 from tgi_router.server import serve
 from tgi_router.settings import Settings, StartError

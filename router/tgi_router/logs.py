@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from loguru import logger
 
-from tgi_backends.streams import LogSink
+from tgi_backends.common.streams import LogSink
 
 if TYPE_CHECKING:
     from loguru import Message

@@ -16,7 +16,7 @@ from types import FrameType
 import uvicorn
 from loguru import logger
 
-from tgi_backends.checkpoints import identity
+from tgi_backends.hub import identity
 from tgi_backends.text.chat import load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.app import create_app

@@ -1,7 +1,7 @@
 import pytest
 
 from tgi_adapter.adapters import adapter_of_tgi_request, parse_adapters
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 
 
 def test_tgis_three_forms():

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from tgi_adapter.kvargs import Settings, build_kvargs
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.kvargs import Kvargs
 
 
 def build(environ=None, **flags):

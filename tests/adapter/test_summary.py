@@ -7,8 +7,8 @@ from loguru import logger
 
 from tests.launcher.running import LLAMA
 from tgi_adapter.summary import log_summary
-from tgi_backends.checkpoints.modes import idle_mode_notes, read_mode_variable
 from tgi_backends.models import TpPartModel
+from tgi_backends.options.modes import idle_mode_notes, read_mode_variable
 
 IDLE = [
     "ppl_fp16",

@@ -86,7 +86,7 @@ def shipped(cpu_image, tmp_path):
         services["hub"] = {
             "image": cpu_image,
             "entrypoint": ["python", "-c", HUB],
-            "volumes": [f"{LLAMA}:/model:ro", f"{ROOT}/tests/backends/checkpoints/mock_hub.py:/mock_hub.py:ro"],
+            "volumes": [f"{LLAMA}:/model:ro", f"{ROOT}/tests/backends/hub/mock_hub.py:/mock_hub.py:ro"],
             "healthcheck": {"test": ["CMD", "curl", "-s", "http://127.0.0.1:8000/"], "interval": "1s"},
         }
         return Stack(file, tmp_path, services, {"MODEL_ID": "org/model", **dict(variables)})

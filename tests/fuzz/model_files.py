@@ -18,10 +18,10 @@ from tests.backends.checkpoints.folders import FIXTURES, kvargs
 from tests.backends.checkpoints.gguf_files import FIXTURE, read_fixture
 from tests.fuzz.damage import damaged_bytes, damaged_value
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.report import check_model
 from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
 from tgi_backends.checkpoints.sources.stored import BLOCKS
+from tgi_backends.common.errors import LoadError
+from tgi_backends.planning.check import check_model
 from tgi_backends.text.chat import TemplateError, load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 

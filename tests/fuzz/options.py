@@ -6,8 +6,8 @@ from dataclasses import fields
 
 from tests.fuzz.damage import NUMBERS, TEXTS, damaged_value
 from tgi_adapter.kvargs import MODEL_SETTINGS, Settings, build_kvargs
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import MODES, Kvargs, normalise_mode
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.kvargs import MODES, Kvargs, normalise_mode
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags, flag_name
 from tgi_launcher.parsing import parse_flags

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tgi_adapter.benchmark.runs import BenchmarkError, Run, Shard
 from tgi_adapter.benchmark.tables import latency_table, markdown, throughput_table
-from tgi_backends.streams import guard_streams
+from tgi_backends.common.streams import guard_streams
 from tgi_proto.v3 import generate_pb2 as pb
 
 _TGI_SOCKET = Path("/tmp/text-generation-server-0")

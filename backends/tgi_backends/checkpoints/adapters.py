@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from tgi_backends.checkpoints.config import ModelConfig
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.families.registry import FAMILIES
-from tgi_backends.checkpoints.files import as_path, is_present, read_json, some_of
+from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tgi_backends.checkpoints.quantised.coded import read_values
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.slices import TensorSlice
 from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
 from tgi_backends.checkpoints.sources.torch_file import TorchFiles
-from tgi_backends.checkpoints.weights import Share, WeightSpec
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import as_path, is_present, read_json, some_of
+from tgi_backends.common.settings import Settings
+from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.weights import Share, WeightSpec
 
 _MERGE = "merge the adapter into the model's weights and serve those"
 _ADAPTABLE_ROLE = re.compile(r"head|layers\.\d+\.(shared\.)?(q|k|v|o|gate|up|down)")

@@ -8,27 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
+from tgi_backends.architectures.registry import FAMILIES, configure, has_family
+from tgi_backends.architectures.rope import override_rope
 from tgi_backends.checkpoints.adapters import Adapter, read_adapter
-from tgi_backends.checkpoints.config import DtypeName, ModelConfig
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.families.registry import FAMILIES, configure, has_family
-from tgi_backends.checkpoints.files import as_path, is_present, read_json, read_optional_json
-from tgi_backends.checkpoints.foreign import float_weights, foreign_config
 from tgi_backends.checkpoints.gguf_model import gguf_config, gguf_weights
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
 from tgi_backends.checkpoints.quantised.detection import declared_settings, gather_matrices, settle_scheme
-from tgi_backends.checkpoints.quantised.schemes import Scheme, block_format
-from tgi_backends.checkpoints.rope import override_rope
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.slices import TensorSlice, spans_of
 from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.stored import BLOCKS, SIZES, StoredTensor
+from tgi_backends.checkpoints.transformers_backend import float_weights, foreign_config
 from tgi_backends.checkpoints.verification import Findings, compare
-from tgi_backends.checkpoints.weights import Axis, Share, Weights, WeightSpec, divide
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import as_path, is_present, read_json, read_optional_json
+from tgi_backends.common.settings import Settings
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.options.schemes import Scheme, block_format
+from tgi_backends.specs.model import DtypeName, ModelConfig
+from tgi_backends.specs.weights import Axis, Share, Weights, WeightSpec, divide
 
 _ROWS_PER_COMPARISON = 256
 _STORED_DTYPES: dict[str, DtypeName] = {"F32": "float32", "BF16": "bfloat16"}

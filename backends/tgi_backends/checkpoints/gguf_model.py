@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tgi_backends.checkpoints.config import ModelConfig
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.families.blocks import with_biases
-from tgi_backends.checkpoints.families.registry import FAMILIES, configure
-from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.architectures.blocks import with_biases
+from tgi_backends.architectures.registry import FAMILIES, configure
 from tgi_backends.checkpoints.sources.gguf_file import GgufFile
 from tgi_backends.checkpoints.sources.stored import StoredTensor
-from tgi_backends.checkpoints.weights import Weights
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.settings import Settings
+from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.weights import Weights
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")

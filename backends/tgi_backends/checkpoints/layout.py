@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import is_present, read_json, some_of, stays_inside
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import is_present, read_json, some_of, stays_inside
 
 INDEX = ".index.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor, bytes_of
-from tgi_backends.checkpoints.weights import Axis, Share, WeightSpec
+from tgi_backends.specs.weights import Axis, Share, WeightSpec
 
 _BYTES_PER_READ = 4 << 20
 

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tgi_backends.checkpoints.config import ModelConfig
-from tgi_backends.checkpoints.families.blocks import is_sparse
-from tgi_backends.checkpoints.files import some_of
+from tgi_backends.architectures.blocks import is_sparse
 from tgi_backends.checkpoints.gguf_model import ROPE_DIVISORS
 from tgi_backends.checkpoints.quantised.coded import CodedTensor
 from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
-from tgi_backends.checkpoints.weights import WeightSpec
+from tgi_backends.common.files import some_of
+from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.weights import WeightSpec
 
 _ROTARY_BUFFER = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 _HEADS = ("lm_head.weight", "output.weight")

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.engine.generation import Generation
 from tgi_backends.models.runner import Runner
 from tgi_backends.models.transfer import Mirror
+from tgi_backends.options.kvargs import Kvargs
 
 _WATERMARK_KEY = 15485863  # TGI's, so that its detectors work
 _TOKENS_AT_ONCE = 1 << 20

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from loguru import logger
 
-from tgi_backends.checkpoints.beacon import longest_sequence
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.grammars import GrammarQueue
 from tgi_backends.engine.intake import sequence_for_embedding, sequence_for_request
@@ -22,6 +21,7 @@ from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Out
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.specs.beacon import longest_sequence
 from tgi_backends.text.tokenizer import Tokenizer
 
 _PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up

@@ -5,11 +5,11 @@ from bisect import bisect_right
 from collections.abc import Hashable
 from collections.abc import Sequence as Tokens
 
-from tgi_backends.checkpoints.beacon import choose_ratio, peak_entries
 from tgi_backends.engine.requests import Request, RequestError, Sampling
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.layers.positions import length_threshold
 from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.specs.beacon import choose_ratio, peak_entries
 
 
 def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:

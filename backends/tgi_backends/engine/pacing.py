@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from tgi_backends.checkpoints.config import ModelConfig
+from tgi_backends.specs.model import ModelConfig
 
 
 class Pacer:

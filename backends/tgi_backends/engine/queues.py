@@ -6,12 +6,12 @@ last in rank gives its slots up and is recomputed later, so the first always mov
 
 from bisect import insort
 
-from tgi_backends.checkpoints.beacon import peak_entries
-from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
 from tgi_backends.engine.waiting import WaitingQueue, by_rank, may_displace
+from tgi_backends.specs.beacon import peak_entries
+from tgi_backends.specs.model import ModelConfig
 
 # Slots left for each running sequence when another is admitted, so that it is not pre-empted at once.
 _HEADROOM = 8

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import NamedTuple
 
-from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.queues import Queues
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Condensation, StepPlan
+from tgi_backends.specs.model import ModelConfig
 
 _SENIOR_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
 _SHORT_STEPS = 3  # a prompt is short if it can end within so many steps

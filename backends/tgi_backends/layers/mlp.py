@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.config import MoeConfig
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
+from tgi_backends.specs.model import MoeConfig
 
 
 class Mlp:

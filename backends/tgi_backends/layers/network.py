@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.parallel import Group
 from tgi_backends.ops.interface import Heads, KvCache, Ops, Step
+from tgi_backends.specs.model import ModelConfig
 
 
 class Network(ABC):

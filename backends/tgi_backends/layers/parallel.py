@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.common.errors import LoadError
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.ops.interface import Ops
+from tgi_backends.options.kvargs import Kvargs
 
 if TYPE_CHECKING:
     from tgi_backends.ops.cpu.peers import HostPeers

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.config import RopeConfig
+from tgi_backends.specs.model import RopeConfig
 
 _TABLE_ROWS_AT_ONCE = 4096
 # On a CPU, small enough for the allowances that the KV cache leaves free. On a GPU, the table is counted.

@@ -1,6 +1,6 @@
 """Tensor-parallel models in LightLLM's style: one process per rank builds one from a kvargs mapping."""
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.models.families import (
     Baichuan2_7bTpPartModel,
     Baichuan2_13bTpPartModel,

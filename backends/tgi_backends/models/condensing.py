@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.config import BeaconConfig
 from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.positions import Rotary
 from tgi_backends.models.plan import Condensation
 from tgi_backends.models.transfer import Uploads
 from tgi_backends.ops.interface import KvCache, Step
+from tgi_backends.specs.model import BeaconConfig
 
 
 def condense(

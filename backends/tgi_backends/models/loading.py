@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from loguru import logger
 
-from tgi_backends.cgroups import available_memory
-from tgi_backends.checkpoints import foreign, sizing
-from tgi_backends.checkpoints.beacon import longest_sequence
+from tgi_backends.checkpoints import transformers_backend
 from tgi_backends.checkpoints.checkpoint import Checkpoint
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.common.cgroups import available_memory
+from tgi_backends.common.errors import LoadError
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
@@ -22,6 +20,9 @@ from tgi_backends.models.inputs import Capacity
 from tgi_backends.models.runner import Runner
 from tgi_backends.ops.selection import select_device, select_ops
 from tgi_backends.ops.usage import Usage
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning import memory
+from tgi_backends.specs.beacon import longest_sequence
 
 # Rows of a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
 _STEP_ROWS = {"cpu": (512, 512), "cuda": (8192, 16384)}
@@ -31,7 +32,7 @@ _OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 _RESERVED_BYTES = 1 << 30
 
 
-def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.Limits]:
+def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.Limits]:
     device = select_device(kvargs)
     group = Group(kvargs, device)
     ops = select_ops(kvargs, Usage.of(checkpoint, kvargs), device, group.exchange)
@@ -41,14 +42,14 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
         logger.info("Weights: {}", checkpoint.quantisation)
     limits = None
     if kind == "cpu":
-        limits = sizing.fit_limits(checkpoint, kvargs, group.least(available_memory()))
+        limits = memory.fit_limits(checkpoint, kvargs, group.least(available_memory()))
 
     default_rows, most_rows = _STEP_ROWS[kind]
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
     output_rows = min(step_rows, _OUTPUT_ROWS[kind])
     decoder: Network
-    if checkpoint.config.family == foreign.FAMILY:
-        from tgi_backends.models.foreign.loading import load_network
+    if checkpoint.config.family == transformers_backend.FAMILY:
+        from tgi_backends.models.transformers_backend.loading import load_network
 
         decoder = load_network(checkpoint, kvargs, ops, group, output_rows)
     else:
@@ -58,7 +59,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, sizing.
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
         slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs))
-        limits = sizing.fit_cache(checkpoint, kvargs, slots)
+        limits = memory.fit_cache(checkpoint, kvargs, slots)
     if group.rank == 0:
         for note in limits.notes:
             logger.warning("{}", note)
@@ -107,7 +108,7 @@ def _slots_that_fit_on_gpu(
     table_bytes = 4 * (capacity.sequences + capacity.output_rows) * capacity.entries
     room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
     dtype: Any = str(ops.dtype).removeprefix("torch.")
-    return int(room // sizing.slot_bytes(config, checkpoint.share(group.rank, group.size), dtype, kvargs.kv_format))
+    return int(room // memory.slot_bytes(config, checkpoint.share(group.rank, group.size), dtype, kvargs.kv_format))
 
 
 def _rehearse(runner: Runner) -> None:

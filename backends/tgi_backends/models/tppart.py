@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.common.errors import LoadError
 from tgi_backends.models.loading import load_runner
 from tgi_backends.models.managers import MemoryManager, RequestManager
 from tgi_backends.models.plan import StepPlan
+from tgi_backends.options.kvargs import Kvargs
 
 
 class TpPartModel:

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
-from tgi_backends.checkpoints.scratch import scratch_folder
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.scratch import scratch_folder
+from tgi_backends.options.kvargs import Kvargs
 
 _TARGET = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<suffix>[af]?)")
 

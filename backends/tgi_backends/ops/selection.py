@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from loguru import logger
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.fallback import Checked, FallbackOps
 from tgi_backends.ops.gpus import claim_gpu, settle_kernel_cache
@@ -18,6 +17,7 @@ from tgi_backends.ops.interface import Ops
 from tgi_backends.ops.reference import ReferenceOps
 from tgi_backends.ops.self_check import check_ops, describe
 from tgi_backends.ops.usage import Usage
+from tgi_backends.options.kvargs import Kvargs
 
 Build = Callable[[], Ops[Any, Any]]
 Exchange = Callable[[Any], list[Any]]  # gives every rank's value, in order of rank

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.interface import Choice, HeadNorm, LowRank, Ops, Step
 from tgi_backends.ops.reference import read_cache, write_cache

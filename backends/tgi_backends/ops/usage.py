@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tgi_backends.checkpoints import foreign
+from tgi_backends.checkpoints import transformers_backend
 from tgi_backends.checkpoints.checkpoint import Checkpoint
-from tgi_backends.checkpoints.config import ModelConfig
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES
 from tgi_backends.ops.interface import Heads
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.specs.model import ModelConfig
 
 _EMBEDDINGS = ("embed", "beacon_embed")
 
@@ -34,7 +34,9 @@ class Usage:
     @classmethod
     def of(cls, checkpoint: Checkpoint, kvargs: Kvargs) -> "Usage":
         config, weights = checkpoint.config, checkpoint.weights
-        if config.family == foreign.FAMILY:  # its true heads are known, and compared with transformers, once it runs
+        if (
+            config.family == transformers_backend.FAMILY
+        ):  # its true heads are known, and compared with transformers, once it runs
             return cls(config, Heads(query=4, kv=2, size=64, group=2), kvargs.kv_format)
         group = config.heads // config.kv_heads
         share = checkpoint.share(kvargs.tp_rank, kvargs.world_size)

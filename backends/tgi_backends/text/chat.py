@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import as_path, is_present, read_json, read_text
 from tgi_backends.checkpoints.layout import find_gguf
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import as_path, is_present, read_json, read_text
+from tgi_backends.common.settings import Settings
 from tgi_backends.text.controls import Controls, unmarked
 from tgi_backends.text.folder_vocabulary import folder_settings
 from tgi_backends.text.template import compile_template

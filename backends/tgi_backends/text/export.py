@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import as_path
 from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import as_path
 from tgi_backends.text.chat import Chat, load_chat
 from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
 

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.text.vocabulary import SPACE_MARK, Encoder, Span, piece_bytes
 
 # Only the batch calls release the GIL, and they cost more than a short text does.

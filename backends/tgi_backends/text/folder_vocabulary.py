@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import (
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import (
     FETCH_AGAIN,
     is_present,
     open_binary,
@@ -17,7 +17,7 @@ from tgi_backends.checkpoints.files import (
     read_optional_json,
     read_text,
 )
-from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.common.settings import Settings
 from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
 from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder
 from tgi_backends.text.vocabulary import Encoder, Vocabulary

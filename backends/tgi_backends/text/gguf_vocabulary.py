@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tokenizers import AddedToken, normalizers
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import read_json
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import read_json
+from tgi_backends.common.settings import Settings
 from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
 from tgi_backends.text.folder_vocabulary import token_content
 from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder, TrainerSpec

@@ -8,7 +8,7 @@ import tokenizers
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.text.vocabulary import SPACE_MARK, Encoder, Span, piece_bytes
 
 _MESSAGES: Any = sentencepiece_model_pb2  # built at import, where a type checker cannot see them

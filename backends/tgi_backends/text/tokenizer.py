@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from tgi_backends.checkpoints.files import as_path
 from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.common.files import as_path
 from tgi_backends.text.folder_vocabulary import read_folder_vocabulary
 from tgi_backends.text.gguf_vocabulary import read_gguf_vocabulary
 from tgi_backends.text.vocabulary import Span, Vocabulary

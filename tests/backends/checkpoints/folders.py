@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.kvargs import Kvargs
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 ABSENT = object()

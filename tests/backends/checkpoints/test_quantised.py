@@ -11,11 +11,11 @@ from tests.backends.checkpoints.folders import ABSENT, FIXTURES, copy_fixture, e
 from tests.backends.checkpoints.quantised_files import FORMS, Form, quantise_folder
 from tests.support.tiny_models import make_model
 from tgi_backends.checkpoints.quantised import coded
-from tgi_backends.checkpoints.report import check_model
 from tgi_backends.checkpoints.sources.stored import bytes_of
 from tgi_backends.layers.builder import Builder
 from tgi_backends.ops import interface, rounding
 from tgi_backends.ops.reference import ReferenceOps, stack_dense
+from tgi_backends.planning.check import check_model
 
 CPU = torch.device("cpu")
 GPTQ = FORMS["gptq act-order"]

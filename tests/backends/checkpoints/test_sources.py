@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, edit_json, load, refusal, values
-from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.sources.stored import FileTensor
+from tgi_backends.common.errors import LoadError
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 EMBED = "model.embed_tokens.weight"

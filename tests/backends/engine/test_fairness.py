@@ -4,12 +4,12 @@ from itertools import count
 
 import pytest
 
-from tgi_backends.checkpoints.config import ModelConfig
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.waiting import PATIENCE
+from tgi_backends.specs.model import ModelConfig
 
 WIDE = ModelConfig("llama", "", 4096, 1, 32, 8, 128, 14336, 3, 8192, 1e-6, "float32", None)
 PACED_ROWS = 48

@@ -7,8 +7,6 @@ from itertools import takewhile
 
 import pytest
 
-from tgi_backends.checkpoints.beacon import cache_entries, peak_entries
-from tgi_backends.checkpoints.config import BeaconConfig, ModelConfig
 from tgi_backends.engine import waiting
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
@@ -16,6 +14,8 @@ from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
+from tgi_backends.specs.beacon import cache_entries, peak_entries
+from tgi_backends.specs.model import BeaconConfig, ModelConfig
 
 PLAIN = ModelConfig("llama", "", 8, 1, 1, 1, 8, 8, 3, 64, 1e-6, "float32", None)
 WINDOW = 8

@@ -11,9 +11,9 @@ from tests.support.adapters import make_adapter
 from tests.support.engines import generate, ids, logprobs, request, running_engine
 from tests.support.fixtures import FIXTURES, TOLERANCE
 from tests.support.tiny_models import greedy, make_model, random_prompt
-from tgi_backends.checkpoints.kvargs import Kvargs
-from tgi_backends.checkpoints.report import check_model
 from tgi_backends.engine.requests import RequestError
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.check import check_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 OPTIONS = {

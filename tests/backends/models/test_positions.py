@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tgi_backends.checkpoints.config import RopeConfig
 from tgi_backends.layers.positions import Rotary
+from tgi_backends.specs.model import RopeConfig
 
 CPU = torch.device("cpu")
 

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 from tests.support.engines import generate, ids, logprobs, request, running_engine
 from tests.support.fixtures import TOLERANCE
 from tests.support.tiny_models import greedy, make_model, random_prompt
-from tgi_backends.checkpoints import foreign
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.kvargs import Kvargs
-from tgi_backends.checkpoints.locate import locate_model
-from tgi_backends.checkpoints.report import check_model
+from tgi_backends.checkpoints import transformers_backend
+from tgi_backends.common.errors import LoadError
+from tgi_backends.hub.locate import locate_model
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.check import check_model
 
 BATCHED, SEPARATE = "in batches on our attention", "on its own cache"
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500, "short_factor": [1.1] * 6, "long_factor": [1, 2, 3, 4, 5, 6]}
@@ -163,7 +163,7 @@ def test_a_class_is_known_as_its_repository_spells_it(phi3, tmp_path, model_type
 
 
 def test_without_the_extra_the_error_says_what_to_install(phi3, monkeypatch):
-    monkeypatch.setattr(foreign, "find_spec", lambda name: None)
+    monkeypatch.setattr(transformers_backend, "find_spec", lambda name: None)
     assert "pip install '.[transformers]'" in check_model(Kvargs(str(phi3))).problems[0]
 
 

@@ -11,7 +11,7 @@ import torch
 from loguru import logger
 
 from tests.backends.ops.usages import settings, usage_of
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.gpus import settle_kernel_cache
 from tgi_backends.ops.selection import select_device, select_ops

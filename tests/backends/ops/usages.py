@@ -1,7 +1,7 @@
 from tests.support.fixtures import FIXTURES
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.ops.usage import Usage
+from tgi_backends.options.kvargs import Kvargs
 
 
 def settings(model="llama3-tied", **values):

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import FETCH_AGAIN
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, PLAIN_TYPES, SIZES, StoredTensor
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import FETCH_AGAIN
 
 _NUMPY_TYPES = {**PLAIN_TYPES, "F32": "f4", "F16": "f2", "BF16": "u2"}
 _BYTES_PER_READ = 4 << 20

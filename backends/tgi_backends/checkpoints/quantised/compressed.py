@@ -6,9 +6,9 @@ import numpy as np
 
 from tgi_backends.checkpoints.quantised.coded import CodedTensor, as_slice, read_values, split_words
 from tgi_backends.checkpoints.quantised.parts import BYTES, FLOATS, INDICES, TINY_FLOATS, WORDS, Parts, words_for
-from tgi_backends.checkpoints.quantised.schemes import ALTERNATIVES
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.stored import StoredTensor
+from tgi_backends.common.settings import Settings
+from tgi_backends.options.schemes import ALTERNATIVES
 
 PARTS = ("weight_packed", "weight_shape", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx")
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")

@@ -4,16 +4,16 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import read_optional_json
-from tgi_backends.checkpoints.kvargs import Kvargs
 from tgi_backends.checkpoints.quantised import compressed, gptq
 from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values
 from tgi_backends.checkpoints.quantised.parts import INDICES, Parts
-from tgi_backends.checkpoints.quantised.schemes import ALTERNATIVES, AT_LOAD, DESCRIPTIONS, WEIGHT_MODES, Scheme
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
-from tgi_backends.checkpoints.weights import Weights
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import read_optional_json
+from tgi_backends.common.settings import Settings
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.options.schemes import ALTERNATIVES, AT_LOAD, DESCRIPTIONS, WEIGHT_MODES, Scheme
+from tgi_backends.specs.weights import Weights
 
 Reader = gptq.GptqReader | compressed.CompressedReader
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values, split_words
 from tgi_backends.checkpoints.quantised.parts import FLOATS, INDICES, WORDS, Parts, words_for
-from tgi_backends.checkpoints.quantised.schemes import ALTERNATIVES
-from tgi_backends.checkpoints.settings import Settings
 from tgi_backends.checkpoints.sources.stored import StoredTensor
+from tgi_backends.common.settings import Settings
+from tgi_backends.options.schemes import ALTERNATIVES
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word keeps each of its eight outputs

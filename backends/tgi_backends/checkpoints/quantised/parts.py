@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, PLAIN_TYPES, StoredTensor
+from tgi_backends.common.errors import LoadError
 
 FLOATS = tuple(FLOAT_TYPES.values())
 WORDS, BYTES, TINY_FLOATS = ([name for name in PLAIN_TYPES if PLAIN_TYPES[name] == code] for code in ("i4", "i1", "u1"))

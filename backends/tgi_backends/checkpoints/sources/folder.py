@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import is_present, some_of
 from tgi_backends.checkpoints.layout import weight_files
 from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.checkpoints.sources.torch_file import TorchFiles
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import is_present, some_of
 
 
 def read_folder(folder: Path) -> dict[str, StoredTensor]:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import FETCH_AGAIN, open_binary
 from tgi_backends.checkpoints.layout import all_parts
 from tgi_backends.checkpoints.sources.folder import merge_parts, require_parts
 from tgi_backends.checkpoints.sources.stored import (
@@ -18,6 +16,8 @@ from tgi_backends.checkpoints.sources.stored import (
     corrupt_header,
     require_length,
 )
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import FETCH_AGAIN, open_binary
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

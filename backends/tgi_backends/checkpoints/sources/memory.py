@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tgi_backends.checkpoints.errors import LoadError
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
+from tgi_backends.common.errors import LoadError
 
 
 def type_name(tensor: Any) -> str:

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.files import open_binary
 from tgi_backends.checkpoints.sources.stored import (
     SIZES,
     FileTensor,
@@ -13,6 +12,7 @@ from tgi_backends.checkpoints.sources.stored import (
     corrupt_header,
     require_length,
 )
+from tgi_backends.common.files import open_binary
 
 _LENGTH_BYTES = 8
 _LARGEST_HEADER = 100_000_000  # the format's own limit

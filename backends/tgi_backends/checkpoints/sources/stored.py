@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import FETCH_AGAIN
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import FETCH_AGAIN
 
 # The stored types that the kernels compute with: (weights, bytes) of one block.
 BLOCKS = {

@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.files import FETCH_AGAIN, open_binary
 from tgi_backends.checkpoints.sources.memory import MemoryTensor, type_name
 from tgi_backends.checkpoints.sources.stored import FileTensor, StoredTensor, corrupt_header, require_length
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import FETCH_AGAIN, open_binary
 
 _RECORD_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
 _MOST_COMPRESSION = 16  # weights hardly shrink

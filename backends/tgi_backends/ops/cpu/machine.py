@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from tgi_backends.cgroups import cpu_quotas
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.cgroups import cpu_quotas
+from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.memory import map_zeros
 

@@ -15,8 +15,8 @@ from loguru import logger
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
-from tgi_backends.checkpoints.errors import LoadError
-from tgi_backends.checkpoints.settings import Settings
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.settings import Settings
 from tgi_backends.ops.triton.graphs import GraphPool
 
 _SECONDS = 50  # no candidate starts later, and one takes a few to compile

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.cpu import available_levels, default_threads, machine
 
 V2 = {"proc/self/cgroup": "0::/pod/box"}

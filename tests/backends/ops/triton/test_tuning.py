@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tgi_backends.checkpoints.errors import LoadError
+from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.triton import tuning
 from tgi_backends.ops.triton.tuning import Trial, Tuner
 

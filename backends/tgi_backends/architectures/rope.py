@@ -1,0 +1,103 @@
+"""Every spelling of rotary positions and their scaling, brought to one form."""
+
+import math
+from dataclasses import replace
+
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.settings import Settings
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.specs.model import ModelConfig, RopeConfig
+
+_SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[RopeConfig, int]:
+    """Return the rotation, and the longest sequence that it serves."""
+    newer = settings.section("rope_parameters")
+    older = settings.section("rope_scaling")
+    given = older if older.values else newer
+    for place in (settings, given):
+        if place.number("partial_rotary_factor", 1.0) != 1.0:
+            place.refuse("partial_rotary_factor", "only models that rotate whole heads are supported")
+    for key, value in given.values.items():
+        if isinstance(value, dict):
+            given.refuse(key, "only models with one rotation for all layers are supported")
+    theta_place = next((place for place in (given, newer) if place.has("rope_theta")), settings)
+    rope = RopeConfig(theta=theta_place.number("rope_theta", RopeConfig.theta, above=1))
+
+    kind = given.choice(given.first_of("rope_type", "type"), _SCALINGS)
+    if kind is None and given.number("factor", 1.0) != 1.0:
+        given.refuse("rope_type", f"set it to one of {', '.join(_SCALINGS)}")
+    if kind in (None, "default"):
+        return rope, positions
+    if kind == "dynamic":
+        rope = replace(rope, scaling="dynamic", factor=given.number("factor"), original_positions=positions)
+        return rope, _stretched(rope, positions)
+
+    rope = replace(rope, original_positions=settings.integer(_ORIGINAL, given.integer(_ORIGINAL, positions)))
+    if kind == "linear":
+        rope = replace(rope, scaling="linear", factor=given.number("factor"))
+        # Without the original length, nothing tells whether `positions` is already stretched.
+        return rope, _stretched(rope, positions) if given.has(_ORIGINAL) else positions
+    if kind == "llama3":
+        low = given.number("low_freq_factor", rope.low_freq_factor)
+        high = given.number("high_freq_factor", rope.high_freq_factor)
+        if high <= low:
+            given.refuse("high_freq_factor", "it must be above low_freq_factor")
+        factor = given.number("factor")
+        return replace(rope, scaling="llama3", factor=factor, low_freq_factor=low, high_freq_factor=high), positions
+
+    rope = replace(rope, factor=given.number("factor", positions / rope.original_positions))
+    if kind == "yarn":
+        return _yarn(given, rope), _stretched(rope, positions)
+    return _longrope(given, rope, head_dim), positions
+
+
+def override_rope(config: ModelConfig, kvargs: Kvargs) -> ModelConfig:
+    """Apply --rope-scaling and --rope-factor, which replace the checkpoint's own scaling."""
+    if kvargs.rope_scaling is None and kvargs.rope_factor is None:
+        return config
+    if config.rope is None or config.beacon:
+        raise LoadError("--rope-scaling and --rope-factor do not apply to ALiBi or Beacon models. Leave them out.")
+    rope = RopeConfig(
+        theta=config.rope.theta,
+        scaling=kvargs.rope_scaling or "linear",
+        factor=kvargs.rope_factor or 1.0,
+        original_positions=config.rope.original_positions if config.rope.scaling == "dynamic" else config.max_positions,
+    )
+    return replace(config, rope=rope, max_positions=_stretched(rope, rope.original_positions))
+
+
+def _stretched(rope: RopeConfig, positions: int) -> int:
+    return max(positions, int(rope.original_positions * rope.factor))
+
+
+def _yarn(given: Settings, rope: RopeConfig) -> RopeConfig:
+    def magnitude(weight: float) -> float:
+        return 1.0 + 0.1 * weight * math.log(max(rope.factor, 1.0))
+
+    above, below = (given.number(key, 0.0, above=-1) for key in ("mscale", "mscale_all_dim"))
+    implied = magnitude(above) / magnitude(below) if above and below else magnitude(1.0)
+    return replace(
+        rope,
+        scaling="yarn",
+        attention_factor=given.number("attention_factor", implied),
+        beta_fast=given.number("beta_fast", rope.beta_fast),
+        beta_slow=given.number("beta_slow", rope.beta_slow),
+        truncate=given.flag("truncate", rope.truncate),
+    )
+
+
+def _longrope(given: Settings, rope: RopeConfig, head_dim: int) -> RopeConfig:
+    for key in ("short_factor", "long_factor"):
+        if len(given.numbers(key)) != head_dim // 2 or 0 in given.numbers(key):
+            given.refuse(key, f"set it to {head_dim // 2} positive numbers, one for each frequency")
+    implied = math.sqrt(1 + math.log(max(rope.factor, 1.0)) / math.log(max(rope.original_positions, 2)))
+    return replace(
+        rope,
+        scaling="longrope",
+        attention_factor=given.number("attention_factor", implied),
+        divisors=given.numbers("short_factor"),
+        long_divisors=given.numbers("long_factor"),
+    )

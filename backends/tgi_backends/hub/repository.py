@@ -1,0 +1,81 @@
+"""Which files of a Hub repository a model needs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from tgi_backends.architectures.registry import has_family
+from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, choose_gguf, weight_entries, weight_files
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import read_json
+from tgi_backends.common.settings import Settings
+
+_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "1_Pooling/config.json",
+    "2_Dense/config.json",
+)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    repository: str
+    revision: str
+    quantisation: str | None
+    weights: bool
+    adapter: bool = False
+
+    @property
+    def folder_name(self) -> str:
+        return "--".join(["models", *self.repository.split("/")])
+
+    def adapter_files(self, names: Collection[str]) -> list[str]:
+        """Empty for a whole model. TGI's launcher asks for adapters as it does for models."""
+        weights = [name for name in ADAPTER_WEIGHTS if name in names]
+        is_meant = self.adapter or not (self.quantisation or ("config.json" in names and weight_entries(names)))
+        return [weights[0], ADAPTER_CONFIG] if weights and ADAPTER_CONFIG in names and is_meant else []
+
+    def gguf_parts(self, names: Collection[str]) -> list[str]:
+        """Empty if the model is served from Hugging Face's layout."""
+        if not self.quantisation and "config.json" in names and weight_entries(names):
+            return []
+        return choose_gguf(names, self.quantisation, self.repository)
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """All but the weights. config.json is last, so that a snapshot that has it has the others."""
+    tokenizer = next((files for files in _TOKENIZERS if files[0] in names), ())
+    templates = sorted(name for name in names if name.startswith("additional_chat_templates/"))
+    return [name for name in (*tokenizer, *_SETTINGS, *templates, "config.json") if name in names]
+
+
+def code_files(config: Path, names: Collection[str]) -> list[str]:
+    """The repository's own code, for a model that may need it. Fetching it runs nothing."""
+    settings = Settings(read_json(config), str(config))
+    needs_code = settings.has("auto_map") and not has_family(settings)
+    return sorted(name for name in names if name.endswith(".py") and "/" not in name) if needs_code else []
+
+
+def complete_model(snapshot: Path, wanted: Wanted) -> Path | None:
+    """The model in a cached snapshot, if every file that it needs is there."""
+    names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    if wanted.adapter or wanted.adapter_files(names):
+        return snapshot if wanted.adapter_files(names) else None
+    try:
+        if parts := wanted.gguf_parts(names):
+            return snapshot / parts[0] if names.issuperset(parts) else None
+        if wanted.quantisation or "config.json" not in names or not any(map(names.issuperset, _TOKENIZERS)):
+            return None
+        weights = weight_files(snapshot)
+    except LoadError:  # the Hub may have what the cache lacks
+        return None
+    return snapshot if not wanted.weights or (weights and all(path.is_file() for path in weights)) else None

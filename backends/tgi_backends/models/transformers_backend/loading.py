@@ -1,0 +1,109 @@
+"""Load a model through transformers, and find the fastest way to run it that gives its own results."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from loguru import logger
+from torch import Tensor
+
+from tgi_backends.checkpoints.checkpoint import Checkpoint, read_settings
+from tgi_backends.checkpoints.transformers_backend import explained, transformers_classes
+from tgi_backends.checkpoints.verification import Findings
+from tgi_backends.common.errors import LoadError
+from tgi_backends.layers.parallel import Group
+from tgi_backends.models.inputs import Capacity
+from tgi_backends.models.plan import StepPlan
+from tgi_backends.models.runner import Runner
+from tgi_backends.models.transformers_backend.network import ForeignNetwork
+from tgi_backends.models.transformers_backend.plugged import PluggedNetwork
+from tgi_backends.models.transformers_backend.separate import SeparateNetwork
+from tgi_backends.ops.interface import Ops
+from tgi_backends.options.kvargs import Kvargs
+
+_PROBE_LENGTH = 6
+# Masks and angles that old releases saved with the weights.
+_BUFFERS = (".bias", ".masked_bias", ".inv_freq", ".causal_mask", ".position_ids", ".embed_positions")
+
+
+def load_network(
+    checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any], group: Group, output_rows: int
+) -> ForeignNetwork:
+    if threads := getattr(ops, "threads", None):
+        torch.set_num_threads(threads)  # here it is torch that does most of the work
+    with explained(checkpoint.origin), torch.no_grad():
+        model = _load_model(checkpoint, kvargs, ops)
+        tokens = torch.randint(
+            checkpoint.config.vocab_size, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
+        )
+        expected = torch.cat([model(row[None].to(ops.device), use_cache=False).logits[0, -2:] for row in tokens])
+        for way, network in _candidates(model, checkpoint.config, ops, group, max(output_rows, 2)):
+            try:
+                if isinstance(network, PluggedNetwork):
+                    network.plug_in()
+                _compare(network, tokens.tolist(), expected)
+            except Exception as error:
+                failure = error
+                logger.debug("The model cannot run {}: {!r}", way, error)
+                continue
+            kind = checkpoint.config.variant
+            logger.warning("{} has no family here, so it takes the slower path through transformers, {}", kind, way)
+            return network
+        raise failure
+
+
+def _load_model(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> Any:
+    config, model_class = transformers_classes(read_settings(Path(checkpoint.origin)), kvargs.trust_remote_code)
+    transformers.logging.disable_progress_bar()
+    model, report = model_class.from_pretrained(
+        checkpoint.origin,
+        config=config,
+        generation_config=transformers.GenerationConfig(),
+        dtype=ops.dtype,
+        # Transformers' default attention leaves the cap out.
+        attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
+        weights_only=True,
+        ignore_mismatched_sizes=True,  # to be named below
+        output_loading_info=True,
+    )
+    surplus = sorted(name for name in report["unexpected_keys"] if not _is_buffer(checkpoint, name))
+    misshapen = [f"{name} is {list(has)} instead of {list(needs)}" for name, has, needs in report["mismatched_keys"]]
+    if problems := Findings(sorted(report["missing_keys"]), surplus, misshapen, []).problems(checkpoint.origin):
+        raise LoadError(" ".join(problems))
+    return model.to(ops.device).eval()
+
+
+def _is_buffer(checkpoint: Checkpoint, name: str) -> bool:
+    stored = checkpoint.tensors.get(name)
+    is_true_bias = name.endswith(".bias") and stored is not None and len(stored.shape) == 1
+    return name.endswith(_BUFFERS) and not is_true_bias
+
+
+def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, ForeignNetwork]]:
+    own_attention = model.config._attn_implementation
+    yield "in batches on our attention and KV cache", PluggedNetwork(model, *arguments)
+    if model.config._attn_implementation != own_attention:
+        model.set_attn_implementation(own_attention)
+    yield "one request at a time on its own cache", SeparateNetwork(model, *arguments)
+    uncached = SeparateNetwork(model, *arguments)
+    uncached.keeps_caches = False
+    yield "one request at a time and with no cache", uncached
+
+
+def _compare(network: ForeignNetwork, prompts: list[list[int]], expected: Tensor) -> None:
+    """Two prompts in one step, then one more token of each, must give the logits that each gives alone and whole."""
+    slots = len(prompts) * _PROBE_LENGTH
+    runner = Runner(network, Capacity(slots, len(prompts), _PROBE_LENGTH, slots, len(prompts)), None, buckets=None)
+    steps = []
+    for part in (slice(0, _PROBE_LENGTH - 1), slice(_PROBE_LENGTH - 1, _PROBE_LENGTH)):
+        plan = StepPlan()
+        for row, prompt in enumerate(prompts):
+            plan.add(row, prompt[part], part.start, range(row, slots, len(prompts))[part], _PROBE_LENGTH - 1, outputs=1)
+        steps.append(runner.run(plan).clone())
+    found, expected = torch.stack(steps, dim=1).flatten(0, 1), expected[:, : network.config.vocab_size].float()
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    error = float((found - expected).norm() / expected.norm())
+    if not error < (1e-3 if network.ops.dtype == torch.float32 else 0.15):
+        raise ValueError(f"its logits differ from run to run by {error:.1%}.")

@@ -1,0 +1,29 @@
+"""What both ways of running a transformers model share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tgi_backends.layers.attention import Rotation
+from tgi_backends.layers.network import Network
+from tgi_backends.layers.parallel import Group
+from tgi_backends.ops.interface import KvCache, Ops, Step
+from tgi_backends.specs.model import ModelConfig
+
+
+class ForeignNetwork(Network):
+    def __init__(self, model: Any, config: ModelConfig, ops: Ops[Any, Any], group: Group, output_rows: int) -> None:
+        self.model, self.config, self.ops, self.group = model, config, ops, group
+        self.cached_heads = []
+        self.outputs = torch.empty(output_rows, config.vocab_size, device=ops.device)
+
+    def forward(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+        # As with a collective, a replay must return to Python for it.
+        self.ops.collective(partial(torch.no_grad()(self.compute), step, caches))
+
+    @abstractmethod
+    def compute(self, step: Step, caches: Sequence[KvCache]) -> None:
+        """Leave the logits of the step's output rows in `outputs`."""

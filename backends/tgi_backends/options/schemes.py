@@ -1,0 +1,74 @@
+"""What each name of `--quantize`, and each of LightLLM's weight modes, gives here."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from tgi_backends.checkpoints.sources.stored import SIZES
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.settings import Settings
+from tgi_backends.specs.weights import WeightSpec
+
+Scheme = Literal["int8", "int4", "fp8"]
+
+AT_LOAD: dict[str, Scheme] = {
+    "eetq": "int8",
+    "bitsandbytes": "int8",
+    "bitsandbytes-nf4": "int4",
+    "bitsandbytes-fp4": "int4",
+    "fp8": "fp8",
+}
+STORED = ("gptq", "marlin", "awq", "compressed-tensors")
+WEIGHT_MODES: dict[str, Scheme] = {
+    "triton_int8weight": "int8",
+    "ppl_int8_activation_weight": "int8",
+    "triton_int4weight": "int4",
+    "lmdeploy_int4weight": "int4",
+    "ppl_int4weight": "int4",
+}
+GROUP_MODE = re.compile(r"g[1-9]\d{0,5}")
+DESCRIPTIONS: dict[Scheme, str] = {
+    "int8": "8-bit integers with a scale for every 32 (GGUF's Q8_0)",
+    "int4": "4-bit integers with a scale and a minimum for every 32, whatever group size is named (GGUF's Q4_K or "
+    "Q4_1), and an 8-bit embedding and head",
+    "fp8": "8-bit floats (E4M3) with a scale for every 128, and an int8 embedding and head",
+}
+ALTERNATIVES = (
+    f"serve a GPTQ, AWQ, compressed-tensors or GGUF version of the model, or its 16-bit weights with --quantize "
+    f"{', '.join(AT_LOAD)}"
+)
+
+# The first that takes the least memory is used, so later ones serve widths that the first would pad too much.
+_FORMATS: dict[Scheme, tuple[str, ...]] = {"int8": ("Q8_0",), "int4": ("Q4_K", "Q4_1"), "fp8": ("FP8_G128", "FP8_G32")}
+# These are tiny, and a router's error changes which experts run.
+_KEPT_AS_FLOATS = ("router", "shared_gate", "beacon_embed")
+
+
+def read_quantize(given: Settings, modes: Sequence[str]) -> str | None:
+    """The value of `--quantize`, which must agree with `--mode`."""
+    if given.word("quantize") == "exl2":
+        given.refuse("quantize", f"EXL2 files are not supported. Instead, {ALTERNATIVES}")
+    quantize: str | None = given.choice("quantize", (*AT_LOAD, *STORED))
+    asked = {f"--mode {mode}": WEIGHT_MODES[mode] for mode in modes if mode in WEIGHT_MODES}
+    kinds = set(asked.values())
+    if len(kinds) > 1:
+        raise LoadError(f"{' and '.join(asked)} ask for different weights. Leave out all but one.")
+    if kinds and quantize and {AT_LOAD.get(quantize)} != kinds:
+        given.refuse("quantize", f"{next(iter(asked))} asks for different weights, so leave out one of the two")
+    size = next(filter(GROUP_MODE.fullmatch, modes), None)
+    if size and not kinds and not quantize:
+        raise LoadError(f"--mode {size} is a group size for quantised weights. Add triton_int4weight, or leave it out.")
+    return quantize
+
+
+def chosen_scheme(quantize: str | None, modes: Sequence[str]) -> Scheme | None:
+    return next((WEIGHT_MODES[mode] for mode in modes if mode in WEIGHT_MODES), AT_LOAD.get(quantize or ""))
+
+
+def block_format(scheme: Scheme, role: str, spec: WeightSpec) -> str | None:
+    """What a float weight is rounded to. It follows from the whole matrix, so that every shard count gives the same."""
+    if len(spec.shape) < 2 or role.endswith(_KEPT_AS_FLOATS):
+        return None
+    if role in ("embed", "head"):
+        return "Q8_0"
+    return min(_FORMATS[scheme], key=lambda name: -(-spec.shape[1] // SIZES[name][0]) * SIZES[name][1])

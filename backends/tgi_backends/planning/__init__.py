@@ -1,0 +1,1 @@
+"""Whether a model fits, and with which limits, before any weight is loaded."""

@@ -1,0 +1,145 @@
+"""How much memory a model needs, and the limits that fit in what there is."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from tgi_backends.checkpoints import transformers_backend
+from tgi_backends.checkpoints.adapters import adapter_size
+from tgi_backends.checkpoints.checkpoint import Checkpoint
+from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
+from tgi_backends.common.cgroups import available_memory
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.specs.beacon import entries_for_prompts, longest_sequence
+from tgi_backends.specs.model import DtypeName, ModelConfig
+from tgi_backends.specs.weights import Share
+
+_PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
+_STEP_TOKENS = 512  # the most in one step on the CPU
+_LOGIT_ROWS = 256
+_POOL_SHARE = 0.8  # of the memory left, for a pool that nobody sized: the host has other work
+_AMPLE_SLOTS = 65536
+_FEWEST_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int
+    max_seq_length: int
+    notes: tuple[str, ...] = ()  # what the operator should be told
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """One rank's needs, in bytes."""
+
+    weights: int
+    working: int
+    per_slot: int
+
+
+def readable_size(count: float) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def slot_bytes(config: ModelConfig, share: Share, dtype: DtypeName, kv_format: str | None) -> int:
+    """One cache entry's keys and values on one rank, over all layers."""
+    head = config.head_dim if kv_format else bytes_of(FLOAT_TYPES[dtype], config.head_dim)
+    scale = 4 if kv_format == "int8" else 0
+    return config.layers * 2 * len(share.kv_heads) * (head + scale)
+
+
+def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
+    config = checkpoint.config
+    dtype = kvargs.data_type or config.stored_dtype
+    share = checkpoint.share(rank, kvargs.world_size)
+    adapted = sum(adapter_size(adapter, share, config.head_dim) for adapter in checkpoint.adapters)
+    weights = bytes_of(FLOAT_TYPES[dtype], adapted)
+    for role in checkpoint.weights:
+        part = checkpoint.slice(role, share)
+        if part.held_as in FLOAT_TYPES.values() or kvargs.kernels == "reference":  # which widen quantised weights
+            weights += part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
+        else:
+            weights += part.rows * bytes_of(part.held_as, part.held_columns)
+    row = 3 * config.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * config.head_dim + len(share.mlp)
+    buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * config.vocab_size)
+    return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(config, share, dtype, kvargs.kv_format))
+
+
+def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
+    """Every rank must arrive at the same limits, so all go by the ranks of one host."""
+    hosts = (ranks[first : first + kvargs.local_size] for first in range(0, len(ranks), kvargs.local_size))
+    return max(hosts, key=lambda host: sum(rank.weights for rank in host))
+
+
+def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = None) -> Limits:
+    """The limits on the CPU, with no weight loaded yet."""
+    free = available_memory() if free_bytes is None else free_bytes
+    ranks = heaviest_host([rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)], kvargs)
+    fixed = sum(rank.weights + rank.working for rank in ranks)
+    slots = (free - fixed) // sum(rank.per_slot for rank in ranks)
+    if slots < _FEWEST_TOKENS:
+        remedies = ["free some memory", "serve a smaller model or a quantised GGUF file"]
+        if smaller := _smaller_weights(checkpoint):
+            remedies.insert(0, smaller)
+        if (kvargs.data_type or checkpoint.config.stored_dtype) == "float32":
+            remedies.insert(0, "set --dtype bfloat16")
+        if kvargs.world_size > 1:
+            remedies.insert(0, "lower --num-shard")
+        raise LoadError(
+            f"{checkpoint.origin} needs {readable_size(fixed)} before any KV cache "
+            f"({readable_size(sum(rank.weights for rank in ranks))} of weights), and {readable_size(free)} "
+            f"of memory is free. To make it fit, {', or '.join(remedies)}."
+        )
+    config = checkpoint.config
+    needed = entries_for_prompts(config, kvargs.max_seq_length or longest_sequence(config))
+    pool = min(max(int(slots * _POOL_SHARE), _FEWEST_TOKENS), max(_AMPLE_SLOTS, 2 * needed))
+    return _fit(config, kvargs, slots, min(max(pool, needed), slots) if kvargs.max_seq_length else pool)
+
+
+def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Limits:
+    """The limits on a device that has measured its room for the cache."""
+    if slots_that_fit < _FEWEST_TOKENS:
+        raise LoadError(
+            f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
+            f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
+        )
+    return _fit(checkpoint.config, kvargs, slots_that_fit, slots_that_fit)
+
+
+def _smaller_weights(checkpoint: Checkpoint) -> str | None:
+    is_quantised = any(tensor.dtype not in FLOAT_TYPES.values() for tensor in checkpoint.tensors.values())
+    if is_quantised or checkpoint.config.family == transformers_backend.FAMILY:
+        return None
+    if checkpoint.scheme:
+        return None if checkpoint.scheme == "int4" else "set --quantize bitsandbytes-nf4"
+    return "set --quantize eetq"
+
+
+def _fit(config: ModelConfig, kvargs: Kvargs, most_slots: int, default_slots: int) -> Limits:
+    slots = kvargs.max_total_token_num or default_slots
+    if slots > most_slots:
+        raise LoadError(
+            f"--max-batch-total-tokens {slots} does not fit in memory, which has room for {most_slots} tokens of "
+            "KV cache. Lower it, or leave it out to have it fitted."
+        )
+    trained = longest_sequence(config)
+    wanted = kvargs.max_seq_length or trained
+    longest = bisect_right(range(1, wanted + 1), slots, key=lambda tokens: entries_for_prompts(config, tokens))
+    notes = []
+    if longest < wanted:
+        if kvargs.max_seq_length and not kvargs.max_total_token_num:
+            raise LoadError(
+                f"--max-total-tokens {wanted} does not fit in memory, which has room for a sequence of {longest} "
+                "tokens. Lower it, or leave it out to have it fitted."
+            )
+        cause = f"--max-batch-total-tokens {slots}" if kvargs.max_total_token_num else "the free memory"
+        notes.append(f"Sequences are limited to {longest} tokens instead of {wanted}, the longest that fit in {cause}.")
+    if longest > trained:
+        notes.append(
+            f"--max-total-tokens {longest} is past the model's {trained} tokens; answers degrade beyond those."
+        )
+    return Limits(slots, longest, tuple(notes))

@@ -1,0 +1,193 @@
+import os
+import random
+import socket
+
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+
+from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, load, refusal
+from tests.backends.hub.mock_hub import REPOSITORY, MockHub, commit_of
+from tgi_backends.hub.locate import locate_model
+
+
+def files_of(fixture):
+    return {path.name: path.read_bytes() for path in (FIXTURES / fixture).iterdir()}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = MockHub()
+    server.revisions["main"] = files_of("llama3-tied")
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    resolve = socket.getaddrinfo
+
+    def resolve_only_the_mock(host, port, *arguments, **keywords):
+        assert (host, port) == server.server_address
+        return resolve(host, port, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_mock)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "data"))
+    # The client reads HF_ENDPOINT once, when it is imported.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def fetched(hub):
+    return {name for name, _ in hub.downloads}
+
+
+def test_only_the_needed_files_are_fetched_into_the_usual_cache(hub, tmp_path):
+    unneeded = (
+        "pytorch_model.bin",
+        "original/consolidated.pth",
+        "modeling.py",
+        "a-Q8_0.gguf",
+        "onnx/model.safetensors",
+    )
+    hub.revisions["main"] |= dict.fromkeys(unneeded, b"no") | {"chat_template.jinja": b"x", "../config.json": b"{}"}
+    lines = []
+    folder = locate_model(REPOSITORY, report=lines.append)
+    assert load(folder).config.family == "llama"
+    assert fetched(hub) == files_of("llama3-tied").keys() - {"expected.json"} | {"chat_template.jinja"}
+    assert "KiB" in lines[0] and "model.safetensors" in lines[-1]
+    assert try_to_load_from_cache(REPOSITORY, "config.json", tmp_path / "data" / "hub") == str(folder / "config.json")
+
+
+def test_weights_can_wait_and_come_by_their_index(hub):
+    hub.revisions["main"] = files_of("baichuan-13b") | {"training_args.bin": b"no"}
+    locate_model(REPOSITORY, weights=False)
+    assert fetched(hub) == {"config.json", "generation_config.json", "tokenizer.model", "tokenizer_config.json"}
+    assert "download-weights" in refusal(locate_model, REPOSITORY, download=False)
+    assert load(locate_model(REPOSITORY)).config.variant == "13b"
+    assert "training_args.bin" not in fetched(hub)
+
+
+@pytest.mark.parametrize("stored_in", ["data", "data/hub"])
+@pytest.mark.parametrize("variable", ["HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"])
+def test_both_layouts_of_a_volume_are_found_without_the_hub(stored_in, variable, hub, tmp_path, monkeypatch):
+    folder = locate_model(REPOSITORY, cache_dir=tmp_path / stored_in)
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "elsewhere"))
+    monkeypatch.setenv(variable, str(tmp_path / "data"))
+    assert (locate_model(REPOSITORY), hub.requests) == (folder, [])
+
+
+def test_offline_mode_uses_the_cache_or_says_what_is_missing(hub, monkeypatch):
+    folder = locate_model(REPOSITORY)
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "True")
+    assert locate_model(REPOSITORY, "") == folder
+    (folder / "model.safetensors").resolve().unlink()
+    assert "HF_HUB_OFFLINE" in refusal(locate_model, REPOSITORY)
+    assert hub.requests == []
+
+
+def test_revisions_are_kept_apart(hub):
+    hub.revisions["refs/pr/1"] = files_of("qwen2-moe")
+    for revision, family in (("refs/pr/1", "qwen2_moe"), (None, "llama"), (commit_of("refs/pr/1"), "qwen2_moe")):
+        assert load(locate_model(REPOSITORY, revision)).config.family == family
+    assert "--revision" in refusal(locate_model, REPOSITORY, "v9")
+    assert "--revision" in refusal(locate_model, REPOSITORY, "../main")
+
+
+@pytest.mark.parametrize("variable", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"])
+def test_a_gated_repository_takes_a_token_under_any_name(variable, hub, monkeypatch):
+    hub.token = "hf_right"
+    assert "is gated" in refusal(locate_model, REPOSITORY)
+    monkeypatch.setenv("HF_TOKEN", "")
+    monkeypatch.setenv(variable, "hf_wrong")
+    message = refusal(locate_model, REPOSITORY)
+    assert "HF_TOKEN is valid" in message and "hf_wrong" not in message
+    monkeypatch.setenv(variable, "hf_right\r\n")
+    assert load(locate_model(REPOSITORY)).config.family == "llama"
+
+
+def test_a_repository_that_is_absent_or_has_no_model_is_named(hub):
+    assert "org/absent is neither a local folder nor" in refusal(locate_model, "org/absent")
+    assert "no GGUF files" in refusal(locate_model, f"{REPOSITORY}:Q8_0")
+    del hub.revisions["main"]["model.safetensors"]
+    assert "whole model" in refusal(locate_model, REPOSITORY)
+
+
+def test_a_broken_download_resumes(hub):
+    weights = hub.revisions["main"]["model.safetensors"] = random.Random(0).randbytes(
+        constants.DOWNLOAD_CHUNK_SIZE + 99
+    )
+    hub.break_at = constants.DOWNLOAD_CHUNK_SIZE + 9
+    assert "will resume" in refusal(locate_model, REPOSITORY)
+    hub.break_at = None
+    hub.downloads.clear()
+    assert (locate_model(REPOSITORY) / "model.safetensors").read_bytes() == weights
+    ((name, start),) = hub.downloads
+    assert name == "model.safetensors" and start >= constants.DOWNLOAD_CHUNK_SIZE
+
+
+def test_a_damaged_download_is_not_kept(hub):
+    hub.damaged = True
+    assert "arrived damaged" in refusal(locate_model, REPOSITORY)
+    hub.damaged = False
+    assert load(locate_model(REPOSITORY)).config.family == "llama"
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "file").touch()
+    assert "--huggingface-hub-cache" in refusal(locate_model, REPOSITORY, cache_dir=tmp_path / "file")
+
+
+def test_a_quantisation_is_chosen_by_name(hub):
+    parts = [f"big/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    names = ["m.Q4_K_M.gguf", "m.Q4_K.gguf", "m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", *parts]
+    hub.revisions["main"] = {name: name.encode() for name in names} | {"config.json": b"{}"}
+    assert "m.Q4_K_M.gguf" in refusal(locate_model, REPOSITORY)
+    assert "no GGUF file for Q2_K" in refusal(locate_model, f"{REPOSITORY}:Q2_K")
+    for choice, expected in {"q4_k": ["m.Q4_K.gguf"], "F16": ["m-F16.gguf"], "Q8_0": parts}.items():
+        hub.downloads.clear()
+        assert locate_model(f"{REPOSITORY}:{choice}").read_text() == expected[0]
+        assert fetched(hub) == set(expected)
+
+
+def test_weights_may_come_from_another_folder(hub, tmp_path):
+    (tmp_path / "weights").mkdir()
+    assert "--weights-cache-override" in refusal(locate_model, REPOSITORY, weights_override=tmp_path / "weights")
+    (tmp_path / "weights" / "model.safetensors").write_bytes(hub.revisions["main"]["model.safetensors"])
+    assert load(locate_model(REPOSITORY, weights_override=tmp_path / "weights")).config.family == "llama"
+    assert "model.safetensors" not in fetched(hub)
+    assert len(list((tmp_path / "weights").iterdir())) == 1
+
+
+def test_local_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = copy_fixture("gguf-llama3-tied", tmp_path)
+    assert locate_model(f"{folder.name}/") == folder / "model-Q8_0.gguf"
+    (folder / "model-F16.gguf").touch()
+    assert "several GGUF" in refusal(locate_model, folder.name)
+    assert locate_model(f"{folder.name}:f16") == folder / "model-F16.gguf"
+    for absent in (str(tmp_path / "absent"), "./absent", "a/b/c", "models/absent.gguf", "~nobody-at-all/x"):
+        assert "does not exist" in refusal(locate_model, absent)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("asked_as_adapter", [True, False], ids=["by us", "by TGI's launcher"])
+def test_an_adapter_is_fetched_at_its_revision_and_then_found_offline(hub, monkeypatch, asked_as_adapter):
+    needed = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.revisions["v2"] = needed | {"adapter_model.bin": b"old", "optimizer.pt": b"large", "config.json": b"{}"}
+    folder = locate_model(REPOSITORY, "v2", adapter=asked_as_adapter)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == needed
+    assert "holds no adapter" in refusal(lambda: locate_model(REPOSITORY, adapter=True))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert locate_model(REPOSITORY, "v2", adapter=True) == folder
+
+
+@pytest.mark.parametrize(("model_type", "needs_code"), [("llama", False), ("novel", True)])
+def test_code_is_fetched_only_for_a_model_without_a_family(hub, model_type, needs_code):
+    config = f'{{"model_type": "{model_type}", "auto_map": {{"AutoModelForCausalLM": "modeling.Novel"}}}}'
+    hub.revisions["main"] |= {"config.json": config.encode(), "modeling.py": b"pass"}
+    assert (locate_model(REPOSITORY) / "modeling.py").exists() == needs_code
