@@ -10,9 +10,9 @@ from loguru import logger
 
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
-from tgi_router.logs import configure_logs
-from tgi_router.server import serve
+from tgi_router.http.server import serve
 from tgi_router.settings import Settings, StartError
+from tgi_router.telemetry.logs import configure_logs
 
 # Flag, default and least value.
 _COUNTS = (

@@ -9,13 +9,13 @@ import grpc
 
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
-from tgi_router.batcher import Batcher
+from tgi_router.backend.batcher import Batcher
+from tgi_router.backend.outages import Outages
+from tgi_router.backend.shard import Model, Stub
 from tgi_router.lanes import Lanes
-from tgi_router.metrics import Metrics
-from tgi_router.outages import Outages
 from tgi_router.settings import Settings
-from tgi_router.shard import Model, Stub
-from tgi_router.tracing import Tracing
+from tgi_router.telemetry.metrics import Metrics
+from tgi_router.telemetry.tracing import Tracing
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from tests.fuzz.damage import damaged_bytes
-from tgi_router.connections import LimitedConnection, Room
+from tgi_router.http.connections import LimitedConnection, Room
 
 REQUESTS = [
     b"GET /health HTTP/1.1\r\n\r\n",

@@ -13,9 +13,9 @@ from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
 from tgi_backends.checkpoints.sources.torch_file import TorchFiles
 from tgi_backends.text.chat import load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
-from tgi_router.bodies import read_as
-from tgi_router.errors import BodyError
-from tgi_router.native.schemas import GenerateRequest
+from tgi_router.api.tgi.schemas import GenerateRequest
+from tgi_router.http.bodies import read_as
+from tgi_router.http.errors import BodyError
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ sys.exit(1)
 @pytest.mark.parametrize(
     "setup",
     [
-        "from tgi_router.logs import configure_logs; configure_logs('INFO')",
+        "from tgi_router.telemetry.logs import configure_logs; configure_logs('INFO')",
         "from tgi_launcher.logs import Flags, configure_logs; configure_logs(Flags(), {})",
     ],
     ids=["router", "launcher"],

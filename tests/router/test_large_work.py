@@ -8,9 +8,9 @@ import pytest
 
 from tests.router.helpers import eventually
 from tests.router.test_faults import scripted
-from tgi_router.bodies import read_as
-from tgi_router.errors import BodyError
-from tgi_router.openai.requests import CompletionRequest
+from tgi_router.api.openai.requests import CompletionRequest
+from tgi_router.http.bodies import read_as
+from tgi_router.http.errors import BodyError
 from tgi_router.slices import serialised
 
 # A function waits while a file has its name, and shows that it does with a second file.
@@ -18,9 +18,9 @@ GATED = """
 import pathlib, time
 from tgi_router import bodies
 from tgi_router.cli import main
-from tgi_router.native import generate, tokenize
-from tgi_router.openai import completions
-from tgi_router.openai.choices import ChoiceReader
+from tgi_router.api.tgi import generate, tokenize
+from tgi_router.api.openai import completions
+from tgi_router.api.openai.choices import ChoiceReader
 
 def gate(owner, name):
     function, closed = getattr(owner, name), pathlib.Path({folder!r}, name)

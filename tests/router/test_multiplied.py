@@ -14,10 +14,10 @@ from tests.router.scripted_shard import ScriptedShard
 from tests.router.test_faults import scripted
 from tests.support.fixtures import FIXTURES
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.bodies import BodyBudget
-from tgi_router.errors import InvalidInput
-from tgi_router.prompts import prompt_texts
-from tgi_router.validation import count_echoed_scores
+from tgi_router.http.bodies import BodyBudget
+from tgi_router.http.errors import InvalidInput
+from tgi_router.inputs.prompts import prompt_texts
+from tgi_router.inputs.validation import count_echoed_scores
 
 SPARE_MEGABYTES = 400
 # The cap also keeps a failing test from taking the machine's memory.

@@ -16,11 +16,11 @@ from tests.support.fixtures import FIXTURES
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.grammar import GrammarCompiler
 from tgi_backends.text.tokenizer import load_tokenizer
-from tgi_router.grammars import json_grammar
-from tgi_router.openai.conversation import render_conversation
-from tgi_router.openai.requests import ChatRequest
-from tgi_router.openai.stops import StopFilter
-from tgi_router.openai.tools import BARE, TAGGED, CallParser, ToolPlan
+from tgi_router.api.openai.requests import ChatRequest
+from tgi_router.chat.conversation import render_conversation
+from tgi_router.chat.markers import StopFilter
+from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
+from tgi_router.inputs.grammars import json_grammar
 
 TOKENIZER = load_tokenizer(FIXTURES / "llama3-tied")
 SCHEMAS = {"note": {"type": "object", "properties": {"text": {"type": "string"}}}, 'say "é"': {"type": "object"}}

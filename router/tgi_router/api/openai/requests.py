@@ -1,0 +1,176 @@
+"""OpenAI's request bodies, widened to take TGI's forms too."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Strings, TokenIds
+from tgi_router.inputs.grammars import Grammar, NamedSchema, RegexGrammar, json_grammar
+from tgi_router.inputs.validation import Options, require
+from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class SamplingRequest(Body):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Count | None = None
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    min_new_tokens: Count | None = Field(default=None, description="Another name for `min_tokens`")
+    stop: str | Strings | None = None
+    ignore_eos: bool | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    priority: Priority | None = None
+    logit_bias: Biases | Annotated[list[float], Field(fail_fast=True), IN_SLICES] | None = Field(
+        None, description="Biases by token id. TGI's list form is ignored, as in TGI"
+    )
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if stop]
+
+    @property
+    def includes_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def count_choices(self) -> int:
+        require(self.n is None or 0 < self.n <= MAX_CHOICES, f"`n` must be > 0 and <= {MAX_CHOICES}. Given: {self.n}")
+        return self.n or 1
+
+    def read_options(
+        self, max_tokens: int | None, top_n: int | None, grammar: Grammar | None = None, prompt_logprobs: bool = False
+    ) -> Options:
+        require(0 <= (self.top_p or 0) <= 1, "`top_p` must be >= 0.0 and <= 1.0")
+        # To the shard, any filter means sampling, so a greedy request must carry none.
+        samples = self.temperature != 0 and self.top_p != 0
+        return Options(
+            do_sample=samples,
+            temperature=self.temperature if samples else None,
+            top_p=self.top_p if samples else None,
+            top_k=self.top_k if samples and self.top_k not in (-1, 0) else None,
+            min_p=self.min_p if samples else None,
+            repetition_penalty=self.repetition_penalty,
+            count_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=self.logit_bias if isinstance(self.logit_bias, dict) else None,
+            seed=self.seed,
+            max_new_tokens=max_tokens,
+            min_new_tokens=self.min_tokens or self.min_new_tokens,
+            stop=self.stops,
+            ignore_eos=bool(self.ignore_eos),
+            top_n_tokens=top_n,
+            prompt_logprobs=prompt_logprobs,
+            grammar=grammar,
+            model=self.model,
+            priority=self.priority,
+        )
+
+
+class CompletionRequest(SamplingRequest):
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True), IN_SLICES]
+    echo: bool | None = None
+    logprobs: Count | bool | None = None
+    best_of: Count | None = None
+    suffix: str | None = Field(default=None, description="Refused")
+
+
+class OpenBody(Body):
+    """Keeps unknown fields, for the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class ContentPart(OpenBody):
+    type: str
+    text: str | None = None
+
+
+class CalledFunction(OpenBody):
+    name: str
+    arguments: Any = None
+
+
+class PastToolCall(OpenBody):
+    function: CalledFunction
+
+
+class Message(OpenBody):
+    role: str
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True, max_length=MAX_MESSAGES)] | None = None
+    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True, max_length=MAX_MESSAGES)] | None = None
+
+
+class FunctionDefinition(OpenBody):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = Field(default=None, description="TGI's name for `parameters`")
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(fail_fast=True, max_length=MAX_TOOLS)]
+
+
+class AllowedToolsChoice(Body):
+    allowed_tools: AllowedTools
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    value: Any = Field(default=None, description="TGI's form, as in `grammar`")
+
+    def read(self) -> Grammar | None:
+        if self.type == "text":
+            return None
+        if self.type == "regex":
+            require(isinstance(self.value, str), "`response_format.value` must be a regex")
+            return RegexGrammar(type="regex", value=self.value).read()
+        if self.type != "json_schema":
+            return json_grammar({"type": "object"} if self.value is None else self.value)
+        if self.json_schema:
+            return json_grammar(self.json_schema.schema_)
+        require(isinstance(self.value, dict) and "schema" in self.value, "`response_format.json_schema` is missing")
+        return json_grammar(self.value["schema"])
+
+
+class ChatRequest(SamplingRequest):
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    response_format: ResponseFormat | None = None
+    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
+    tool_choice: str | NamedTool | AllowedToolsChoice | None = None
+    parallel_tool_calls: bool | None = None
+    tool_prompt: str | None = Field(default=None, description="Replaces the instruction that explains the tools")
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def read_format(self) -> Grammar | None:
+        return self.response_format.read() if self.response_format else None

@@ -1,0 +1,128 @@
+"""`/generate` and `/generate_stream`."""
+
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.api.tgi.answers import TokenEvents, write_details
+from tgi_router.api.tgi.schemas import GenerateRequest
+from tgi_router.backend.jobs import Sequence
+from tgi_router.http.context import Exchange
+from tgi_router.http.errors import ApiError
+from tgi_router.http.events import STREAM_HEADERS, EventStream, event
+from tgi_router.inputs.prompts import encode_prompt, prompt_texts
+from tgi_router.inputs.validation import Options, build_requests, build_template, count_echoed_scores, require
+from tgi_router.service import Service
+from tgi_router.slices import serialised
+
+
+async def generate(exchange: Exchange, value: Any) -> Response:
+    """Generate text."""
+    return await answer_whole(exchange, await exchange.read(GenerateRequest, value))
+
+
+async def generate_stream(exchange: Exchange, value: Any) -> Response:
+    """Generate text as a stream of tokens. A refusal comes as the stream's one event."""
+    return await answer_stream(exchange, await exchange.read(GenerateRequest, value))
+
+
+async def answer_whole(exchange: Exchange, body: GenerateRequest, in_list: bool = False) -> Response:
+    exchange.reserve(1)
+    requests, prefix = await exchange.prepare(lambda: (read_requests(exchange.service, body), _prefix(exchange, body)))
+    sequences = await exchange.start(requests, streams=False).finished()
+    best, answer = await exchange.write(lambda: _write_whole(body, prefix, sequences))
+    content = [answer] if in_list else answer
+    return exchange.timed_response(content, _characters(body), best.prompt_length, best.result.generated_tokens)
+
+
+def _write_whole(body: GenerateRequest, prefix: str, sequences: list[Sequence]) -> tuple[Sequence, orjson.Fragment]:
+    """Returns the best sequence, and the answer."""
+    best, *others = sorted(sequences, key=Sequence.mean_logprob, reverse=True) if len(sequences) > 1 else sequences
+    answer: dict[str, Any] = {"generated_text": prefix + best.result.text}
+    if body.parameters.details or body.parameters.decoder_input_details:
+        answer["details"] = write_details(best)
+        if others:
+            answer["details"]["best_of_sequences"] = [
+                serialised({"generated_text": prefix + other.result.text, **write_details(other)}) for other in others
+            ]
+    return best, serialised(answer)
+
+
+async def answer_stream(exchange: Exchange, body: GenerateRequest) -> Response:
+    parameters, service = body.parameters, exchange.service
+    try:
+        exchange.reserve(1)
+        require(parameters.best_of in (None, 1), "`best_of` != 1 is not supported when streaming tokens")
+        require(
+            not parameters.decoder_input_details,
+            "`decoder_input_details` == true is not supported when streaming tokens",
+        )
+        requests, prefix = await exchange.prepare(lambda: (read_requests(service, body), _prefix(exchange, body)))
+    except ApiError as error:
+        headers = STREAM_HEADERS | exchange.compute_headers(_characters(body))
+        return Response(event(exchange.fail(error)), headers=headers)
+    job = exchange.start(requests, streams=True)
+    return EventStream(
+        exchange, job, _characters(body), TokenEvents(job.sequences[0], prefix, parameters.details).write
+    )
+
+
+def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
+    given = body.parameters
+    copies = _read_best_of(service, body)
+    options = Options(
+        do_sample=given.do_sample,
+        temperature=given.temperature,
+        top_k=given.top_k,
+        top_p=given.top_p,
+        typical_p=given.typical_p,
+        min_p=given.min_p,
+        repetition_penalty=given.repetition_penalty,
+        frequency_penalty=given.frequency_penalty,
+        logit_bias=given.logit_bias,
+        watermark=given.watermark,
+        seed=given.seed,
+        max_new_tokens=given.max_new_tokens,
+        min_new_tokens=given.min_new_tokens,
+        stop=given.stop,
+        ignore_eos=given.ignore_eos,
+        top_n_tokens=given.top_n_tokens,
+        prompt_logprobs=given.decoder_input_details,
+        grammar=given.grammar.read() if given.grammar else None,
+        adapter_id=given.adapter_id,
+        priority=given.priority,
+    )
+    template = build_template(service, options)
+    limit = service.model.max_input_tokens
+    require(
+        given.truncate is None or 0 < given.truncate <= limit,
+        f"`truncate` must be strictly positive and less than {limit}. Given: {given.truncate}",
+    )
+    requests = build_requests(service, template, options, encode_prompt(service, body.inputs, given.truncate), copies)
+    count_echoed_scores(requests, copies)
+    return requests
+
+
+def _read_best_of(service: Service, body: GenerateRequest) -> int:
+    given, limit = body.parameters, service.settings.max_best_of
+    if not given.best_of or given.best_of == 1:
+        return 1
+    require(limit > 1, "`best_of` != 1 is not allowed for this endpoint")
+    require(given.best_of <= limit, f"`best_of` must be > 0 and <= {limit}. Given: {given.best_of}")
+    filters = (given.temperature, given.top_k, given.top_p, given.typical_p, given.min_p)
+    samples = given.do_sample or any(value is not None for value in filters)
+    require(samples, "you must use sampling when `best_of` is > 1")
+    require(given.seed is None, "`seed` must not be set when `best_of` > 1")
+    return given.best_of
+
+
+def _prefix(exchange: Exchange, body: GenerateRequest) -> str:
+    if not body.parameters.return_full_text:
+        return ""
+    return prompt_texts(exchange.service, [body.inputs], body.parameters.best_of or 1)[0]
+
+
+def _characters(body: GenerateRequest) -> int:
+    return len(body.inputs) if isinstance(body.inputs, str) else 0

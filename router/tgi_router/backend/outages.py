@@ -1,0 +1,88 @@
+"""The time between the loss of the shards and the start of their successors, which requests wait out."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import grpc
+from loguru import logger
+
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.backend.shard import Model, Stub, is_loss, outlast_losses
+from tgi_router.http.errors import GenerationFailed
+
+T = TypeVar("T")
+
+_MOST_CRASHES = 2  # a request that has seen this many may be their cause
+
+
+class Outages:
+    def __init__(self, channel: grpc.aio.Channel, model: Model) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.is_final = False
+        self._channel = channel
+        self._model = model
+        self._stub = Stub(channel)
+        self._reconnecting: asyncio.Task[None] | None = None
+
+    @property
+    def ongoing(self) -> bool:
+        return self.is_final or self._reconnecting is not None
+
+    def begin(self) -> None:
+        if not self.ongoing:
+            logger.warning("Lost the shards; requests wait for their restart")
+            self._reconnecting = asyncio.create_task(self._reconnect())
+            self.on_change()
+
+    def give_up(self) -> None:
+        """No shards will come."""
+        self.is_final = True
+        if self._reconnecting:
+            self._reconnecting.cancel()
+        self.on_change()
+
+    def verdict(self, crashes: int) -> GenerationFailed | None:
+        """Why a request that was running in so many crashes cannot go on, if it cannot."""
+        if self.is_final:
+            return GenerationFailed("The shards have stopped, and are not being restarted.")
+        if crashes >= _MOST_CRASHES:
+            return GenerationFailed("The shards crashed twice while this request was running.")
+        return None
+
+    def may_send(self) -> bool:
+        """Shards may have gone while no call was open. That must not count against the next request."""
+        if self._channel.get_state() != grpc.ChannelConnectivity.READY:
+            self.begin()
+        return not self.ongoing
+
+    async def repeat(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Make a call that leaves nothing in the shard, and again after a restart."""
+        crashes = 0
+        while not (error := self.verdict(crashes)):
+            if self._reconnecting:
+                await asyncio.wait([self._reconnecting])
+            elif self.may_send():
+                try:
+                    return await call()
+                except grpc.aio.AioRpcError as failure:
+                    if not is_loss(failure):
+                        raise
+                    crashes += 1
+                    self.begin()
+        raise error
+
+    async def _reconnect(self) -> None:
+        async def greet() -> None:
+            await self._stub.Health(pb.HealthRequest(), wait_for_ready=True)  # fails on a shard that is ending
+            await self._stub.ClearCache(pb.ClearCacheRequest())  # in case only the connection was lost
+            info = await self._stub.Info(pb.InfoRequest())
+            self._model.kernels.update(info)
+            self._model.restarts.notice(info.instance)
+
+        with contextlib.suppress(grpc.aio.AioRpcError):  # requests then meet the same error, and report it
+            await outlast_losses(greet)
+        logger.info("The shards are back")
+        self._reconnecting = None
+        self.on_change()

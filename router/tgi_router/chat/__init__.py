@@ -1,0 +1,1 @@
+"""Conversations, and the formats that models write tool calls in."""

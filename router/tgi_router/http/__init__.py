@@ -1,0 +1,1 @@
+"""Serving HTTP: connections, bodies, errors and event streams."""

@@ -1,0 +1,1 @@
+"""From what a client asks to a valid request for the shard."""
