@@ -15,8 +15,8 @@ import torch
 
 from benchmarks.gpu.random_model import random_model
 from benchmarks.gpu.shapes import MODELS, TOYS
+from tgi_backends.engine.admission import sequence_for_request
 from tgi_backends.engine.generation import Generation
-from tgi_backends.engine.intake import sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.rank import quieten_garbage_collector

@@ -14,7 +14,7 @@ from tgi_backends.options.kvargs import Kvargs
 
 @dataclass(frozen=True)
 class ModelCost:
-    """Of the matrix products alone."""
+    """Of the matmuls alone."""
 
     bytes_per_step: int
     layer_weights: int

@@ -14,7 +14,7 @@ from benchmarks.load import run_workload
 from benchmarks.rounds import table
 from benchmarks.servers import lightshard, peak_resident_bytes
 from benchmarks.workloads import WARM_UP, Prompts
-from tgi_backends.engine.intake import sequence_for_request
+from tgi_backends.engine.admission import sequence_for_request
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Request

@@ -144,14 +144,14 @@ def _choose_mode(flag: str | None) -> tuple[str, str | None]:
 
 
 def _kvargs(model_id: str, revision: str | None, settings: Settings, download: bool = True) -> dict[str, Any]:
-    from tgi_backends.checkpoints.transformers_backend import is_foreign
+    from tgi_backends.checkpoints.transformers_backend import needs_transformers
 
     build_kvargs(Path(model_id), settings)  # a bad flag is reported before a long download
     kvargs = build_kvargs(_locate(model_id, revision, settings.flags, download=download), settings)
     if adapters := _locate_adapters(settings, download):
         kvargs["lora_adapters"] = adapters
     is_first = kvargs["tp_rank"] == 0
-    if not is_foreign(Path(kvargs["weight_dir"])):
+    if not needs_transformers(Path(kvargs["weight_dir"])):
         if is_first and kvargs.get("trust_remote_code"):
             logger.info("--trust-remote-code has no effect: this model's family is built in")
     elif kvargs["world_size"] > 1 and kvargs.get("nnodes", 1) == 1:

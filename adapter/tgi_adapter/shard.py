@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 
 from tgi_adapter import sockets
-from tgi_adapter.pulse import start_pulse
+from tgi_adapter.heartbeat import start_heartbeat
 from tgi_adapter.summary import log_summary
 from tgi_backends.hub import identity
 from tgi_backends.layers.activity import ACTIVITY
@@ -27,7 +27,7 @@ _CLOSE_TIMEOUT = 5.0
 def run_shard(kvargs: dict[str, Any], uds_prefix: Path, max_input_tokens: int | None = None) -> int:
     """Serve until a signal or a failure, and return the exit status."""
     started = time.monotonic()
-    start_pulse()
+    start_heartbeat()
     path = Path(f"{uds_prefix.absolute()}-{Kvargs.parse(kvargs).tp_rank}")
     sockets.claim(path)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs cleaning up until there is a socket
@@ -63,7 +63,7 @@ def run_shard(kvargs: dict[str, Any], uds_prefix: Path, max_input_tokens: int | 
 def run_spare(rank: int, uds_prefix: Path) -> None:
     """A rank that the model has no use for. Launchers still wait for its socket, and take its exit for a failure."""
     ACTIVITY.idle = True
-    start_pulse()
+    start_heartbeat()
     path = Path(f"{uds_prefix.absolute()}-{rank}")
     sockets.claim(path)
     signals = _signal_pipe()

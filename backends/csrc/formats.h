@@ -1,6 +1,6 @@
 // How weights lie in memory.
 //
-// A matrix is cut into panels of two vectors' worth of outputs. Each output owns one 32-bit lane, so a product needs no
+// A matrix is cut into panels of two vectors' worth of outputs. Each output owns one 32-bit lane, so a matmul needs no
 // sum across lanes, and a panel is read once from start to end. Along the inputs, a panel is a run of blocks of 32.
 #pragma once
 

@@ -22,7 +22,7 @@ struct Tile {
 };
 
 // A row's sums never depend on the other rows of its tile, or on their number.
-struct ProductKernel {
+struct MatmulKernel {
   int tile_rows;
   int rows_beside_several_panels;  // the most that such a tile can have
   int prepared_block_bytes;
@@ -48,7 +48,7 @@ struct AttentionTask {
 
 struct Kernels {
   int lanes;
-  ProductKernel products[static_cast<int>(Format::Count)];
+  MatmulKernel matmuls[static_cast<int>(Format::Count)];
   // Give blocks of a panel as an F32 panel holds them.
   void (*widen[static_cast<int>(Format::Count)])(const Byte* panel, Index first_block, Index blocks, float* out);
   void (*finish)(const float* sums, Ending ending, const float* bias, const Rows& out);
@@ -61,7 +61,7 @@ struct Kernels {
   Index (*attention_scratch_floats)(Index head_size, Index queries);
   void (*attend)(const Attend& op, const AttentionTask& task, float* scratch);
   Index (*choice_scratch_floats)(Index vocabulary);
-  void (*choose)(const Choose& op, Index row, float* scratch);
+  void (*sample)(const Sample& op, Index row, float* scratch);
 
   // For measuring the machine. The last three give the number of operations that they did; the last two may be null.
   float (*read_through)(const Byte* data, Index bytes);

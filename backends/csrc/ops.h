@@ -16,7 +16,7 @@ enum class OpCode : Index {
   AddGated,
   RopeStore,
   Attend,
-  Choose,
+  Sample,
   Exchange,
   AddLowRank,
   SiluMultiply
@@ -29,14 +29,14 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
-// What becomes of a product's sums.
+// What becomes of a matmul's sums.
 enum class Ending : Index {
   Store,
   GatedPair,   // a panel's first vector is the gate of its second
   GatedByOut,  // the output already holds the gate
 };
 
-// What a product does about a kernel that rounds its activations.
+// What a matmul does about a kernel that rounds its activations.
 enum class Precision : Index {
   Rounded,
   Refined,  // also multiplies what the rounding left over, as a second row
@@ -114,7 +114,7 @@ struct AddGated {
 constexpr int kUpdateColumns = 32;
 constexpr int kUpdateRows = 4;  // that one call of the kernel takes
 
-// One adapter's change to some columns of a product. The rank is even, and zeros pad both factors.
+// One adapter's change to some columns of a matmul. The rank is even, and zeros pad both factors.
 struct Update {
   Index adapter, first_output, outputs, rank;
   Index down;  // where [rank, inputs rounded up to kUpdateColumns] begins among the weights
@@ -154,7 +154,7 @@ struct Attend {
   Index window;  // 0 for none
 };
 
-struct Choose {
+struct Sample {
   Rows logits, settings;  // without settings, every row is greedy
   const std::uint32_t* noise_keys;
   std::int32_t* token_ids;

@@ -19,7 +19,7 @@ from benchmarks.gpu.synthetic import (
     scattered_step,
     shuffled,
 )
-from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Ops, Step, WeightRows
+from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Ops, SamplingTensors, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, write_cache
 
 # These two stand where a block format may.
@@ -73,8 +73,8 @@ class Workloads:
             yield f"down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate)
             yield f"head, {rows} rows", partial(self._linear, rows, shape.vocabulary, shape.hidden, None, torch.float32)
             yield f"decode attention, {rows} rows", partial(self._attend, rows, 1, context)
-            yield f"argmax, {rows} rows", partial(self._choose, rows, 0.0)
-            yield f"top-k and top-p, {rows} rows", partial(self._choose, rows, 0.8)
+            yield f"argmax, {rows} rows", partial(self._sample, rows, 0.0)
+            yield f"top-k and top-p, {rows} rows", partial(self._sample, rows, 0.8)
         yield f"decode attention, {one} rows over {prompt}", partial(self._attend, one, 1, prompt)
         yield f"prompt attention, {prompt} rows", partial(self._attend, 1, prompt, prompt)
         for rows in (4, 4 * few):  # a draft, and the end of a prompt whose start was cached
@@ -216,18 +216,20 @@ class Workloads:
         slopes = 0.5 ** torch.linspace(0.25, 8, heads.query, device=ops.device) if shape.alibi else None
         return Work(lambda: ops.attend(qkv, step, cache, heads, slopes, window, out), out), qkv, entries
 
-    def _choose(self, rows: int, temperature: float) -> Work:
+    def _sample(self, rows: int, temperature: float) -> Work:
         ops, device = self._ops, self._ops.device
         logits = 3 * torch.randn(rows, self._shape.vocabulary, device=device)
         settings = torch.tensor([[temperature, 50, 0.9, 1, 0]] * rows, device=device)
-        choice = Choice(settings, torch.randint(2**31, (rows, 2), dtype=torch.int32).to(device), temperature > 0)
+        params = SamplingTensors(
+            settings, torch.randint(2**31, (rows, 2), dtype=torch.int32).to(device), temperature > 0
+        )
         scores, ids, logprobs = (
             logits.clone(),
             torch.empty_like(settings[:, 0], dtype=torch.int32),
             logits.new_empty(rows),
         )
         # Sampling overwrites its logits, so each run starts from a fresh copy.
-        return Work(lambda: ops.choose(scores.copy_(logits), choice, ids, logprobs), logprobs)
+        return Work(lambda: ops.sample(scores.copy_(logits), params, ids, logprobs), logprobs)
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, dtype=self._ops.dtype, device=self._ops.device)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks.rounds import table
 from tgi_backends.checkpoints.sources.stored import BLOCKS
 from tgi_backends.ops.cpu import CpuOps, available_levels
-from tgi_backends.ops.interface import Choice, Heads, Step, WeightRows
+from tgi_backends.ops.interface import Heads, SamplingTensors, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps
 
 _ROUNDS = 5
@@ -37,7 +37,7 @@ class Case(NamedTuple):
     repeats: int = 1
 
 
-def products(name: str, level: str, outputs: int, inputs: int) -> Iterator[Case]:
+def matmuls(name: str, level: str, outputs: int, inputs: int) -> Iterator[Case]:
     dtype, (block_weights, block_bytes) = _FORMATS[name], BLOCKS[name]
     if inputs % block_weights:
         return
@@ -59,7 +59,7 @@ def products(name: str, level: str, outputs: int, inputs: int) -> Iterator[Case]
             for matrix in plain[:count]:
                 torch.mm(x, matrix.T, out=out)
 
-        return Case(f"{name} product, {rows} x {inputs} x {outputs}", ops.capture(ours), peer, count)
+        return Case(f"{name} matmul, {rows} x {inputs} x {outputs}", ops.capture(ours), peer, count)
 
     yield from (case(1, copies), case(16, copies), case(512, max(copies // 16, 1)))
 
@@ -80,19 +80,19 @@ def attention(ops: CpuOps, sequences: int, rows: int, length: int) -> Case:
     )
 
 
-def choice(ops: CpuOps, name: str, temperature: float, top_p: float) -> Case:
+def params(ops: CpuOps, name: str, temperature: float, top_p: float) -> Case:
     rows, reference = 16, ReferenceOps(ops.device, torch.float32)
     original, logits = 3 * torch.randn(rows, _VOCABULARY), torch.empty(rows, _VOCABULARY)
     settings = torch.tensor([[temperature, 0, top_p, 1, 0]] * rows, dtype=torch.float32)
-    how = Choice(settings, torch.arange(2 * rows, dtype=torch.int32).view(rows, 2), temperature > 0)
+    how = SamplingTensors(settings, torch.arange(2 * rows, dtype=torch.int32).view(rows, 2), temperature > 0)
     token_ids, logprobs = torch.empty(rows, dtype=torch.int32), torch.empty(rows)
     order = torch.arange(rows, dtype=torch.int32)
 
     def forward(ops: CpuOps | ReferenceOps) -> None:
         ops.take_rows(original, order, logits)  # sampling overwrites them
-        ops.choose(logits, how, token_ids, logprobs)
+        ops.sample(logits, how, token_ids, logprobs)
 
-    return Case(f"{name} choice, {rows} x {_VOCABULARY}", ops.capture(lambda: forward(ops)), lambda: forward(reference))
+    return Case(f"{name} params, {rows} x {_VOCABULARY}", ops.capture(lambda: forward(ops)), lambda: forward(reference))
 
 
 def measure(case: Case) -> list[str]:
@@ -117,9 +117,9 @@ def main() -> None:
     ops = CpuOps(torch.float16, level=arguments.level)
     torch.set_num_threads(ops.threads)
     formats = arguments.format or _FORMATS
-    rows = [measure(case) for name in formats for case in products(name, arguments.level, *arguments.matrix)]
+    rows = [measure(case) for name in formats for case in matmuls(name, arguments.level, *arguments.matrix)]
     rows += [measure(attention(ops, *shape)) for shape in [(16, 1, 160), (1, 1, 4096), (1, 1024, 1024)]]
-    rows += [measure(choice(ops, *how)) for how in [("greedy", 0, 1), ("sampled", 1, 1), ("top-p", 1, 0.9)]]
+    rows += [measure(params(ops, *how)) for how in [("greedy", 0, 1), ("sampled", 1, 1), ("top-p", 1, 0.9)]]
     print(f"{ops.name}, PyTorch {torch.__version__}\n")
     print(table(["Kernel", "Ours, µs", "PyTorch, µs", "Speed-up"], rows))
 

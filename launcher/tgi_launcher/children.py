@@ -232,7 +232,7 @@ def _is_socket(key: selectors.SelectorKey) -> bool:
 
 
 def _follow_parent() -> Callable[[], None] | None:
-    """What a child runs first, so that the kernel kills it when the launcher dies, even if the janitor has too."""
+    """What a child runs first, so that the kernel kills it when the launcher dies, even if the reaper has too."""
     if sys.platform != "linux":
         return None
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()

@@ -10,13 +10,13 @@ from loguru import logger
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
 from tgi_backends.options.modes import read_mode_variable
+from tgi_launcher.cluster_config import installed_version
 from tgi_launcher.errors import LaunchError
 from tgi_launcher.flags import Flags
 from tgi_launcher.launch import launch
 from tgi_launcher.logs import configure_logs
 from tgi_launcher.parsing import parse_flags, read_router_variable
 from tgi_launcher.resolve import gpu_names, resolve_flags
-from tgi_launcher.terms import installed_version
 
 
 def main() -> None:

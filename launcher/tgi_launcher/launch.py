@@ -12,18 +12,18 @@ from loguru import logger
 from tgi_backends.common.scratch import SCRATCH_VARIABLE
 from tgi_launcher import addresses, commands
 from tgi_launcher.children import Child, Supervisor
+from tgi_launcher.cluster_config import cluster_config
 from tgi_launcher.errors import Interrupted, LaunchError
 from tgi_launcher.flags import Flags
-from tgi_launcher.following import Follower
-from tgi_launcher.janitor import Janitor
-from tgi_launcher.leading import Leader
+from tgi_launcher.head_node import HeadNode
 from tgi_launcher.model_files import ModelFiles
 from tgi_launcher.nodes import Nodes
 from tgi_launcher.ranks import Ranks
+from tgi_launcher.reaper import Reaper
 from tgi_launcher.resolve import note_ignored
 from tgi_launcher.stalls import Clock
-from tgi_launcher.terms import state_terms
 from tgi_launcher.tgi_router import TgiRouter, needs_export, tgi_router_environment, tokenizer_name
+from tgi_launcher.worker_node import WorkerNode
 
 
 def launch(flags: Flags, environ: Mapping[str, str]) -> None:
@@ -46,8 +46,8 @@ def launch(flags: Flags, environ: Mapping[str, str]) -> None:
     prefix, folder = addresses.given_prefix(flags), addresses.private_folder()
     with (
         contextlib.suppress(Interrupted),
-        Janitor(folder, addresses.socket_paths(prefix, flags) if prefix else []) as janitor,
-        Supervisor(janitor.note) as supervisor,
+        Reaper(folder, addresses.socket_paths(prefix, flags) if prefix else []) as reaper,
+        Supervisor(reaper.note) as supervisor,
     ):
         server = _Server(flags, {**environ, SCRATCH_VARIABLE: str(folder)}, prefix or folder / "shard", supervisor)
         server.find_model()
@@ -94,16 +94,16 @@ class _Server:
         flags, supervisor, clock = self._flags, self._supervisor, Clock(self._flags.stall_timeout)
         files = ModelFiles(flags, self._model, self._adapters)
         ranks = Ranks(flags, self._environ, files, self._prefix, supervisor, clock)
-        terms = state_terms(flags, files, self._device) if flags.nnodes > 1 else {}
+        config = cluster_config(flags, files, self._device) if flags.nnodes > 1 else {}
         if flags.node_rank:
-            Follower(flags, terms, ranks, supervisor, clock).run()
+            WorkerNode(flags, config, ranks, supervisor, clock).run()
             return
         start_router: Callable[[], Child] | None = None if flags.router else partial(self._start_router, files)
         if tgi_router:
             start_router = self._prepare_tgi_router(tgi_router, workdir, ranks, files)
         host = f"[{flags.hostname}]" if ":" in flags.hostname else flags.hostname
-        leader = Leader(flags, ranks, Nodes(flags, terms, supervisor, clock), start_router, supervisor, clock)
-        leader.run(f"http://{host}:{flags.port}" if start_router else f"unix://{self._socket}")
+        head = HeadNode(flags, ranks, Nodes(flags, config, supervisor, clock), start_router, supervisor, clock)
+        head.run(f"http://{host}:{flags.port}" if start_router else f"unix://{self._socket}")
 
     def _start_router(self, files: ModelFiles) -> Child:
         files.require_unchanged()

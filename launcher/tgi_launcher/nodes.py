@@ -1,7 +1,7 @@
 """The other hosts' launchers, as node 0 sees them. With one host there are none, and nothing listens.
 
-A node says `hello` with its terms, and later `fault` or `leave`. Node 0 answers `taken`, or sends `start` with the
-port that the ranks meet on, `halt`, and at last `stop`. Both send `beat`.
+A node says `hello` with its cluster config, and later `fault` or `leave`. Node 0 answers `taken`, or sends `start`
+with the port that the ranks meet on, `halt`, and at last `stop`. Both send `beat`.
 """
 
 import contextlib
@@ -12,22 +12,22 @@ from typing import Any
 from loguru import logger
 
 from tgi_launcher.children import Supervisor
+from tgi_launcher.cluster_config import describe_disagreement
 from tgi_launcher.errors import Fault, LaunchError
 from tgi_launcher.flags import Flags
 from tgi_launcher.link import Link
 from tgi_launcher.stalls import Clock
-from tgi_launcher.terms import describe_disagreement
 
 _SPARE_CONNECTIONS = 16
 _HELLO_SECONDS = 10
 
 
 class Nodes:
-    def __init__(self, flags: Flags, terms: Mapping[str, str], supervisor: Supervisor, clock: Clock) -> None:
+    def __init__(self, flags: Flags, config: Mapping[str, str], supervisor: Supervisor, clock: Clock) -> None:
         self.one_is_leaving = False
         self.moved_at = 0.0  # when one of their ranks last did
         self._count = flags.nnodes
-        self._terms = terms
+        self._config = config
         self._supervisor = supervisor
         self._clock = clock
         self._links: dict[int, Link] = {}
@@ -96,10 +96,10 @@ class Nodes:
                 self._strangers.insert(0, link)
 
     def _greet(self, link: Link, hello: dict[str, Any]) -> None:
-        node, terms = hello.get("node"), hello.get("terms")
-        if hello["kind"] != "hello" or not isinstance(node, int) or not isinstance(terms, dict):
+        node, config = hello.get("node"), hello.get("config")
+        if hello["kind"] != "hello" or not isinstance(node, int) or not isinstance(config, dict):
             link.close()
-        elif disagreement := describe_disagreement(self._terms, terms, node):
+        elif disagreement := describe_disagreement(self._config, config, node):
             link.send("stop", disagreement)
             link.close()
             if self.missing:

@@ -53,7 +53,7 @@ class Ranks:
         self._files.require_unchanged()
         environ = commands.server_environment(replace(self._flags, master_port=port), self._environ) | {
             "WORLD_SIZE": str(self._flags.num_shard),
-            "LIGHTSHARD_PULSE": str(self._clock.interval),
+            "LIGHTSHARD_HEARTBEAT": str(self._clock.interval),
             "LIGHTSHARD_ROUTER_TRAITS": json.dumps(self.facts.get("router_traits", {})),
         }
         self._supervisor.error_shown = False

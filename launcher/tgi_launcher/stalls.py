@@ -14,7 +14,7 @@ class Clock:
 
     def __init__(self, stall_timeout: float) -> None:
         self.timeout = stall_timeout or float("inf")
-        self.interval = min(max(self.timeout / 10, 0.05), 1.0)  # between pulses, and between looks at them
+        self.interval = min(max(self.timeout / 10, 0.05), 1.0)  # between heartbeats, and between looks at them
         self.now = 0.0
         self._real = time.monotonic()
 
@@ -32,8 +32,8 @@ class Clock:
 class Vitals:
     """When a rank last gave each sign of life.
 
-    Its pulse says "moving", "waiting" (for other ranks), "busy", or "blocked": the thread that loads it has stayed in
-    one call, with collectives queued on its GPU.
+    Its heartbeat says "moving", "waiting" (for other ranks), "busy", or "blocked": the thread that loads it has
+    stayed in one call, with collectives queued on its GPU.
     """
 
     def __init__(self, child: Child, clock: Clock) -> None:
@@ -45,24 +45,24 @@ class Vitals:
         self._looked_at = clock.now
 
     def update(self) -> None:
-        now, pulse = self._clock.now, self.child.facts.pop("pulse", None)
-        if pulse == "blocked" and not self.child.ready:
-            pulse = "waiting"  # perhaps for a rank that is still compiling or tuning
-        if pulse:
-            self._was_waiting = pulse == "waiting"
-        # NCCL and CUDA spin while they wait, which must not pass for loading between two pulses either.
-        is_waiting = self._was_waiting and (pulse or not self._clock.has_expired(self.heard_at, 0.25))
+        now, heartbeat = self._clock.now, self.child.facts.pop("heartbeat", None)
+        if heartbeat == "blocked" and not self.child.ready:
+            heartbeat = "waiting"  # perhaps for a rank that is still compiling or tuning
+        if heartbeat:
+            self._was_waiting = heartbeat == "waiting"
+        # NCCL and CUDA spin while they wait, which must not pass for loading between two heartbeats either.
+        is_waiting = self._was_waiting and (heartbeat or not self._clock.has_expired(self.heard_at, 0.25))
         if not self.child.ready and not is_waiting and self._is_loading():
-            pulse, self._was_waiting = "moving", False
-        if pulse:
+            heartbeat, self._was_waiting = "moving", False
+        if heartbeat:
             self.heard_at = now
-        if pulse in ("moving", "waiting"):
+        if heartbeat in ("moving", "waiting"):
             self.well_at = now
-        if pulse == "moving":
+        if heartbeat == "moving":
             self.moved_at = now
 
     def _is_loading(self) -> bool:
-        """Seen from outside, since a long import can keep the pulse's thread from running."""
+        """Seen from outside, since a long import can keep the heartbeat's thread from running."""
         if self._clock.now - self._looked_at < self._clock.interval:
             return False
         before, self._looked_at = self._usage, self._clock.now
@@ -91,6 +91,6 @@ def find_stalled(ranks: Sequence[Vitals], clock: Clock) -> Child | None:
     stalled = [rank for rank in ranks if clock.has_expired(rank.well_at)]
     if not stalled:
         return None
-    # On cards, a rank that waits for a frozen one looks busy. Only the frozen one has no pulse.
+    # On GPUs, a rank that waits for a frozen one looks busy. Only the frozen one has no heartbeat.
     silent = [rank for rank in ranks if clock.has_expired(rank.heard_at, 0.5)]
     return min(silent or stalled, key=lambda rank: rank.well_at).child

@@ -20,7 +20,7 @@ from tgi_router.api.tgi import generate, hosted, tokenize
 from tgi_router.api.tgi import schemas as native
 from tgi_router.api.tgi.status import status_routes
 from tgi_router.http.bodies import BodyBudget
-from tgi_router.http.context import Exchange, Handler
+from tgi_router.http.context import Handler, RequestContext
 from tgi_router.service import Service
 from tgi_router.telemetry.request_log import ID_HEADER, RequestLog
 
@@ -128,6 +128,6 @@ async def _status_alone(request: Request, error: Exception) -> Response:
 
 def _endpoint(service: Service, handler: Handler, bodies: BodyBudget) -> Callable[[], Awaitable[Response]]:
     async def endpoint() -> Response:
-        return Exchange(service, handler, bodies)
+        return RequestContext(service, handler, bodies)
 
     return endpoint

@@ -48,7 +48,7 @@ def test_the_api_takes_a_key_and_our_services_are_not_root(stack):
     assert {spec["user"] for spec in specs if spec["image"].startswith("lightshard")} == {"1000:1000"}
 
 
-def test_the_gpu_stack_asks_for_a_shard_per_card():
+def test_the_gpu_stack_asks_for_a_shard_per_gpu():
     spec = service("compose.gpu.yaml", "server")
     (devices,) = spec["deploy"]["resources"]["reservations"]["devices"]
     assert parse_flags([], spec["environment"]).num_shard == devices["count"] == 2

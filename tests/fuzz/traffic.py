@@ -108,7 +108,7 @@ def shared():
 
 def request_bodies(dice, folder):
     handler, value = dice.pick(REQUESTS)
-    words = words_of(Path(tgi_router.__file__).parent / "openai") + KEYWORDS + [*SCHEMA, "#", "best_of", "stream"]
+    words = words_of(Path(tgi_router.__file__).parent / "api/openai") + KEYWORDS + [*SCHEMA, "#", "best_of", "stream"]
     body = json.dumps(damaged_value(dice, value, words)).encode()
     body = damaged_bytes(dice, body) if dice.below(16) == 15 else body
     service = SimpleNamespace(free_places=9, prepare=at_once, metrics=Mock(), compute_type="cpu", **shared())

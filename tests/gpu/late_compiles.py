@@ -13,8 +13,8 @@ from benchmarks.gpu.absent_gpu import AbsentGpu
 from tests.support.engines import request
 from tests.support.fake_gpu import fake_gpu
 from tests.support.fixtures import FIXTURES
+from tgi_backends.engine.admission import sequence_for_request
 from tgi_backends.engine.generation import Generation
-from tgi_backends.engine.intake import sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.models import TpPartModel
@@ -53,7 +53,7 @@ def late_variants(name, cuda_graphs):
         # Kernels are compiled for their pointers' alignment.
         patch.object(FakeTensor, "data_ptr", lambda tensor: 4096 + tensor.storage_offset() * tensor.itemsize),
         # As if tuning had found its answers in its cache, and so compiled nothing.
-        patch.object(Tuner, "choose", lambda _, shape, candidates, *others: candidates[-1]),
+        patch.object(Tuner, "sample", lambda _, shape, candidates, *others: candidates[-1]),
     ):
         limits = {"max_seq_length": None, "max_step_tokens": 128, "max_total_token_num": 2000}
         model = TpPartModel({"weight_dir": FIXTURES / name, "cuda_graphs": cuda_graphs, **limits})

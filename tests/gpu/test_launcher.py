@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 TOKENS = 3
 PATIENCE = 1500  # seconds
-FULL_WINDOW = 33  # more tokens than any fixture's sliding or condensing window
+FULL_WINDOW = 33  # more tokens than any fixture's sliding or compressing window
 
 
 def ask(model, case, shards, *flags):

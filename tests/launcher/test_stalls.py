@@ -6,25 +6,25 @@ from types import SimpleNamespace
 
 import pytest
 
-from tgi_adapter import pulse
+from tgi_adapter import heartbeat
 from tgi_backends.layers.activity import Activity
 from tgi_launcher import stalls
 
 TIMEOUT = 10
-LOOKS_PER_PULSE = 4
+LOOKS_PER_HEARTBEAT = 4
 
 
-def verdict(monkeypatch, pulses, ready):
-    """After three timeouts in which each rank repeats its pulse. None is no pulse at all."""
+def verdict(monkeypatch, heartbeats, ready):
+    """After three timeouts in which each rank repeats its heartbeat. None is no heartbeat at all."""
     cpu_seconds = itertools.count()
     monkeypatch.setattr(stalls, "_usage", lambda pid: next(cpu_seconds))
     clock = stalls.Clock(TIMEOUT)
-    children = [SimpleNamespace(ready=ready, facts={}, process=SimpleNamespace(pid=0)) for _ in pulses]
+    children = [SimpleNamespace(ready=ready, facts={}, process=SimpleNamespace(pid=0)) for _ in heartbeats]
     ranks = [stalls.Vitals(child, clock) for child in children]
-    for look in range(3 * TIMEOUT * LOOKS_PER_PULSE):
-        clock.now += clock.interval / LOOKS_PER_PULSE
-        for rank, said in zip(ranks, pulses, strict=True):
-            rank.child.facts["pulse"] = None if look % LOOKS_PER_PULSE else said
+    for look in range(3 * TIMEOUT * LOOKS_PER_HEARTBEAT):
+        clock.now += clock.interval / LOOKS_PER_HEARTBEAT
+        for rank, said in zip(ranks, heartbeats, strict=True):
+            rank.child.facts["heartbeat"] = None if look % LOOKS_PER_HEARTBEAT else said
             rank.update()
         if stalled := stalls.find_stalled(ranks, clock):
             return f"rank {[child is stalled for child in children].index(True)}"
@@ -34,7 +34,7 @@ def verdict(monkeypatch, pulses, ready):
 
 
 @pytest.mark.parametrize(
-    ("pulses", "ready", "stalled"),
+    ("heartbeats", "ready", "stalled"),
     [
         (["waiting", "waiting"], False, "all"),  # NCCL cannot connect
         (["blocked", "blocked"], False, "all"),  # the warm-up's first all-reduce never ends
@@ -47,14 +47,14 @@ def verdict(monkeypatch, pulses, ready):
         (["moving", "waiting"], True, None),  # an idle server
     ],
 )
-def test_who_counts_as_stalled(monkeypatch, pulses, ready, stalled):
-    assert verdict(monkeypatch, pulses, ready) == stalled
+def test_who_counts_as_stalled(monkeypatch, heartbeats, ready, stalled):
+    assert verdict(monkeypatch, heartbeats, ready) == stalled
 
 
 def test_a_thread_that_stays_in_one_call_is_blocked_once_collectives_are_queued(monkeypatch):
     activity = Activity()
-    monkeypatch.setattr(pulse, "ACTIVITY", activity)
-    watch = pulse.Watch(1, threading.current_thread())
+    monkeypatch.setattr(heartbeat, "ACTIVITY", activity)
+    watch = heartbeat.Watch(1, threading.current_thread())
 
     def stay():
         return [watch.look() for _ in range(3)]

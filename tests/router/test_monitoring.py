@@ -17,8 +17,8 @@ from tests.support.fixtures import FIXTURES
 # The modules that time requests read the clock from a file's modification time.
 ON_A_SET_CLOCK = """
 import os, types
-from tgi_router import batcher, cli, exchange, jobs, request_log
-for module in (batcher, exchange, jobs, request_log):
+from tgi_router import batcher, cli, context, jobs, request_log
+for module in (batcher, context, jobs, request_log):
     module.time = types.SimpleNamespace(monotonic=lambda: os.stat({!r}).st_mtime)
 cli.main()
 """

@@ -1,4 +1,4 @@
-// Products with float weights. A tile's sums stay in registers while its panel streams past.
+// Matmuls with float weights. A tile's sums stay in registers while its panel streams past.
 //
 // An F32 or F16 panel is [inputs, outputs]. In a BF16 panel each lane holds two consecutive inputs.
 #pragma once
@@ -52,7 +52,7 @@ INLINE void add_products(F32 left, F32 right, const Byte* x, [[maybe_unused]] bo
 }
 
 template <Format F>
-struct WidenedProduct {
+struct WidenedMatmul {
   static constexpr int kValueBytes = 4;
   static constexpr int kPairBytes = kInputPairBytes<F>;
   static constexpr auto remainder = nullptr;
@@ -74,7 +74,7 @@ struct WidenedProduct {
 
 #ifdef LEVEL_BF16
 // Rounds the activations to bfloat16, for twice the arithmetic in each instruction.
-struct Bfloat16Product {
+struct Bfloat16Matmul {
   static constexpr int kValueBytes = 2;
   static constexpr int kPairBytes = kInputPairBytes<Format::BF16>;
 
@@ -101,60 +101,60 @@ struct Bfloat16Product {
   }
 };
 #else
-using Bfloat16Product = WidenedProduct<Format::BF16>;
+using Bfloat16Matmul = WidenedMatmul<Format::BF16>;
 #endif
 
-template <class Product>
+template <class Matmul>
 void prepare_dense(const Rows& x, Byte* prepared) {
-  constexpr int kBytes = kBlock * Product::kValueBytes;
+  constexpr int kBytes = kBlock * Matmul::kValueBytes;
   for (Index row = 0; row < x.count; ++row) {
     Byte* to = prepared + row * kBytes;
     for (Index i = 0; i < x.width; i += kBlock, to += x.count * kBytes) {
-      Product::write_block(x[row] + i, x.width - i, to);
+      Matmul::write_block(x[row] + i, x.width - i, to);
     }
   }
 }
 
-template <class Product, int R, int Panels = 1>
+template <class Matmul, int R, int Panels = 1>
 void multiply_rows(const Tile& tile, float* out) {
   F32 sums[Panels][R][2];
   UNROLL for (int i = 0; i < Panels * R; ++i) sums[i / R][i % R][0] = sums[i / R][i % R][1] = F32{};
   const Index stride = tile.panel_stride;
-  Prefetcher<Product::kPairBytes> prefetcher(tile);
+  Prefetcher<Matmul::kPairBytes> prefetcher(tile);
   const Byte *pair = tile.panel, *x = tile.x;
-  for (Index block = tile.blocks; block > 0; --block, x += (R - 1) * kBlock * Product::kValueBytes) {
+  for (Index block = tile.blocks; block > 0; --block, x += (R - 1) * kBlock * Matmul::kValueBytes) {
     NO_UNROLL for (int i = 0; i < kBlock / 2; ++i) {
       UNROLL for (int panel = 0; panel < Panels; ++panel) {
         prefetcher.fetch(panel * stride);
-        Product::add_pair(pair + panel * stride, x, sums[panel]);
+        Matmul::add_pair(pair + panel * stride, x, sums[panel]);
       }
       prefetcher.advance();
-      pair += Product::kPairBytes;
-      x += 2 * Product::kValueBytes;
+      pair += Matmul::kPairBytes;
+      x += 2 * Matmul::kValueBytes;
     }
   }
   UNROLL for (int i = 0; i < 2 * Panels * R; ++i) store(out + i * kLanes, sums[i / 2 / R][i / 2 % R][i % 2]);
 }
 
-template <class Product, int... R>
-constexpr ProductKernel dense_kernel(std::integer_sequence<int, R...>) {
+template <class Matmul, int... R>
+constexpr MatmulKernel dense_kernel(std::integer_sequence<int, R...>) {
   return {kDenseRows,
           2,
-          kBlock * Product::kValueBytes,
-          prepare_dense<Product>,
+          kBlock * Matmul::kValueBytes,
+          prepare_dense<Matmul>,
           [](const Tile& tile, float* sums) {
-            static constexpr decltype(ProductKernel::multiply) kByRows[] = {multiply_rows<Product, R + 1>...};
-            static constexpr decltype(ProductKernel::multiply) kByPanels[kMostTilePanels - 1][2] = {
-                {multiply_rows<Product, 1, 2>, multiply_rows<Product, 2, 2>},
-                {multiply_rows<Product, 1, 3>, multiply_rows<Product, 2, 3>}};
+            static constexpr decltype(MatmulKernel::multiply) kByRows[] = {multiply_rows<Matmul, R + 1>...};
+            static constexpr decltype(MatmulKernel::multiply) kByPanels[kMostTilePanels - 1][2] = {
+                {multiply_rows<Matmul, 1, 2>, multiply_rows<Matmul, 2, 2>},
+                {multiply_rows<Matmul, 1, 3>, multiply_rows<Matmul, 2, 3>}};
             (tile.panels == 1 ? kByRows : kByPanels[tile.panels - 2])[tile.rows - 1](tile, sums);
           },
-          Product::remainder};
+          Matmul::remainder};
 }
 
-template <class Product>
-constexpr ProductKernel dense_kernel() {
-  return dense_kernel<Product>(std::make_integer_sequence<int, kDenseRows>());
+template <class Matmul>
+constexpr MatmulKernel dense_kernel() {
+  return dense_kernel<Matmul>(std::make_integer_sequence<int, kDenseRows>());
 }
 
 inline void finish(const float* sums, Ending ending, const float* bias, const Rows& out) {

@@ -12,15 +12,15 @@ namespace lightshard::LEVEL {
 namespace {
 
 template <Format F>
-constexpr ProductKernel product_kernel() {
+constexpr MatmulKernel matmul_kernel() {
   if constexpr (layout_of(F).integers()) {
     return quantised_kernel<F>();
   } else if constexpr (layout_of(F).tiny_floats) {
     return tiny_float_kernel<F>();
   } else if constexpr (F == Format::BF16) {
-    return dense_kernel<Bfloat16Product>();
+    return dense_kernel<Bfloat16Matmul>();
   } else {
-    return dense_kernel<WidenedProduct<F>>();
+    return dense_kernel<WidenedMatmul<F>>();
   }
 }
 
@@ -29,7 +29,7 @@ constexpr auto widening() {
   if constexpr (layout_of(F).integers()) {
     return widen_quantised<F>;
   } else if constexpr (layout_of(F).tiny_floats) {
-    return TinyFloatProduct<F>::widen;
+    return TinyFloatMatmul<F>::widen;
   } else {
     return widen_dense<F>;
   }
@@ -38,7 +38,7 @@ constexpr auto widening() {
 template <int... F>
 constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
   return {kLanes,
-          {product_kernel<Format(F)>()...},
+          {matmul_kernel<Format(F)>()...},
           {widening<Format(F)>()...},
           finish,
           add_norm,

@@ -1,4 +1,4 @@
-// LoRA: two thin products, for a few rows that share an adapter.
+// LoRA: two thin matmuls, for a few rows that share an adapter.
 #pragma once
 
 #include "kernels.h"

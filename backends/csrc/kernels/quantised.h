@@ -1,4 +1,4 @@
-// Products with quantised weights, on activations rounded to 8 bits in blocks of 32.
+// Matmuls with quantised weights, on activations rounded to 8 bits in blocks of 32.
 //
 // A block of weights is unpacked into registers once, and the tile's rows stream past it.
 #pragma once
@@ -198,7 +198,7 @@ void multiply_quantised(const Tile& tile, float* __restrict sums) {
 }
 
 template <Format F>
-constexpr ProductKernel quantised_kernel() {
+constexpr MatmulKernel quantised_kernel() {
   return {kMostTileRows, 1, sizeof(RoundedBlock), prepare_rounded<F>, multiply_quantised<F>, rounding_remainder};
 }
 

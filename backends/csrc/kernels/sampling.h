@@ -10,7 +10,7 @@ class Sampler {
  public:
   static Index scratch_floats(Index vocabulary) { return 4 * round_up(vocabulary, kLanes); }
 
-  static void run(const Choose& op, Index row, float* scratch) {
+  static void run(const Sample& op, Index row, float* scratch) {
     Sampler sampler(op.logits[row], op.logits.width, scratch);
     const float* settings = op.settings.data ? op.settings[row] : nullptr;
     const Pick pick = settings && settings[0] > 0 ? sampler.sample(settings, op.noise_keys + 2 * row) : sampler.best();

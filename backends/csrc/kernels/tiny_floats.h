@@ -1,4 +1,4 @@
-// Products with E4M3 weights, on float32 activations.
+// Matmuls with E4M3 weights, on float32 activations.
 //
 // A block is [pairs of inputs, outputs] of 16 bits. Moving a byte one bit down from the top of those gives the float16
 // that is 256 times smaller, even if it is subnormal, and the processor converts that.
@@ -9,7 +9,7 @@
 namespace lightshard::LEVEL {
 
 template <Format F>
-struct TinyFloatProduct : WidenedProduct<Format::F32> {
+struct TinyFloatMatmul : WidenedMatmul<Format::F32> {
   static constexpr Layout kLayout = layout_of(F);
 
   static INLINE void load_weights(const Byte* pair, int input, F32 (&weights)[2]) {
@@ -69,14 +69,14 @@ struct TinyFloatProduct : WidenedProduct<Format::F32> {
 };
 
 template <Format F, int... R>
-constexpr ProductKernel tiny_float_kernel(std::integer_sequence<int, R...>) {
-  using Product = TinyFloatProduct<F>;
+constexpr MatmulKernel tiny_float_kernel(std::integer_sequence<int, R...>) {
+  using Matmul = TinyFloatMatmul<F>;
   return {sizeof...(R),
           0,
-          kBlock * Product::kValueBytes,
-          prepare_dense<WidenedProduct<Format::F32>>,
+          kBlock * Matmul::kValueBytes,
+          prepare_dense<WidenedMatmul<Format::F32>>,
           [](const Tile& tile, float* sums) {
-            static constexpr decltype(ProductKernel::multiply) kByRows[] = {Product::template multiply<R + 1>...};
+            static constexpr decltype(MatmulKernel::multiply) kByRows[] = {Matmul::template multiply<R + 1>...};
             kByRows[tile.rows - 1](tile, sums);
           },
           nullptr};
@@ -84,7 +84,7 @@ constexpr ProductKernel tiny_float_kernel(std::integer_sequence<int, R...>) {
 
 // One row fewer than a dense tile, which leaves registers for the conversion.
 template <Format F>
-constexpr ProductKernel tiny_float_kernel() {
+constexpr MatmulKernel tiny_float_kernel() {
   return tiny_float_kernel<F>(std::make_integer_sequence<int, kDenseRows - 1>());
 }
 

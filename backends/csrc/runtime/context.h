@@ -65,14 +65,14 @@ inline void require(bool condition, const char* problem) {
 }
 
 // out = x @ panels.T, into the panels' own columns of `out`.
-struct Product {
+struct Matmul {
   Rows x;
   Panels panels;
   Rows out;
 };
 
-// Runs the products as one job, or as two if some need their gates first.
-void multiply(Context& context, const std::vector<Product>& products, Precision precision);
+// Runs the matmuls as one job, or as two if some need their gates first.
+void multiply(Context& context, const std::vector<Matmul>& matmuls, Precision precision);
 
 void run(Context& context, const Pack& op);
 void run(Context& context, const Embed& op);
@@ -85,7 +85,7 @@ void run(Context& context, const AddLowRank& op);
 void run(Context& context, const SiluMultiply& op);
 void run(Context& context, const RopeStore& op);
 void run(Context& context, const Attend& op);
-void run(Context& context, const Choose& op);
+void run(Context& context, const Sample& op);
 void run(Context& context, const Exchange& op);
 
 }  // namespace lightshard

@@ -61,8 +61,8 @@ void run_op(Context& context, OpCode code, const Index* words, Index count) {
       return run_plain<RopeStore>(context, words, count);
     case OpCode::Attend:
       return run_plain<Attend>(context, words, count);
-    case OpCode::Choose:
-      return run_plain<Choose>(context, words, count);
+    case OpCode::Sample:
+      return run_plain<Sample>(context, words, count);
     case OpCode::Exchange:
       return run_plain<Exchange>(context, words, count);
   }

@@ -1,4 +1,4 @@
-// A mixture of experts: rows are sorted by expert, and all experts' products run as one job.
+// A mixture of experts: rows are sorted by expert, and all experts' matmuls run as one job.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -52,7 +52,7 @@ void run(Context& context, const MixExperts& op, const Panels* experts) {
     std::copy_n(op.x[i / op.top_k], hidden, sorted + routes[i].place * hidden);
   });
 
-  std::vector<Product> ups, downs;
+  std::vector<Matmul> ups, downs;
   for (Index expert = 0; expert < count; ++expert) {
     const Index first = starts[expert], taken = starts[expert + 1] - first;
     if (taken == 0) continue;

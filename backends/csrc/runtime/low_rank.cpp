@@ -23,7 +23,7 @@ void run(Context& context, const AddLowRank& op) {
     const Index* last = std::find_if(first, end, [&](Index row) { return op.adapters[row] != adapter; });
     for (const Update* update = op.updates; update < op.updates + op.update_count; ++update) {
       if (update->adapter != adapter) continue;
-      require(update->first_output + update->outputs <= op.out.width, "an adapter is wider than its product");
+      require(update->first_output + update->outputs <= op.out.width, "an adapter is wider than its matmul");
       for (Index done = 0; done < last - first; done += kUpdateRows) {
         items.push_back({update, first + done, std::min<Index>(kUpdateRows, last - first - done)});
         work += update->rank * (op.x.width + update->outputs);

@@ -34,7 +34,7 @@ Block read_plain_block(const Layout& layout, const Byte* row, Index index) {
       continue;
     }
     block.words[j] = word_at(lower + j % 4 * 4) >> (j / 4 * 4) & kNibbles;
-    // The product spreads four bits over four bytes.
+    // The matmul spreads four bits over four bytes.
     if (layout.bits == 5) block.words[j] |= ((word_at(upper) >> 4 * j & 15) * 0x00204081 & kLowBits) << 4;
   }
   return block;

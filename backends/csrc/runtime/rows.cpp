@@ -65,10 +65,10 @@ void run(Context& context, const RopeStore& op) {
                [&](Index row, int thread) { context.kernels.rope_store(op, row, scratch[thread]); });
 }
 
-void run(Context& context, const Choose& op) {
+void run(Context& context, const Sample& op) {
   const PerThread scratch =
       context.per_thread(op.settings.data ? context.kernels.choice_scratch_floats(op.logits.width) : 0);
-  for_each_row(context, op.logits, 8, [&](Index row, int thread) { context.kernels.choose(op, row, scratch[thread]); });
+  for_each_row(context, op.logits, 8, [&](Index row, int thread) { context.kernels.sample(op, row, scratch[thread]); });
 }
 
 }  // namespace lightshard

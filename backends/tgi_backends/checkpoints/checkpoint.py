@@ -13,6 +13,7 @@ from tgi_backends.architectures.rope import override_rope
 from tgi_backends.checkpoints.adapters import Adapter, read_adapter
 from tgi_backends.checkpoints.gguf_model import gguf_config, gguf_weights
 from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.checkpoints.quantised.at_load import block_format
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
 from tgi_backends.checkpoints.quantised.detection import declared_settings, gather_matrices, settle_scheme
 from tgi_backends.checkpoints.slices import TensorSlice, spans_of
@@ -20,13 +21,13 @@ from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.stored import BLOCKS, SIZES, StoredTensor
-from tgi_backends.checkpoints.transformers_backend import float_weights, foreign_config
+from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
 from tgi_backends.checkpoints.verification import Findings, compare
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
-from tgi_backends.options.schemes import Scheme, block_format
+from tgi_backends.options.schemes import Scheme
 from tgi_backends.specs.model import DtypeName, ModelConfig
 from tgi_backends.specs.weights import Axis, Share, Weights, WeightSpec, divide
 
@@ -103,7 +104,7 @@ def _open_model(kvargs: Kvargs, quick: bool) -> Checkpoint:
 
     settings = read_settings(path)
     if not has_family(settings):
-        config = foreign_config(settings, kvargs)
+        config = transformers_spec(settings, kvargs)
         weights, floats = float_weights(read_folder(path))
         config = replace(config, stored_dtype=_commonest_dtype(config, weights, floats))
         return Checkpoint(str(path), config, weights, floats)

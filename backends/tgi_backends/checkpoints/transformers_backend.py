@@ -26,12 +26,12 @@ _LEARNED_POSITIONS = ("opt", "gpt_neo", "biogpt")  # besides those that have `n_
 _UNSTATED_LENGTH = 2048
 
 
-def is_foreign(model: Path) -> bool:
+def needs_transformers(model: Path) -> bool:
     path = model / "config.json"
     return find_gguf(model) is None and is_present(path) and not has_family(Settings(read_json(path), str(path)))
 
 
-def foreign_config(settings: Settings, kvargs: Kvargs) -> ModelConfig:
+def transformers_spec(settings: Settings, kvargs: Kvargs) -> ModelConfig:
     """What the engine and the memory estimate need to know."""
     _refuse_options(settings, kvargs)
     config, _ = transformers_classes(settings, kvargs.trust_remote_code)

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from loguru import logger
 
+from tgi_backends.engine.admission import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.grammars import GrammarQueue
-from tgi_backends.engine.intake import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError, StepTime

@@ -12,9 +12,9 @@ from loguru import logger
 from torch import Tensor
 
 from tgi_backends.engine import poison
-from tgi_backends.engine.adjustments import Adjustments
 from tgi_backends.engine.generation import NOT_FINITE, Drawn, Generation
 from tgi_backends.engine.isolation import Isolation
+from tgi_backends.engine.logits_processors import LogitsProcessors
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
@@ -60,7 +60,7 @@ class StepLoop:
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         history_shape = (budget.sequences, model.limits.max_seq_length)
-        self._sampler = Sampler(runner, Adjustments(kvargs, eos_ids, history_shape, runner), self._overlaps)
+        self._sampler = Sampler(runner, LogitsProcessors(kvargs, eos_ids, history_shape, runner), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
         self._embeds = model.config.task == "embed"
@@ -172,7 +172,7 @@ class StepLoop:
     def _queue_step(self) -> Queued | None:
         started = perf_counter()
         plan, works = self.scheduler.schedule()
-        if not works and not plan.condensations:
+        if not works and not plan.compressions:
             return None
         for sequence in self.scheduler.admitted:
             if generation := self._generations.get(sequence.id):

@@ -64,7 +64,7 @@ class SlotPool:
             self.cache.let_go(sequence.node)
         self._returned += sequence.duplicates + sequence.slots[sequence.shared :]
         sequence.node, sequence.slots, sequence.duplicates = None, [], []
-        sequence.fed = sequence.entries = sequence.condensed = sequence.shared = 0
+        sequence.fed = sequence.entries = sequence.compressed = sequence.shared = 0
 
     def withdraw(self, sequence: Sequence, start: int) -> None:
         """Let nobody else find the cached entries of the sequence's tokens from `start` on."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tgi_backends.engine.adjustments import Adjustments, Target
 from tgi_backends.engine.generation import Drawn, Generation, Ranked
+from tgi_backends.engine.logits_processors import LogitsProcessors, Target
 from tgi_backends.engine.logprobs import Logprobs
 from tgi_backends.engine.scheduler import Work
 from tgi_backends.models.plan import SamplingBatch, StepPlan
@@ -42,9 +42,9 @@ class _Needs(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, runner: Runner, adjustments: Adjustments, feeds_back: bool) -> None:
+    def __init__(self, runner: Runner, processors: LogitsProcessors, feeds_back: bool) -> None:
         self._runner = runner
-        self._adjustments = adjustments
+        self._logits_processors = processors
         self._feeds_back = feeds_back
         self._logprobs = Logprobs(runner)
         self._prepared: _Needs | None = None
@@ -67,7 +67,7 @@ class Sampler:
             needs = self._survey(works, generations)
         logits, (token_ids, logprobs) = runner.outputs(rows), runner.sampler.results(rows)
         if adjusted := [one for one in needs.adjusted if generations.get(one.generation.sequence.id) is one.generation]:
-            self._adjustments.apply(logits, adjusted)
+            self._logits_processors.apply(logits, adjusted)
         if not needs.batch.done:
             runner.sampler.run(needs.batch)
         if needs.scored:

@@ -13,7 +13,7 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.queues import Queues
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
-from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Condensation, StepPlan
+from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan
 from tgi_backends.specs.model import ModelConfig
 
 _SENIOR_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
@@ -176,10 +176,10 @@ class Scheduler:
         return self.queues.grow(sequence, sequence.entries + int(most))
 
     def _window_room(self, sequence: Sequence) -> float:
-        return sequence.condensed + self._window - sequence.entries if sequence.ratio else math.inf
+        return sequence.compressed + self._window - sequence.entries if sequence.ratio else math.inf
 
     def _open_window(self, sequence: Sequence) -> bool:
-        return self._window_room(sequence) > 0 or self._condense(sequence)
+        return self._window_room(sequence) > 0 or self._compress(sequence)
 
     def _advance(self, sequence: Sequence) -> None:
         if not self._open_window(sequence):
@@ -215,13 +215,13 @@ class Scheduler:
         if start < sequence.prompt_length and not sequence.scores_prompt:
             self.pool.publish(sequence)
 
-    def _condense(self, sequence: Sequence) -> bool:
+    def _compress(self, sequence: Sequence) -> bool:
         beacons = self._window // sequence.ratio
         if not self.queues.grow(sequence, sequence.entries + beacons):
             return False
         assert sequence.table_row is not None
         slots = sequence.slots[sequence.entries : sequence.entries + beacons]
-        self._plan.condensations.append(Condensation(sequence.table_row, sequence.condensed, sequence.ratio, slots))
-        self.pool.drop(sequence, sequence.condensed, sequence.entries)
-        sequence.entries = sequence.condensed = sequence.condensed + beacons
+        self._plan.compressions.append(Compression(sequence.table_row, sequence.compressed, sequence.ratio, slots))
+        self.pool.drop(sequence, sequence.compressed, sequence.entries)
+        sequence.entries = sequence.compressed = sequence.compressed + beacons
         return True

@@ -14,7 +14,7 @@ class Sequence:
     tokens: list[int]  # the prompt and the output that the host has read
     prompt_length: int
     longest: int  # no token is sampled past this length
-    ratio: int = 0  # Activation Beacon's; 0 never condenses
+    ratio: int = 0  # Activation Beacon's; 0 never compresses
     # Sequences share cache entries only if this is equal: it holds all else that the entries depend on.
     cache_scope: Hashable = None
     adapter: int = 0  # 0 is the base model
@@ -32,8 +32,8 @@ class Sequence:
     unread: int = 0  # tokens sampled on the device that the host has not read
     table_row: int | None = None  # None unless it is running
     fed: int = 0  # tokens that have been given to a step
-    entries: int = 0  # the cache entries of those; fewer once a window is condensed
-    condensed: int = 0
+    entries: int = 0  # the cache entries of those; fewer once a window is compressed
+    compressed: int = 0
     slots: list[int] = field(default_factory=list)  # by entry, with a few to spare
     # The first `shared` slots are the prefix cache's, but for `duplicates` of entries that it had already.
     node: Node | None = None

@@ -17,7 +17,7 @@ class Activity:
     _cpu_clock: int | None = None
 
     def count_this_threads_time(self) -> None:
-        """For the thread that runs steps on a CPU, where one may take minutes. On a card, waiting also takes time."""
+        """For the thread that runs steps on a CPU, where one may take minutes. On a GPU, waiting also takes time."""
         if hasattr(time, "pthread_getcpuclockid"):
             self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
 

@@ -1,4 +1,4 @@
-"""What LoRA adapters add to a block's products."""
+"""What LoRA adapters add to a block's matmuls."""
 
 from dataclasses import dataclass
 from typing import Any

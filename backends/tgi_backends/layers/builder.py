@@ -58,7 +58,7 @@ class Builder:
         return self.ops.pack_gated(self.rows(gate), self.rows(up), self._bias([gate, up]))
 
     def summed_matrix(self, role: str) -> Any:
-        """A matrix that is split by columns. Its products are summed over ranks, so only one adds the bias."""
+        """A matrix that is split by columns. Its matmuls are summed over ranks, so only one adds the bias."""
         return self.ops.pack([self.rows(role)], self._bias([role]) if self._is_first else None)
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None, rows: int | None = None) -> Tensor:

@@ -85,10 +85,10 @@ class Decoder(Network):
         self, layer: Layer, adapters: Tensor | None, residual: Tensor, normed: Tensor, delta: Tensor
     ) -> None:
         """`delta` comes with this rank's part of the attention's output, and leaves with the MLP's whole output."""
-        self.group.sum_into(delta)
+        self.group.all_reduce(delta)
         self.ops.add_norm(residual, delta, layer.mlp_norm, self.config.norm_eps, normed)
         layer.mlp.forward(normed, adapters, delta)
-        self.group.sum_into(delta)
+        self.group.all_reduce(delta)
 
 
 def _load_layer(builder: Builder, index: int) -> Layer:

@@ -16,7 +16,7 @@ class Mlp:
         self._inner, self._own_inner = builder.input_of(role("down"), "inner")
         self._gate_up_updates = load_updates(builder, role("gate"), role("up"))
         self._down_updates = load_updates(builder, role("down"))
-        if self._gate_up_updates:  # they come between the product and the gate, which then cannot be fused
+        if self._gate_up_updates:  # they come between the matmul and the gate, which then cannot be fused
             self._gate_up = builder.matrix(role("gate"), role("up"))
             self._ungated = builder.buffer("ungated", 2 * self._own_inner.shape[1])
         else:

@@ -55,10 +55,10 @@ class Group:
         if self.size > 1 and self._is_one_host and ops.name.startswith("cpu"):
             self._share_memory()
 
-    def sum_into(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Add up every rank's `x`, at this point of a forward pass."""
         if self._peers:
-            self._peers.sum_into(x)
+            self._peers.all_reduce(x)
         elif self.size > 1:
             self._ops.collective(lambda: _all_reduce(x))
 
@@ -149,8 +149,8 @@ def _all_reduce(x: Tensor) -> None:
 
 def _join(kvargs: Kvargs, device: torch.device) -> None:
     rank, size, port = kvargs.tp_rank, kvargs.world_size, kvargs.master_port
-    if device.type == "cuda" and kvargs.local_size > (cards := torch.cuda.device_count()):
-        raise LoadError(f"--num-shard {size} needs a card for each shard, and a host has {cards}. Lower it.")
+    if device.type == "cuda" and kvargs.local_size > (gpus := torch.cuda.device_count()):
+        raise LoadError(f"--num-shard {size} needs a GPU for each shard, and a host has {gpus}. Lower it.")
     try:
         address = socket.gethostbyname(kvargs.master_addr)
         # Left to itself, the store would listen on every interface.

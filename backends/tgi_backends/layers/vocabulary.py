@@ -17,7 +17,7 @@ class Embedding:
 
     def forward(self, token_ids: Tensor, out: Tensor) -> None:
         self._ops.embed(token_ids, self.matrix, self._first_id, out)
-        self._group.sum_into(out)
+        self._group.all_reduce(out)
 
 
 class Head:

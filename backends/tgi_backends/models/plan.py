@@ -11,11 +11,11 @@ import numpy as np
 LAST_SAMPLED = -1
 
 
-class Condensation(NamedTuple):
-    """Replace the full window that follows `condensed` entries of a sequence with beacons in `slots`."""
+class Compression(NamedTuple):
+    """Replace the full window that follows `compressed` entries of a sequence with beacons in `slots`."""
 
     table_row: int
-    condensed: int
+    compressed: int
     ratio: int
     slots: list[int]
 
@@ -33,7 +33,7 @@ class SamplingBatch:
 
     rows: int
     table_rows: list[int] | None = None  # whose `LAST_SAMPLED` each token becomes; None keeps no token
-    settings: np.ndarray | None = None  # as in `Choice`; None if all rows are greedy
+    settings: np.ndarray | None = None  # as in `SamplingTensors`; None if all rows are greedy
     noise_keys: np.ndarray | None = None  # uint64
     done: bool = False  # by the step's own graph
 
@@ -55,7 +55,7 @@ class StepPlan:
     # These take effect before the rows run.
     adapters: dict[int, int] = field(default_factory=dict)  # of the sequences that start, by table row
     prefixes: list[CachedPrefix] = field(default_factory=list)
-    condensations: list[Condensation] = field(default_factory=list)
+    compressions: list[Compression] = field(default_factory=list)
     # Rank 0's alone, and not sent to the others. A padded step ends by sampling this way.
     sampling: SamplingBatch | None = None
 
@@ -92,12 +92,12 @@ class StepPlan:
 
     def encode(self) -> np.ndarray:
         lists = [
-            [len(self.prefixes), len(self.condensations)],
+            [len(self.prefixes), len(self.compressions)],
             list(self.adapters),
             list(self.adapters.values()),
             *self.columns(),
             *([row, *slots] for row, slots in self.prefixes),
-            *([row, condensed, ratio, *slots] for row, condensed, ratio, slots in self.condensations),
+            *([row, compressed, ratio, *slots] for row, compressed, ratio, slots in self.compressions),
         ]
         return np.fromiter(chain([len(lists)], map(len, lists), *lists), np.int32)
 
@@ -106,12 +106,12 @@ class StepPlan:
         words = iter(encoded.tolist())
         lengths = list(islice(words, next(words)))
         lists = (list(islice(words, length)) for length in lengths)
-        prefixes, condensations = next(lists)
+        prefixes, compressions = next(lists)
         plan = cls(adapters=dict(zip(next(lists), next(lists), strict=True)))
         for column in plan.columns():
             column[:] = next(lists)
         plan.prefixes = [CachedPrefix(words[0], words[1:]) for words in islice(lists, prefixes)]
-        plan.condensations = [
-            Condensation(words[0], words[1], words[2], words[3:]) for words in islice(lists, condensations)
+        plan.compressions = [
+            Compression(words[0], words[1], words[2], words[3:]) for words in islice(lists, compressions)
         ]
         return plan

@@ -10,8 +10,8 @@ from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.positions import Rotary
+from tgi_backends.models.beacon import compress
 from tgi_backends.models.buckets import Buckets
-from tgi_backends.models.condensing import condense
 from tgi_backends.models.inputs import Capacity, Shape, StepInputs, Views
 from tgi_backends.models.plan import LAST_SAMPLED, SamplingBatch, StepPlan
 from tgi_backends.models.sampling import DeviceSampler
@@ -64,10 +64,10 @@ class Runner:
         if self.decoder.adapter_count and plan.adapters:
             self._adapters.host[list(plan.adapters)] = list(plan.adapters.values())
             self._adapters.send(min(plan.adapters), max(plan.adapters) + 1)
-        for condensation in plan.condensations:
+        for compression in plan.compressions:
             assert isinstance(self.decoder, Decoder) and self._rotary
             rows = self.capacity.step_rows
-            condense(self.decoder, self.caches, self.slot_table, self._rotary, condensation, self.uploads, rows)
+            compress(self.decoder, self.caches, self.slot_table, self._rotary, compression, self.uploads, rows)
         if plan.token_ids:
             if self.buckets and (shape := self.buckets.fit(plan)):
                 self._run_padded(plan, shape)

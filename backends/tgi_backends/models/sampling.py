@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tgi_backends.models.plan import SamplingBatch
 from tgi_backends.models.transfer import Mirror, Uploads
-from tgi_backends.ops.interface import Choice, Ops
+from tgi_backends.ops.interface import Ops, SamplingTensors
 
 GREEDY = (0.0, 0.0, 1.0, 1.0, 0.0)
 _WORDS_PER_ROW = 9  # an int64 table row, a 64-bit noise key and five settings
@@ -57,14 +57,14 @@ class DeviceSampler:
 
     def _call(self, rows: int, any_sampled: bool, feeds_back: bool) -> Callable[[], None]:
         words, keys, settings = self._mirror.tensor[: _WORDS_PER_ROW * rows].split([2 * rows, 2 * rows, 5 * rows])
-        choice = Choice(settings.view(torch.float32).view(rows, 5), keys.view(rows, 2), any_sampled)
+        params = SamplingTensors(settings.view(torch.float32).view(rows, 5), keys.view(rows, 2), any_sampled)
         table_rows, (token_ids, logprobs) = words.view(torch.int64), self.results(rows)
-        choose: Callable[[], None] = partial(self._ops.choose, self._logits[:rows], choice, token_ids, logprobs)
+        sample: Callable[[], None] = partial(self._ops.sample, self._logits[:rows], params, token_ids, logprobs)
         if self._ops.captures_any_shape:
-            choose = self._ops.capture(choose)
+            sample = self._ops.capture(sample)
 
-        def choose_and_feed_back() -> None:
-            choose()
+        def sample_and_feed_back() -> None:
+            sample()
             self._last_tokens.index_copy_(0, table_rows, token_ids)
 
-        return choose_and_feed_back if feeds_back else choose
+        return sample_and_feed_back if feeds_back else sample

@@ -87,7 +87,7 @@ class TpPartModel:
     def _check(self, tokens: list[int], table_rows: list[int], lengths: list[int], expected_tokens: int) -> None:
         longest = self.runner.capacity.entries
         if self.config.beacon:
-            longest = min(longest, self.config.beacon.window)  # only the engine condenses
+            longest = min(longest, self.config.beacon.window)  # only the engine compresses
         if len(tokens) != expected_tokens:
             raise ValueError(f"input_ids has {len(tokens)} tokens, and b_seq_len calls for {expected_tokens}.")
         if not all(0 < length <= longest for length in lengths):

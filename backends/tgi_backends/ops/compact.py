@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_backends.checkpoints.sources.stored import bytes_of
-from tgi_backends.ops.interface import Choice, WeightRows
+from tgi_backends.ops.interface import SamplingTensors, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, stack_dense
 from tgi_backends.ops.widening import widen
 
@@ -56,11 +56,11 @@ class CompactOps(ReferenceOps):
     def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> CompactMatrix:
         return CompactMatrix(tuple(map(self._hold, parts)), bias)
 
-    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         for start in range(0, len(logits), _ROWS_PER_SORT):
             rows = slice(start, start + _ROWS_PER_SORT)
-            some = Choice(choice.settings[rows], choice.noise_keys[rows], choice.any_sampled)
-            super().choose(logits[rows], some, token_ids[rows], logprobs[rows])
+            some = SamplingTensors(params.settings[rows], params.noise_keys[rows], params.any_sampled)
+            super().sample(logits[rows], some, token_ids[rows], logprobs[rows])
 
     def _hold(self, part: WeightRows) -> _Part:
         if not part.block_format:

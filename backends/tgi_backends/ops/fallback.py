@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
+from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, LowRank, Ops, SamplingTensors, Step, WeightRows
 from tgi_backends.ops.usage import kernel_name
 
 # The reference reads tensors on the host in these, which a CUDA graph cannot replay.
@@ -112,8 +112,8 @@ class FallbackOps(Ops[Packed, Packed]):
     ) -> None:
         self._route("attend", qkv, step, cache, heads, slopes, window, out)
 
-    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
-        self._route("choose", logits, choice, token_ids, logprobs)
+    def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
+        self._route("sample", logits, params, token_ids, logprobs)
 
     def tune(self) -> None:
         self._main.tune()

@@ -49,7 +49,7 @@ class WeightRows:
 
 @dataclass(frozen=True)
 class LowRank:
-    """One adapter adds `x @ down.T @ up.T` to a product's columns from `first_output` on. Float32, on the CPU."""
+    """One adapter adds `x @ down.T @ up.T` to a matmul's columns from `first_output` on. Float32, on the CPU."""
 
     adapter: int  # from 1; rows of the base model have 0
     first_output: int
@@ -112,7 +112,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Choice:
+class SamplingTensors:
     """How to pick a token from each row of logits."""
 
     # float32 [rows, 5]: temperature (0 takes the argmax and no filter), top_k (0 is off), top_p, typical_p, min_p
@@ -184,7 +184,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
         """out = x @ matrix.T + bias. `out` may be float32 whatever the activations are."""
 
     def logits(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """`linear` for the last product of a pass, where rounding `x` would show most."""
+        """`linear` for the last matmul of a pass, where rounding `x` would show most."""
         self.linear(x, matrix, out)
 
     @abstractmethod
@@ -232,7 +232,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
         """Causal attention of the queries of `qkv` over the cache, with float32 ALiBi `slopes` per query head."""
 
     @abstractmethod
-    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         """Pick an int32 token for each row of float32 `logits`, and give its logprob after all filters.
 
         Sampled rows are left as (logit - best) / temperature, with filtered tokens at minus infinity.

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 from tgi_backends.ops import reference_sampling
-from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
+from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, LowRank, Ops, SamplingTensors, Step, WeightRows
 from tgi_backends.ops.widening import widen
 
 _QUERIES_PER_BLOCK = 256
@@ -208,8 +208,8 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
                 scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
                 out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
 
-    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
-        reference_sampling.choose(logits, choice, token_ids, logprobs)
+    def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
+        reference_sampling.sample(logits, params, token_ids, logprobs)
 
 
 def _gated(x: Tensor, matrix: Matrix) -> Tensor:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from tgi_backends.ops.interface import Choice
+from tgi_backends.ops.interface import SamplingTensors
 
 _WORD = 0xFFFFFFFF
 
 
-def choose(logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+def sample(logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
     ranked = logits
-    if choice.any_sampled:
-        temperature, top_k, top_p, typical_p, min_p = choice.settings[:, :, None].unbind(1)
+    if params.any_sampled:
+        temperature, top_k, top_p, typical_p, min_p = params.settings[:, :, None].unbind(1)
         sampled = temperature > 0
         # With the best logit at zero, no temperature can overflow.
         scores = (logits - logits.amax(-1, keepdim=True)) / torch.where(sampled, temperature, 1)
@@ -20,7 +20,7 @@ def choose(logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) 
         scores = scores.masked_fill(scores < min_p.log(), -torch.inf)
         scores = _keep_mass(scores, _distance_from_entropy(scores), typical_p)
         logits.copy_(torch.where(sampled, scores, logits))
-        noise = exponential_noise(choice.noise_keys, logits.shape[1])
+        noise = exponential_noise(params.noise_keys, logits.shape[1])
         ranked = torch.where(sampled, logits - noise.log(), logits)
     chosen = ranked.argmax(-1)
     token_ids.copy_(chosen)

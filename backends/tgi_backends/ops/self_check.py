@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
-from tgi_backends.ops.interface import Choice, HeadNorm, LowRank, Ops, Step
+from tgi_backends.ops.interface import HeadNorm, LowRank, Ops, SamplingTensors, Step
 from tgi_backends.ops.reference import read_cache, write_cache
 from tgi_backends.ops.samples import Samples
 from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
@@ -93,7 +93,7 @@ class _Exercise:
             "add_low_rank": usage.lora,
             "silu_multiply": usage.lora,
             "add_gated": bool(config.moe and config.moe.shared_expert_size),
-            "choose": config.task == "generate",
+            "sample": config.task == "generate",
         }
         for op in filter(is_used.get, is_used):
             yield op, partial(getattr(self, op), Samples(self._ops))
@@ -205,13 +205,13 @@ class _Exercise:
                 self._run(self._ops.attend, qkv, step, cache, heads, slopes, window, out)
                 yield out[:rows]
 
-    def choose(self, samples: Samples) -> Results:
+    def sample(self, samples: Samples) -> Results:
         for rows in (1, len(_FILTERS)):
             logits, logprobs = 2 * samples.floats(rows, _VOCABULARY), samples.floats(rows)
             settings = torch.tensor(_FILTERS[:rows], dtype=torch.float32, device=self._ops.device)
-            choice = Choice(settings, samples.integers(*range(2 * rows)).view(rows, 2), any_sampled=rows > 1)
+            params = SamplingTensors(settings, samples.integers(*range(2 * rows)).view(rows, 2), any_sampled=rows > 1)
             token_ids = samples.integers(*[0] * rows)
-            self._run(self._ops.choose, logits, choice, token_ids, logprobs)
+            self._run(self._ops.sample, logits, params, token_ids, logprobs)
             yield (token_ids.cpu()[:, None] == torch.arange(_VOCABULARY)).float()
             yield from (logprobs.exp()[:, None], logits.softmax(-1))
 

@@ -10,7 +10,7 @@ from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.options.modes import idle_mode_notes
-from tgi_backends.planning.gpus import free_on_cards
+from tgi_backends.planning.gpus import free_on_gpus
 from tgi_backends.planning.memory import (
     Limits,
     RankMemory,
@@ -45,7 +45,7 @@ class Report:
     quantisation: str | None = None
     device: str | None = None
     ranks: list[RankMemory] = field(default_factory=list)
-    free_bytes: int | None = None  # of the host, or of the card that has the least
+    free_bytes: int | None = None  # of the host, or of the GPU that has the least
     slots_that_fit: int | None = None
     limits: Limits | None = None
     notes: list[str] = field(default_factory=list)
@@ -118,14 +118,14 @@ def check_model(kvargs: Kvargs) -> Report:
 
 def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> None:
     report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
-    ranks, cards = heaviest_host(report.ranks, kvargs), free_on_cards(kvargs)[: kvargs.local_size]
-    report.device = "cuda" if cards or kvargs.device == "cuda" else "cpu"
+    ranks, gpus = heaviest_host(report.ranks, kvargs), free_on_gpus(kvargs)[: kvargs.local_size]
+    report.device = "cuda" if gpus or kvargs.device == "cuda" else "cpu"
     if report.device == "cpu":
         report.free_bytes = available_memory()
         room = report.free_bytes - sum(rank.weights + rank.working for rank in ranks)
         report.slots_that_fit = max(room // sum(rank.per_slot for rank in ranks), 0)
         report.limits = fit_limits(checkpoint, kvargs, report.free_bytes)
-    elif len(known := [free for free in cards if free is not None]) == len(ranks):
+    elif len(known := [free for free in gpus if free is not None]) == len(ranks):
         # Only the shards can measure their working memory, so this refuses no more than what surely cannot fit.
         report.free_bytes = min(known)
         slots = min((free - rank.weights) // rank.per_slot for free, rank in zip(known, ranks, strict=True))

@@ -61,7 +61,7 @@ def choose_ratio(config: ModelConfig, prompt_length: int) -> int:
 
 
 def cache_entries(config: ModelConfig, tokens: int, ratio: int) -> int:
-    """The entries left after `tokens` tokens, once every full window is condensed."""
+    """The entries left after `tokens` tokens, once every full window is compressed."""
     if config.beacon is None or ratio == 0:
         return tokens
     windows, raw = divmod(tokens, config.beacon.window)
@@ -69,7 +69,7 @@ def cache_entries(config: ModelConfig, tokens: int, ratio: int) -> int:
 
 
 def peak_entries(config: ModelConfig, tokens: int, ratio: int) -> int:
-    """The most entries held on the way to `tokens` tokens. A window's beacons count while it is being condensed."""
+    """The most entries held on the way to `tokens` tokens. A window's beacons count while it is being compressed."""
     if config.beacon is None or ratio == 0 or tokens < config.beacon.window:
         return tokens
     window = config.beacon.window
@@ -82,7 +82,7 @@ def longest_sequence(config: ModelConfig) -> int:
 
 
 def entries_for_prompts(config: ModelConfig, tokens: int) -> int:
-    """The most entries that any prompt of up to `tokens` tokens needs. A shorter one may be condensed less."""
+    """The most entries that any prompt of up to `tokens` tokens needs. A shorter one may be compressed less."""
     chosen = choose_ratio(config, tokens)
     milder = [ratio for ratio in config.beacon.ratios if ratio < chosen] if config.beacon else []
     peaks = [peak_entries(config, min(tokens, _capacity(config, ratio)), ratio) for ratio in milder]

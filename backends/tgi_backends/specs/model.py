@@ -37,7 +37,7 @@ class MoeConfig:
 
 @dataclass(frozen=True)
 class BeaconConfig:
-    """Activation Beacon: each full window of cache entries is condensed into `window // ratio` of them."""
+    """Activation Beacon: each full window of cache entries is compressed into `window // ratio` of them."""
 
     window: int
     ratios: tuple[int, ...]  # ascending; 0 keeps a window as it is

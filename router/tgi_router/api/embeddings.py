@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.http.bodies import IN_SLICES, Body, Count, TokenIds
-from tgi_router.http.context import Exchange, json_response
+from tgi_router.http.context import RequestContext, json_response
 from tgi_router.http.errors import GenerationFailed, InvalidInput
 from tgi_router.inputs.prompts import encode_beginning, encode_prompt, too_long
 from tgi_router.inputs.validation import require
@@ -45,48 +45,46 @@ class EmbeddingsRequest(Body):
     dimensions: Count | None = None
 
 
-async def embed(exchange: Exchange, value: Any) -> Response:
+async def embed(context: RequestContext, value: Any) -> Response:
     """One vector for each input."""
-    body = await exchange.read(EmbedRequest, value)
-    vectors, tokens = await _embed(exchange, body)
-    rows = await exchange.service.write(vectors.size // _VALUES_PER_TOKEN, lambda: list(map(serialised, vectors)))
-    return _response(exchange, rows, tokens)
+    body = await context.read(EmbedRequest, value)
+    vectors, tokens = await _embed(context, body)
+    rows = await context.service.write(vectors.size // _VALUES_PER_TOKEN, lambda: list(map(serialised, vectors)))
+    return _response(context, rows, tokens)
 
 
-async def openai_embeddings(exchange: Exchange, value: Any) -> Response:
+async def openai_embeddings(context: RequestContext, value: Any) -> Response:
     """One unit vector for each input."""
-    body = await exchange.read(EmbeddingsRequest, value)
-    vectors, tokens = await _embed(
-        exchange, EmbedRequest.model_construct(inputs=body.input, dimensions=body.dimensions)
-    )
+    body = await context.read(EmbeddingsRequest, value)
+    vectors, tokens = await _embed(context, EmbedRequest.model_construct(inputs=body.input, dimensions=body.dimensions))
     packed = body.encoding_format == "base64"
 
     def write(index: int, row: np.ndarray) -> orjson.Fragment:
         embedding = base64.b64encode(row.tobytes()).decode() if packed else row
         return serialised({"object": "embedding", "index": index, "embedding": embedding})
 
-    data = await exchange.service.write(
+    data = await context.service.write(
         vectors.size // _VALUES_PER_TOKEN, lambda: list(starmap(write, enumerate(vectors)))
     )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    model = exchange.service.settings.model_id
-    return _response(exchange, {"object": "list", "data": data, "model": model, "usage": usage}, tokens)
+    model = context.service.settings.model_id
+    return _response(context, {"object": "list", "data": data, "model": model, "usage": usage}, tokens)
 
 
-def _response(exchange: Exchange, content: Any, tokens: int) -> Response:
-    exchange.log_fields["prompt_tokens"] = tokens
-    headers = {"x-compute-type": exchange.service.compute_type, "x-prompt-tokens": str(tokens)}
+def _response(context: RequestContext, content: Any, tokens: int) -> Response:
+    context.log_fields["prompt_tokens"] = tokens
+    headers = {"x-compute-type": context.service.compute_type, "x-prompt-tokens": str(tokens)}
     return json_response(content, headers=headers)
 
 
-async def _embed(exchange: Exchange, body: EmbedRequest) -> tuple[np.ndarray, int]:
+async def _embed(context: RequestContext, body: EmbedRequest) -> tuple[np.ndarray, int]:
     """Returns the vectors and the number of tokens read."""
-    service = exchange.service
-    exchange.reserve(1)
+    service = context.service
+    context.reserve(1)
     require(service.model.embeds, f"{service.settings.model_id} generates text, and is not an embedding model")
     require(body.prompt_name is None, "`prompt_name` is not supported: put the prompt in `inputs`")
     require(body.dimensions != 0, "`dimensions` must be strictly positive")
-    inputs = await exchange.prepare(lambda: _encode_inputs(service, body))
+    inputs = await context.prepare(lambda: _encode_inputs(service, body))
     rows = []
     for start in range(0, len(inputs), _INPUTS_PER_CALL):
         request = pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL])

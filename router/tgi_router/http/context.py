@@ -21,14 +21,14 @@ from tgi_router.service import Service
 from tgi_router.telemetry.request_log import job_fields, log_fields
 
 T = TypeVar("T")
-Handler = Callable[["Exchange", Any], Awaitable[Response]]
+Handler = Callable[["RequestContext", Any], Awaitable[Response]]
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-class Exchange(Response):
+class RequestContext(Response):
     """To the framework it is a response, so that it has the connection to itself."""
 
     def __init__(self, service: Service, handler: Handler, bodies: BodyBudget) -> None:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tgi_router.backend.jobs import Job
-from tgi_router.http.context import Exchange
+from tgi_router.http.context import RequestContext
 from tgi_router.settings import KEEP_ALIVE_SECONDS
 
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -28,15 +28,15 @@ class EventStream(Response):
 
     def __init__(
         self,
-        exchange: Exchange,
+        context: RequestContext,
         job: Job,
         characters: int,
         write: Callable[[], bytes],
         write_large: Callable[[], Awaitable[bytes]] | None = None,
     ) -> None:
-        headers = STREAM_HEADERS | exchange.compute_headers(characters)
+        headers = STREAM_HEADERS | context.compute_headers(characters)
         self.raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-        self._exchange = exchange
+        self._context = context
         self._job = job
         self._write = write
         self._write_large = write_large
@@ -44,7 +44,7 @@ class EventStream(Response):
         self._idle = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job, openai = self._job, self._exchange.speaks_openai
+        job, openai = self._job, self._context.speaks_openai
         self._watch()
         try:
             if openai:
@@ -59,7 +59,7 @@ class EventStream(Response):
                 last = bool(job.error) or not job.unfinished
                 body = large + self._write() or (b":\n\n" if self._idle else b"")
                 if job.error:
-                    body += event(self._exchange.fail(job.error))
+                    body += event(self._context.fail(job.error))
                 if last and openai:
                     body += b"data: [DONE]\n\n"
                 if body or last:

@@ -41,11 +41,11 @@ def test_the_peaks_cover_a_simulated_cache():
     config = config_of("beacon-llama")
     peaks = {}
     for ratio in config.beacon.ratios:
-        condensed = raw = peak = 0
+        compressed = raw = peak = 0
         for tokens in range(1, 801):
             raw += 1
-            condensed += 32 // ratio if raw == 32 else 0
-            peaks[tokens, ratio] = peak = max(peak, condensed + raw)
+            compressed += 32 // ratio if raw == 32 else 0
+            peaks[tokens, ratio] = peak = max(peak, compressed + raw)
             raw %= 32
             assert peak_entries(config, tokens, ratio) == peak
     needed = 0

@@ -21,23 +21,23 @@ class PlainBeacon:
         self.ratio, self.window, self.heads = ratio, self.config["beacon_window"], self.config["num_attention_heads"]
         self.size = self.config["hidden_size"] // self.heads
         self.cache = [torch.zeros(2, 0, self.heads, self.size)] * self.config["num_hidden_layers"]
-        self.condensed = 0
+        self.compressed = 0
 
     def logprobs(self, tokens):
         """Row i is the distribution of the token after `tokens[i]`."""
         states = []
         for window in torch.tensor(tokens).split(self.window):
             if states:
-                self.condense()
-            positions = self.condensed + torch.arange(len(window))
-            visible = torch.arange(self.condensed + len(window)) <= positions[:, None]
+                self.compress()
+            positions = self.compressed + torch.arange(len(window))
+            visible = torch.arange(self.compressed + len(window)) <= positions[:, None]
             states.append(self.run(self.weights["model.embed_tokens.weight"][window], positions, visible, twins=()))
         return (self.norm(torch.cat(states), "model.norm") @ self.weights["lm_head.weight"].T).log_softmax(-1)
 
-    def condense(self):
-        kept, ratio, window = self.condensed, self.ratio, self.window
+    def compress(self):
+        kept, ratio, window = self.compressed, self.ratio, self.window
         if not ratio:
-            self.condensed += window
+            self.compressed += window
             return
         count = window // ratio
         beacon, raw = torch.arange(count)[:, None], torch.arange(window)
@@ -51,7 +51,7 @@ class PlainBeacon:
         rows = self.weights["model.beacon_embed_tokens.weight"].expand(count, -1)
         self.run(rows, kept + offsets, visible, self.config["beacon_param"])
         self.cache = [torch.cat([layer[:, :kept], layer[:, kept + window :]], dim=1) for layer in self.cache]
-        self.condensed += count
+        self.compressed += count
 
     def run(self, x, positions, visible, twins):
         def project(y, block, name, twin):

@@ -61,7 +61,7 @@ def test_on_one_shard(name, setting):
 
 
 def test_on_two_shards_that_run_ahead_of_the_host():
-    """The default on cards, where each sampled token reaches the other ranks without passing through the host."""
+    """The default on GPUs, where each sampled token reaches the other ranks without passing through the host."""
     shared = {"world_size": 2, "master_port": free_port(), "overlap": True}
     follower = {
         "weight_dir": str(FIXTURES / "llama3-tied"),

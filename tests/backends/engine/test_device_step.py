@@ -9,9 +9,9 @@ import torch
 from tests.support.engines import request
 from tests.support.fake_gpu import MEMORY, fake_gpu
 from tests.support.fixtures import FIXTURES
-from tgi_backends.engine import adjustments
+from tgi_backends.engine import logits_processors
+from tgi_backends.engine.admission import sequence_for_request
 from tgi_backends.engine.generation import Generation
-from tgi_backends.engine.intake import sequence_for_request
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.models import LoadError, TpPartModel
@@ -25,7 +25,7 @@ def gpu(monkeypatch):
         raise error
 
     monkeypatch.setattr(StepLoop, "_recover", give_up)
-    monkeypatch.setattr(adjustments, "_green_list", lambda _, size, __: np.ones(-(-size // 32), np.int32))
+    monkeypatch.setattr(logits_processors, "_green_list", lambda _, size, __: np.ones(-(-size // 32), np.int32))
     with fake_gpu() as log:
         yield log
 

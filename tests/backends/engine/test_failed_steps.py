@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.engines import collect, generate, ids, request, running_engine
 from tests.support.fixtures import cases
-from tgi_backends.engine.adjustments import Adjustments
 from tgi_backends.engine.generation import Generation
+from tgi_backends.engine.logits_processors import LogitsProcessors
 from tgi_backends.models.runner import Runner
 
 CASES = cases("llama3-tied")[:2]
@@ -14,7 +14,7 @@ POISON = (7, 8, 9)
 PLACES = {
     "forward": (Runner, "run", lambda _, plan: "7, 8, 9" in str(plan.token_ids)),
     "sampling": (
-        Adjustments,
+        LogitsProcessors,
         "apply",
         lambda _, __, targets: any(one.generation.request.prompt_ids[-3:] == POISON for one in targets),
     ),

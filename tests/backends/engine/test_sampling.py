@@ -17,7 +17,7 @@ from transformers import (
 
 from tests.support.engines import generate, ids, logprobs, request, running_engine
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
-from tgi_backends.engine import adjustments
+from tgi_backends.engine import logits_processors
 
 PROMPT = cases("llama3-tied")[1]["input_ids"]
 VOCABULARY = 576
@@ -120,7 +120,7 @@ def test_draws_depend_on_neither_neighbours_nor_scheduling(engine, setting):
 @pytest.mark.parametrize("setting", [{"overlap": True}, {"speculate": 3}], ids=str)
 def test_padded_steps_draw_the_same_with_and_without_logits_processors(engine, monkeypatch, setting):
     expected = generate(engine, *every_rule())
-    monkeypatch.setattr(adjustments, "_TOKENS_AT_ONCE", 1)  # so that the rows take turns in the buffers
+    monkeypatch.setattr(logits_processors, "_TOKENS_AT_ONCE", 1)  # so that the rows take turns in the buffers
     padded = {"kernels": "reference", "cuda_graphs": [4], "max_seq_length": 600, "max_step_tokens": 40}
     with running_engine("llama3-tied", **padded, **setting) as other:
         unprocessed = slice(6, 13)  # these are sampled inside the step's graph

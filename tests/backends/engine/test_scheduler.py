@@ -58,10 +58,10 @@ class Device:
         assert StepPlan.decode(plan.encode()) == plan
         for row, slots in plan.prefixes:
             self.table.update({(row, position): slot for position, slot in enumerate(slots)})
-        for row, condensed, _, slots in plan.condensations:
-            window = tuple(self.read(row, condensed + WINDOW)[condensed:])
+        for row, compressed, _, slots in plan.compressions:
+            window = tuple(self.read(row, compressed + WINDOW)[compressed:])
             for place, slot in enumerate(slots):
-                self.table[row, condensed + place], self.contents[slot] = slot, (place, window)
+                self.table[row, compressed + place], self.contents[slot] = slot, (place, window)
         assert len(set(plan.slots)) == len(plan.slots)
         self.table.update(zip(zip(plan.owners, plan.positions, strict=True), plan.slots, strict=True))
         assert plan.token_ids == [token for work in works for token in work.tokens]

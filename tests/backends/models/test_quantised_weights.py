@@ -24,7 +24,7 @@ SPARSE = (
     {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 136, "shared_expert_intermediate_size": 40},
 )
 SCHEMES = ["eetq", "bitsandbytes-nf4", "fp8"]
-ON_CARD = torch.cuda.is_available()
+ON_GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 
 
@@ -50,7 +50,7 @@ def reference_of(folder, floats):
 
 
 def check(path, reference, kernels, **kvargs):
-    prompt, device = random_prompt(9), "cuda" if kernels == "triton" and ON_CARD else "cpu"
+    prompt, device = random_prompt(9), "cuda" if kernels == "triton" and ON_GPU else "cpu"
     with running_engine(path, kernels=kernels, device=device, max_step_tokens=16, **kvargs) as engine:
         (output,) = generate(engine, request(prompt, 3))
     assert logprobs(output) == pytest.approx(greedy(reference, prompt, 3)[1], abs=TOLERANCE)

@@ -16,7 +16,7 @@ from tgi_backends.ops import compact
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.cpu import CpuOps, available_levels
 from tgi_backends.ops.fallback import Checked, FallbackOps
-from tgi_backends.ops.interface import Choice
+from tgi_backends.ops.interface import SamplingTensors
 
 
 def breaking(patch, op, levels=None):
@@ -34,7 +34,7 @@ def assert_answers(engine, model):
     [
         ("baichuan-13b", "attend", "attend"),
         ("llama3-tied", "rope_store", "rope_store"),
-        ("llama3-tied", "choose", "choose"),
+        ("llama3-tied", "sample", "sample"),
         ("gguf-llama3-tied", "embed", "embed (Q8_0)"),
         ("gguf-llama3-tied", "gated_linear", "gated_linear (Q8_0)"),
         ("qwen2-moe", "mix_experts", "mix_experts (floats)"),
@@ -68,7 +68,7 @@ def test_quantised_weights_keep_their_size_and_are_widened_by_slices(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("name", "captures"), [("attend", False), ("mix_experts (Q8_0)", False), ("linear (Q4_K)", True), ("choose", True)]
+    ("name", "captures"), [("attend", False), ("mix_experts (Q8_0)", False), ("linear (Q4_K)", True), ("sample", True)]
 )
 def test_no_graph_is_made_of_a_stand_in_that_reads_on_the_host(name, captures):
     """The meta device has no values, so the two that keep their graphs show here that they read none."""
@@ -80,7 +80,7 @@ def test_no_graph_is_made_of_a_stand_in_that_reads_on_the_host(name, captures):
     if captures:
         logits, words = torch.empty(2, 8, device=meta), torch.empty(2, 2, dtype=torch.int32, device=meta)
         ops.linear(logits.new_empty(2, 256).half(), ops.pack([block_weight(8, 256, "Q4_K")]), logits)
-        ops.choose(logits, Choice(logits[:, :5], words, any_sampled=True), words[:, 0], logits[:, 0])
+        ops.sample(logits, SamplingTensors(logits[:, :5], words, any_sampled=True), words[:, 0], logits[:, 0])
 
 
 def serve_as(rank, port):

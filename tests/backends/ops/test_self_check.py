@@ -42,7 +42,7 @@ def nothing(_):
 
 
 def without_filter(column, off):
-    return lambda choice: replace(choice, settings=choice.settings.index_fill(1, torch.tensor(column), off))
+    return lambda params: replace(params, settings=params.settings.index_fill(1, torch.tensor(column), off))
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +76,8 @@ def test_an_op_that_does_nothing_fails_alone(everything, op):
         ("attend", "heads", lambda heads: replace(heads, offset=0), "attend"),
         ("attend", "cache", lambda cache: KvCache(cache.data), "attend"),
         ("attend", "qkv", lambda qkv: qkv + 0 * qkv[-1], "attend"),  # only a padded step shows this
-        ("choose", "choice", lambda choice: replace(choice, noise_keys=choice.noise_keys + 1), "choose"),
-        *(("choose", "choice", without_filter(*off), "choose") for off in ((0, 1), (1, 0), (2, 1), (3, 1), (4, 0))),
+        ("sample", "params", lambda params: replace(params, noise_keys=params.noise_keys + 1), "sample"),
+        *(("sample", "params", without_filter(*off), "sample") for off in ((0, 1), (1, 0), (2, 1), (3, 1), (4, 0))),
     ],
 )
 def test_an_option_that_is_ignored_is_caught(everything, op, argument, change, name):

@@ -79,7 +79,7 @@ def test_a_length_past_the_models_is_served_with_a_note():
     assert "2048" in limits(LLAMA, 10**6, max_seq_length=3000).notes[0]
 
 
-def test_beacon_is_sized_by_its_condensed_length():
+def test_beacon_is_sized_by_its_compressed_length():
     fitted = limits(FIXTURES / "beacon-llama", 10**6, max_total_token_num=144)
     assert (fitted.max_seq_length, fitted.notes) == (800, ())
 
@@ -125,7 +125,7 @@ def test_the_report_lists_every_bad_tensor(tmp_path):
     assert "does not exist" in check.check_model(kvargs(tmp_path / "absent")).to_text()
 
 
-def test_a_model_for_a_card_is_sized_by_the_cards_memory(tmp_path, monkeypatch):
+def test_a_model_for_a_gpu_is_sized_by_the_gpus_memory(tmp_path, monkeypatch):
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\necho '0, GPU-a, 1000, 0'\necho '1, GPU-b, 1000, 900'\n")
     program.chmod(0o755)
@@ -143,7 +143,7 @@ def test_a_model_for_a_card_is_sized_by_the_cards_memory(tmp_path, monkeypatch):
 
 def test_checking_a_model_does_not_import_torch():
     script = (
-        "import sys; from tgi_backends.checkpoints import kvargs, report\n"
+        "import sys; from tgi_backends.options import kvargs; from tgi_backends.planning import check\n"
         "for path in sys.argv[1:]: assert not check.check_model(kvargs.Kvargs(path)).problems\n"
         "assert 'torch' not in sys.modules"
     )

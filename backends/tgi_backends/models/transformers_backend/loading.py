@@ -17,7 +17,7 @@ from tgi_backends.layers.parallel import Group
 from tgi_backends.models.inputs import Capacity
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.runner import Runner
-from tgi_backends.models.transformers_backend.network import ForeignNetwork
+from tgi_backends.models.transformers_backend.network import TransformersNetwork
 from tgi_backends.models.transformers_backend.plugged import PluggedNetwork
 from tgi_backends.models.transformers_backend.separate import SeparateNetwork
 from tgi_backends.ops.interface import Ops
@@ -30,7 +30,7 @@ _BUFFERS = (".bias", ".masked_bias", ".inv_freq", ".causal_mask", ".position_ids
 
 def load_network(
     checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any], group: Group, output_rows: int
-) -> ForeignNetwork:
+) -> TransformersNetwork:
     if threads := getattr(ops, "threads", None):
         torch.set_num_threads(threads)  # here it is torch that does most of the work
     with explained(checkpoint.origin), torch.no_grad():
@@ -81,7 +81,7 @@ def _is_buffer(checkpoint: Checkpoint, name: str) -> bool:
     return name.endswith(_BUFFERS) and not is_true_bias
 
 
-def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, ForeignNetwork]]:
+def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, TransformersNetwork]]:
     own_attention = model.config._attn_implementation
     yield "in batches on our attention and KV cache", PluggedNetwork(model, *arguments)
     if model.config._attn_implementation != own_attention:
@@ -92,7 +92,7 @@ def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, ForeignNetwo
     yield "one request at a time and with no cache", uncached
 
 
-def _compare(network: ForeignNetwork, prompts: list[list[int]], expected: Tensor) -> None:
+def _compare(network: TransformersNetwork, prompts: list[list[int]], expected: Tensor) -> None:
     """Two prompts in one step, then one more token of each, must give the logits that each gives alone and whole."""
     slots = len(prompts) * _PROBE_LENGTH
     runner = Runner(network, Capacity(slots, len(prompts), _PROBE_LENGTH, slots, len(prompts)), None, buckets=None)

@@ -14,7 +14,7 @@ from tgi_backends.ops.interface import KvCache, Ops, Step
 from tgi_backends.specs.model import ModelConfig
 
 
-class ForeignNetwork(Network):
+class TransformersNetwork(Network):
     def __init__(self, model: Any, config: ModelConfig, ops: Ops[Any, Any], group: Group, output_rows: int) -> None:
         self.model, self.config, self.ops, self.group = model, config, ops, group
         self.cached_heads = []

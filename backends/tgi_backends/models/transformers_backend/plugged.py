@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tgi_backends.models.transformers_backend.network import ForeignNetwork
+from tgi_backends.models.transformers_backend.network import TransformersNetwork
 from tgi_backends.ops.interface import Heads, KvCache, Step
 from tgi_backends.ops.reference import ReferenceOps
 
@@ -17,7 +17,7 @@ _NAME = "lightshard"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-class PluggedNetwork(ForeignNetwork):
+class PluggedNetwork(TransformersNetwork):
     def plug_in(self) -> None:
         """Raises if the model is not of a kind that this fits. Its results must still be checked."""
         model, config = self.model, self.model.config

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tgi_backends.models.transformers_backend.network import ForeignNetwork
+from tgi_backends.models.transformers_backend.network import TransformersNetwork
 from tgi_backends.ops.interface import KvCache, Step
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -21,7 +21,7 @@ class _History:
     cache: dict[str, Any] = field(default_factory=dict)  # under the name that the model takes it back by
 
 
-class SeparateNetwork(ForeignNetwork):
+class SeparateNetwork(TransformersNetwork):
     """It holds no slots, so no prefix may be shared and no draft taken back."""
 
     keeps_caches = True  # otherwise every token is computed from the start

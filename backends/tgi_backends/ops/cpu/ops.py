@@ -13,7 +13,17 @@ from tgi_backends.ops.cpu.machine import available_levels, default_threads
 from tgi_backends.ops.cpu.memory import map_zeros
 from tgi_backends.ops.cpu.packing import PackedMatrix, Packer
 from tgi_backends.ops.cpu.program import NO_ROWS, OpCode, Program, float_word
-from tgi_backends.ops.interface import KV_DTYPES, Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
+from tgi_backends.ops.interface import (
+    KV_DTYPES,
+    HeadNorm,
+    Heads,
+    KvCache,
+    LowRank,
+    Ops,
+    SamplingTensors,
+    Step,
+    WeightRows,
+)
 
 # In the order of the C++ `CacheFormat`.
 _CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -28,7 +38,7 @@ class _Precision(IntEnum):
 class CpuOps(Ops[PackedMatrix, PackedMatrix]):
     """Activations are float32, and a row's result is the same to the last bit whatever shares its step.
 
-    With a 16-bit `dtype`, products round their input to 8 bits for quantised weights, and to bfloat16 for such weights
+    With a 16-bit `dtype`, matmuls round their input to 8 bits for quantised weights, and to bfloat16 for such weights
     at the `avx512_bf16` level; `logits` keeps twice those bits. With float32 nothing is rounded.
     One thread at a time may call the ops.
     """
@@ -164,17 +174,17 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         )
         self.record(OpCode.ATTEND, fields)
 
-    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         program = self.program
         source = _, count, _, _ = program.rows(logits)
         fields = (
             *source,
-            *(program.rows(choice.settings, count, 5) if choice.any_sampled else NO_ROWS),
-            program.address(choice.noise_keys if choice.any_sampled else None, torch.int32, 2 * count),
+            *(program.rows(params.settings, count, 5) if params.any_sampled else NO_ROWS),
+            program.address(params.noise_keys if params.any_sampled else None, torch.int32, 2 * count),
             program.address(token_ids, torch.int32, count),
             program.address(logprobs, torch.float32, count),
         )
-        self.record(OpCode.CHOOSE, fields)
+        self.record(OpCode.SAMPLE, fields)
 
     def collective(self, call: Callable[[], object]) -> None:
         if self._stretches is None:

@@ -65,7 +65,7 @@ class HostPeers:
         written = self._shared.numpy()[: self._ranks * _HEADER_BYTES].view(np.uint32)[:: _HEADER_BYTES // 4].copy()
         return bool((written[self._rank] - written == 1).any())
 
-    def sum_into(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Replace `x` with the sum of every rank's."""
         self._exchange(x, x, sums=True)
 

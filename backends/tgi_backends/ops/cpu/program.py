@@ -21,7 +21,7 @@ class OpCode(IntEnum):
     ADD_GATED = 6
     ROPE_STORE = 7
     ATTEND = 8
-    CHOOSE = 9
+    SAMPLE = 9
     EXCHANGE = 10
     ADD_LOW_RANK = 11
     SILU_MULTIPLY = 12

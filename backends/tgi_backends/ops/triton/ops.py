@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from tgi_backends.ops.interface import Choice, HeadNorm, Heads, KvCache, LowRank, Ops, Step, WeightRows
+from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, LowRank, Ops, SamplingTensors, Step, WeightRows
 from tgi_backends.ops.reference import DenseMatrix
 from tgi_backends.ops.triton import embedding, fp8, low_rank, rope, rowwise, sampling
 from tgi_backends.ops.triton.attention import Attention
@@ -119,8 +119,8 @@ class TritonOps(Ops[Matrix, Experts]):
     ) -> None:
         self._attention.attend(qkv, step, cache, heads, slopes, window, out)
 
-    def choose(self, logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
-        sampling.choose(logits, choice, token_ids, logprobs)
+    def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
+        sampling.sample(logits, params, token_ids, logprobs)
 
     def tune(self) -> None:
         self.tuner.tune()

@@ -4,24 +4,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_backends.ops.interface import Choice
+from tgi_backends.ops.interface import SamplingTensors
 from tgi_backends.ops.triton.launch import fit_tile
 
 _INFINITY = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
-def choose(logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) -> None:
+def sample(logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
     count, vocabulary = logits.shape
     _, block = fit_tile(vocabulary, 4096, 4096)
-    _choose[(count,)](
+    _sample[(count,)](
         logits,
         logits.stride(0),
-        choice.settings,
-        choice.settings.stride(0),
-        choice.noise_keys,
-        choice.noise_keys.stride(0),
-        int(choice.any_sampled),
+        params.settings,
+        params.settings.stride(0),
+        params.noise_keys,
+        params.noise_keys.stride(0),
+        int(params.any_sampled),
         token_ids,
         logprobs,
         vocabulary,
@@ -33,7 +33,7 @@ def choose(logits: Tensor, choice: Choice, token_ids: Tensor, logprobs: Tensor) 
 @triton.jit(
     do_not_specialize=["settings", "settings_stride", "keys", "keys_stride", "any_sampled", "token_ids", "logprobs"]
 )
-def _choose(
+def _sample(
     logits: tl.tensor,
     stride: tl.tensor,
     settings: tl.tensor,

@@ -20,7 +20,7 @@ from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.backend.jobs import Sequence
 from tgi_router.chat.conversation import render_conversation
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
-from tgi_router.http.context import Exchange
+from tgi_router.http.context import RequestContext
 from tgi_router.http.events import EventStream
 from tgi_router.inputs.prompts import refuse_if_huge
 from tgi_router.inputs.validation import build_requests, build_template, check_alternatives
@@ -34,14 +34,14 @@ class PreparedChat(NamedTuple):
     characters: int
 
 
-async def chat_completions(exchange: Exchange, value: Any) -> Response:
+async def chat_completions(context: RequestContext, value: Any) -> Response:
     """Answer a conversation."""
-    body, service = await exchange.read(ChatRequest, value), exchange.service
-    exchange.count()
+    body, service = await context.read(ChatRequest, value), context.service
+    context.count()
     choices = body.count_choices()
-    exchange.reserve(choices)
-    requests, plan, characters = await exchange.prepare(lambda: read_chat(service, body, choices))
-    job = exchange.start(requests, bool(body.stream))
+    context.reserve(choices)
+    requests, plan, characters = await context.prepare(lambda: read_chat(service, body, choices))
+    job = context.start(requests, bool(body.stream))
     writers = [_Choice(service, index, sequence, body, plan) for index, sequence in enumerate(job.sequences)]
     model = body.model if body.model and body.model != "tgi" else service.settings.model_id
     envelope = new_envelope(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
@@ -55,12 +55,12 @@ async def chat_completions(exchange: Exchange, value: Any) -> Response:
         def write() -> bytes:
             return chunks.join([chunks.chunk(choice) for writer in writers for choice in writer.stream()])
 
-        return EventStream(exchange, job, characters, write)
+        return EventStream(context, job, characters, write)
     await job.finished()
     used = usage()
-    written = await exchange.write(lambda: [serialised(writer.whole()) for writer in writers])
+    written = await context.write(lambda: [serialised(writer.whole()) for writer in writers])
     answer = {**envelope, "choices": written, "usage": used}
-    return exchange.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
+    return context.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
 
 
 def read_chat(service: Service, body: ChatRequest, choices: int) -> PreparedChat:

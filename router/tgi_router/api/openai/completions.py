@@ -18,7 +18,7 @@ from tgi_router.api.openai.choices import (
 )
 from tgi_router.api.openai.requests import CompletionRequest
 from tgi_router.backend.jobs import Sequence
-from tgi_router.http.context import Exchange
+from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import SuffixGiven, TooManyPrompts
 from tgi_router.http.events import EventStream
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
@@ -34,19 +34,19 @@ from tgi_router.settings import MAX_CHOICES
 from tgi_router.slices import serialised
 
 
-async def completions(exchange: Exchange, value: Any) -> Response:
+async def completions(context: RequestContext, value: Any) -> Response:
     """Continue one or more prompts."""
-    body, service = await exchange.read(CompletionRequest, value), exchange.service
-    exchange.reserve(1)
+    body, service = await context.read(CompletionRequest, value), context.service
+    context.reserve(1)
     prompts = _read_prompts(service, body)
     choices = body.count_choices()
     copies = max(choices, body.best_of or 1)
     require(copies <= MAX_CHOICES, f"`best_of` must be > 0 and <= {MAX_CHOICES}. Given: {copies}")
     require(copies == choices or not body.stream, "`best_of` > `n` is not supported when streaming tokens")
-    exchange.reserve(len(prompts) * copies)
-    requests, texts = await exchange.prepare(lambda: _read_requests(service, body, prompts, copies))
+    context.reserve(len(prompts) * copies)
+    requests, texts = await context.prepare(lambda: _read_requests(service, body, prompts, copies))
     echoed_scores = count_echoed_scores(requests, choices)
-    job = exchange.start(requests, bool(body.stream))
+    job = context.start(requests, bool(body.stream))
     groups = [job.sequences[start : start + copies] for start in range(0, len(requests), copies)]
     scorers = job.sequences[::copies]
     envelope = new_envelope(service, "cmpl", "text_completion", requests[0].adapter_id or service.settings.model_id)
@@ -60,7 +60,7 @@ async def completions(exchange: Exchange, value: Any) -> Response:
     if not body.stream:
         await job.finished()
     if copies > choices:
-        groups = await exchange.write(lambda: [sorted(one, key=Sequence.mean_logprob, reverse=True) for one in groups])
+        groups = await context.write(lambda: [sorted(one, key=Sequence.mean_logprob, reverse=True) for one in groups])
     writers = _new_writers(service, body, [group[:choices] for group in groups], scorers, texts)
     if body.stream:
         chunks = ChunkWriter(envelope, job, usage if body.includes_usage else None)
@@ -69,13 +69,13 @@ async def completions(exchange: Exchange, value: Any) -> Response:
             return chunks.join([chunk for writer in writers for chunk in writer.stream(chunks)])
 
         echoes = partial(_write_echoes, service, list(writers), chunks) if body.echo and _scores(body) else None
-        return EventStream(exchange, job, characters, write, echoes)
+        return EventStream(context, job, characters, write, echoes)
     used = usage()
     written = await service.write(
         job.answer_tokens() + echoed_scores, lambda: [serialised(writer.whole()) for writer in writers]
     )
     answer = {**envelope, "choices": written, "usage": used}
-    return exchange.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
+    return context.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
 
 
 def _new_writers(

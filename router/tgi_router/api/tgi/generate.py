@@ -9,7 +9,7 @@ from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.tgi.answers import TokenEvents, write_details
 from tgi_router.api.tgi.schemas import GenerateRequest
 from tgi_router.backend.jobs import Sequence
-from tgi_router.http.context import Exchange
+from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import ApiError
 from tgi_router.http.events import STREAM_HEADERS, EventStream, event
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
@@ -18,23 +18,23 @@ from tgi_router.service import Service
 from tgi_router.slices import serialised
 
 
-async def generate(exchange: Exchange, value: Any) -> Response:
+async def generate(context: RequestContext, value: Any) -> Response:
     """Generate text."""
-    return await answer_whole(exchange, await exchange.read(GenerateRequest, value))
+    return await answer_whole(context, await context.read(GenerateRequest, value))
 
 
-async def generate_stream(exchange: Exchange, value: Any) -> Response:
+async def generate_stream(context: RequestContext, value: Any) -> Response:
     """Generate text as a stream of tokens. A refusal comes as the stream's one event."""
-    return await answer_stream(exchange, await exchange.read(GenerateRequest, value))
+    return await answer_stream(context, await context.read(GenerateRequest, value))
 
 
-async def answer_whole(exchange: Exchange, body: GenerateRequest, in_list: bool = False) -> Response:
-    exchange.reserve(1)
-    requests, prefix = await exchange.prepare(lambda: (read_requests(exchange.service, body), _prefix(exchange, body)))
-    sequences = await exchange.start(requests, streams=False).finished()
-    best, answer = await exchange.write(lambda: _write_whole(body, prefix, sequences))
+async def answer_whole(context: RequestContext, body: GenerateRequest, in_list: bool = False) -> Response:
+    context.reserve(1)
+    requests, prefix = await context.prepare(lambda: (read_requests(context.service, body), _prefix(context, body)))
+    sequences = await context.start(requests, streams=False).finished()
+    best, answer = await context.write(lambda: _write_whole(body, prefix, sequences))
     content = [answer] if in_list else answer
-    return exchange.timed_response(content, _characters(body), best.prompt_length, best.result.generated_tokens)
+    return context.timed_response(content, _characters(body), best.prompt_length, best.result.generated_tokens)
 
 
 def _write_whole(body: GenerateRequest, prefix: str, sequences: list[Sequence]) -> tuple[Sequence, orjson.Fragment]:
@@ -50,23 +50,21 @@ def _write_whole(body: GenerateRequest, prefix: str, sequences: list[Sequence]) 
     return best, serialised(answer)
 
 
-async def answer_stream(exchange: Exchange, body: GenerateRequest) -> Response:
-    parameters, service = body.parameters, exchange.service
+async def answer_stream(context: RequestContext, body: GenerateRequest) -> Response:
+    parameters, service = body.parameters, context.service
     try:
-        exchange.reserve(1)
+        context.reserve(1)
         require(parameters.best_of in (None, 1), "`best_of` != 1 is not supported when streaming tokens")
         require(
             not parameters.decoder_input_details,
             "`decoder_input_details` == true is not supported when streaming tokens",
         )
-        requests, prefix = await exchange.prepare(lambda: (read_requests(service, body), _prefix(exchange, body)))
+        requests, prefix = await context.prepare(lambda: (read_requests(service, body), _prefix(context, body)))
     except ApiError as error:
-        headers = STREAM_HEADERS | exchange.compute_headers(_characters(body))
-        return Response(event(exchange.fail(error)), headers=headers)
-    job = exchange.start(requests, streams=True)
-    return EventStream(
-        exchange, job, _characters(body), TokenEvents(job.sequences[0], prefix, parameters.details).write
-    )
+        headers = STREAM_HEADERS | context.compute_headers(_characters(body))
+        return Response(event(context.fail(error)), headers=headers)
+    job = context.start(requests, streams=True)
+    return EventStream(context, job, _characters(body), TokenEvents(job.sequences[0], prefix, parameters.details).write)
 
 
 def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
@@ -118,10 +116,10 @@ def _read_best_of(service: Service, body: GenerateRequest) -> int:
     return given.best_of
 
 
-def _prefix(exchange: Exchange, body: GenerateRequest) -> str:
+def _prefix(context: RequestContext, body: GenerateRequest) -> str:
     if not body.parameters.return_full_text:
         return ""
-    return prompt_texts(exchange.service, [body.inputs], body.parameters.best_of or 1)[0]
+    return prompt_texts(context.service, [body.inputs], body.parameters.best_of or 1)[0]
 
 
 def _characters(body: GenerateRequest) -> int:

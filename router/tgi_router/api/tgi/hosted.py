@@ -14,7 +14,7 @@ from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.api.tgi.generate import answer_stream, answer_whole, read_requests
 from tgi_router.api.tgi.schemas import CompatGenerateRequest, GenerateParameters, GenerateRequest
 from tgi_router.http.bodies import Body
-from tgi_router.http.context import Exchange, json_response
+from tgi_router.http.context import RequestContext, json_response
 from tgi_router.http.errors import NoInstances
 from tgi_router.service import Service
 
@@ -32,32 +32,32 @@ class VertexResponse(TypedDict):
     predictions: list[str]
 
 
-async def root(exchange: Exchange, value: Any) -> Response:
+async def root(context: RequestContext, value: Any) -> Response:
     """Generate text, as a list of one answer or as a stream. An embedding model answers as on `/embed`."""
-    if exchange.service.model.embeds and isinstance(value, dict) and not {"parameters", "stream"} & value.keys():
-        return await embed(exchange, value)
-    body = await exchange.read(CompatGenerateRequest, value)
+    if context.service.model.embeds and isinstance(value, dict) and not {"parameters", "stream"} & value.keys():
+        return await embed(context, value)
+    body = await context.read(CompatGenerateRequest, value)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = True
-    return await (answer_stream(exchange, body) if body.stream else answer_whole(exchange, body, in_list=True))
+    return await (answer_stream(context, body) if body.stream else answer_whole(context, body, in_list=True))
 
 
-async def invocations(exchange: Exchange, value: Any) -> Response:
+async def invocations(context: RequestContext, value: Any) -> Response:
     """SageMaker's route: takes the body of `/`, `/v1/chat/completions` or `/v1/completions`, and answers likewise."""
     if isinstance(value, dict) and "inputs" not in value and ("messages" in value or "prompt" in value):
-        exchange.speaks_openai = True
-        return await (chat_completions if "messages" in value else completions)(exchange, value)
-    return await root(exchange, value)
+        context.speaks_openai = True
+        return await (chat_completions if "messages" in value else completions)(context, value)
+    return await root(context, value)
 
 
-async def vertex(exchange: Exchange, value: Any) -> Response:
+async def vertex(context: RequestContext, value: Any) -> Response:
     """Vertex AI's route: one text for each prompt or chat."""
-    instances = (await exchange.read(VertexRequest, value)).instances
-    exchange.reserve(len(instances))
+    instances = (await context.read(VertexRequest, value)).instances
+    context.reserve(len(instances))
     if not instances:
         raise NoInstances
-    requests = await exchange.prepare(lambda: [_read_instance(exchange.service, instance) for instance in instances])
-    sequences = await exchange.start(requests, streams=False).finished()
+    requests = await context.prepare(lambda: [_read_instance(context.service, instance) for instance in instances])
+    sequences = await context.start(requests, streams=False).finished()
     return json_response(VertexResponse(predictions=[sequence.result.text for sequence in sequences]))
 
 

@@ -16,7 +16,7 @@ from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.api.tgi.schemas import SimpleToken, TokenizeRequest
 from tgi_router.chat.conversation import render_conversation
 from tgi_router.chat.tools import plan_tools
-from tgi_router.http.context import Exchange
+from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import InvalidInput
 from tgi_router.inputs.prompts import count_past
 from tgi_router.service import Service
@@ -26,19 +26,19 @@ from tgi_router.settings import MAX_LISTED_TOKENS
 _TOKENS_AT_ONCE = 2048
 
 
-async def tokenize(exchange: Exchange, value: Any) -> Response:
+async def tokenize(context: RequestContext, value: Any) -> Response:
     """The tokens of a prompt, with their offsets in UTF-8 bytes."""
-    exchange.hold(1)
-    text, service = (await exchange.read(TokenizeRequest, value)).inputs, exchange.service
+    context.hold(1)
+    text, service = (await context.read(TokenizeRequest, value)).inputs, context.service
     locate = partial(service.tokenizer.encode_with_offsets, text)
-    return await exchange.prepare(lambda: _write_tokens(text, _limited_spans(service, text, locate)))
+    return await context.prepare(lambda: _write_tokens(text, _limited_spans(service, text, locate)))
 
 
-async def chat_tokenize(exchange: Exchange, value: Any) -> Response:
+async def chat_tokenize(context: RequestContext, value: Any) -> Response:
     """The prompt that a chat request becomes, and its tokens."""
-    exchange.hold(1)
-    body, service = await exchange.read(ChatRequest, value), exchange.service
-    prompt = await exchange.prepare(lambda: render_conversation(service, body, plan_tools(service.chat, body)))
+    context.hold(1)
+    body, service = await context.read(ChatRequest, value), context.service
+    prompt = await context.prepare(lambda: render_conversation(service, body, plan_tools(service.chat, body)))
     return await service.prepare(len(prompt.text), lambda: _write_chat(service, prompt))  # the body may be far smaller
 
 

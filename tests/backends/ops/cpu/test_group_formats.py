@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.gpu.synthetic import random_weight, shuffled
 from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, block_weight, gaps_are_intact, integers, spaced
-from tests.backends.ops.cpu.test_products import as_seen_by_blocks, gated, linear
+from tests.backends.ops.cpu.test_matmul import as_seen_by_blocks, gated, linear
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 
 each_format = pytest.mark.parametrize("name", GROUP_FORMATS)
@@ -13,7 +13,7 @@ each_format = pytest.mark.parametrize("name", GROUP_FORMATS)
 
 @each_format
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_products(make_ops, dtype, name):
+def test_matmuls(make_ops, dtype, name):
     ops, x, bias = make_ops(dtype), spaced(35, 384), torch.randn(2 * 37)
     pair = [random_weight(37, 384, name), random_weight(37, 384, name)]
     seen = x if name.startswith("FP8") else as_seen_by_blocks(ops, x)

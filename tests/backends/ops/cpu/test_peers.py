@@ -51,7 +51,7 @@ def rows_of(rank, shape):
 
 def sum_twice(rank, shape):
     x = torch.from_numpy(rows_of(rank, shape))
-    replay = joined["ops"].capture(lambda: joined["peers"].sum_into(x))
+    replay = joined["ops"].capture(lambda: joined["peers"].all_reduce(x))
     replay()
     time.sleep(0.01 * rank)  # so that the others fall asleep
     replay()

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu.synthetic import random_updates, shuffled
 from tgi_backends.checkpoints.sources.stored import bytes_of
 from tgi_backends.ops import interface
-from tgi_backends.ops.interface import Choice, WeightRows
+from tgi_backends.ops.interface import SamplingTensors, WeightRows
 
 HIDDEN, INNER, MULTIPROCESSORS = 4096, 14336, 132
 SHAPES = [(6144, HIDDEN, False), (HIDDEN, HIDDEN, False), (INNER, HIDDEN, True), (HIDDEN, INNER, False)]
@@ -111,7 +111,7 @@ def test_after_warm_up_no_step_allocates_or_compiles(launches, monkeypatch, bloc
             call(rows)
         ops.mix_experts(x[:rows], floats[:rows, :4], experts, 2, True, x[:rows])
         ops.add_low_rank(x[:rows], ids[:rows], updates, x[:rows])
-        ops.choose(floats[:rows], Choice(floats[:rows], ids[:rows, None], True), ids[:rows], floats[:rows, 0])
+        ops.sample(floats[:rows], SamplingTensors(floats[:rows], ids[:rows, None], True), ids[:rows], floats[:rows, 0])
 
     def choose(shape, candidates, make_trial, rows):
         return candidates[pick % len(candidates)] if is_tuned else candidates[0]

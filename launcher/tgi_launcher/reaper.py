@@ -18,7 +18,7 @@ from pathlib import Path
 _PATIENCE = 10  # seconds for killed ranks to close their sockets
 
 
-class Janitor:
+class Reaper:
     """A context. However this process leaves it, `folder` and the dead among `sockets` are then removed."""
 
     def __init__(self, folder: Path, sockets: Iterable[Path]) -> None:
@@ -32,12 +32,12 @@ class Janitor:
             raise
         self._folder = folder
 
-    def __enter__(self) -> "Janitor":
+    def __enter__(self) -> "Reaper":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._process.communicate()
-        shutil.rmtree(self._folder, ignore_errors=True)  # in case the janitor was killed
+        shutil.rmtree(self._folder, ignore_errors=True)  # in case the reaper was killed
 
     def note(self, process_groups: Iterable[int]) -> None:
         """These are the ones to kill, from now on."""

@@ -31,13 +31,13 @@ _SHARED_FLAGS = (
 )
 
 
-def state_terms(flags: Flags, files: ModelFiles, device: str | None) -> dict[str, str]:
+def cluster_config(flags: Flags, files: ModelFiles, device: str | None) -> dict[str, str]:
     """By the name that a disagreement is reported under."""
     adapters = [
         f"{adapter.digests[WEIGHTS]}{_digest_config(Path(adapter.path) / ADAPTER_CONFIG)}"
         for adapter in files.adapters.values()
     ]
-    terms: dict[str, object] = {
+    config: dict[str, object] = {
         "the version of Lightshard": installed_version("lightshard"),
         "the version of torch": installed_version("torch"),
         "the model's config (its digest)": _digest_config(files.path / "config.json"),
@@ -47,12 +47,12 @@ def state_terms(flags: Flags, files: ModelFiles, device: str | None) -> dict[str
         "--lora-adapters": ",".join(files.adapters),
         "the adapters' files (their digest)": adapters and hashlib.sha256("".join(adapters).encode()).hexdigest()[:12],
     }
-    terms |= {flag_name(name): getattr(flags, name) for name in _SHARED_FLAGS}
-    return {name: str(value or "unset").lower() for name, value in terms.items()}
+    config |= {flag_name(name): getattr(flags, name) for name in _SHARED_FLAGS}
+    return {name: str(value or "unset").lower() for name, value in config.items()}
 
 
 def describe_disagreement(first: Mapping[str, str], other: Mapping[str, object], node: int) -> str | None:
-    """`first` are node 0's terms, and `other` those of `node`."""
+    """`first` is node 0's cluster config, and `other` that of `node`."""
     differences = [
         f"{name} is {value} on node 0 and {other.get(name, 'unknown')!s:.100} on node {node}"
         for name, value in first.items()

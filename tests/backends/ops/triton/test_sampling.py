@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tgi_backends.ops.interface import Choice
+from tgi_backends.ops.interface import SamplingTensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinities under the interpreter
 
@@ -24,20 +24,22 @@ SETTINGS = [
 ]
 
 
-def choose(ops, logits, settings, any_sampled=True):
+def sample(ops, logits, settings, any_sampled=True):
     count = len(logits)
     keys = torch.randint(-(2**31), 2**31, (count, 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1))
-    choice = Choice(torch.tensor(settings, dtype=torch.float32, device=ops.device), keys.to(ops.device), any_sampled)
+    params = SamplingTensors(
+        torch.tensor(settings, dtype=torch.float32, device=ops.device), keys.to(ops.device), any_sampled
+    )
     scores = logits.to(ops.device, copy=True)
     token_ids = torch.full((count,), -1, dtype=torch.int32, device=ops.device)
     logprobs = torch.ones(count, device=ops.device)
-    ops.choose(scores, choice, token_ids, logprobs)
+    ops.sample(scores, params, token_ids, logprobs)
     return token_ids, logprobs, scores
 
 
 def check(make_ops, reference, logits, settings, any_sampled=True):
-    actual = choose(make_ops(torch.float16), logits, settings, any_sampled)
-    torch.testing.assert_close(actual, choose(reference, logits, settings, any_sampled), rtol=1e-5, atol=1e-4)
+    actual = sample(make_ops(torch.float16), logits, settings, any_sampled)
+    torch.testing.assert_close(actual, sample(reference, logits, settings, any_sampled), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("vocabulary", [7, 563, 9001])
@@ -67,6 +69,6 @@ def test_settings_are_not_read_when_no_row_samples(make_ops, reference):
 def test_a_broken_row_gives_a_valid_id_and_nan(make_ops, temperature):
     logits = torch.randn(5, 563)
     logits[0, 17], logits[1], logits[2], logits[3, 5] = torch.nan, torch.nan, -torch.inf, torch.inf
-    token_ids, logprobs, _ = choose(make_ops(torch.float16), logits, [[temperature, 5, 0.9, 0.9, 0]] * 5)
+    token_ids, logprobs, _ = sample(make_ops(torch.float16), logits, [[temperature, 5, 0.9, 0.9, 0]] * 5)
     assert ((token_ids >= 0) & (token_ids < 563)).all()
     assert logprobs.isnan().tolist() == [True, True, True, True, False]

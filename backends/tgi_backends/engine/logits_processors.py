@@ -31,7 +31,7 @@ class Target(NamedTuple):
     table_row: int
 
 
-class Adjustments:
+class LogitsProcessors:
     def __init__(self, kvargs: Kvargs, eos_ids: frozenset[int], history_shape: tuple[int, int], runner: Runner) -> None:
         self._gamma, self._delta = kvargs.watermark_gamma, kvargs.watermark_delta
         self._eos_ids = sorted(eos_ids)

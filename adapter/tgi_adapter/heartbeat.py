@@ -10,7 +10,7 @@ import traceback
 from tgi_adapter.logs import write_line
 from tgi_backends.layers.activity import ACTIVITY
 
-_INTERVAL_VARIABLE = "LIGHTSHARD_PULSE"  # in seconds; other launchers do not set it
+_INTERVAL_VARIABLE = "LIGHTSHARD_HEARTBEAT"  # in seconds; other launchers do not set it
 _LEAST_SHARE = 0.1  # of a core, for a rank to count as computing
 
 
@@ -19,9 +19,9 @@ def tell_launcher(**facts: object) -> None:
         write_line(json.dumps({"facts": facts}) + "\n")
 
 
-def start_pulse() -> None:
+def start_heartbeat() -> None:
     if interval := os.environ.get(_INTERVAL_VARIABLE):
-        threading.Thread(target=_beat, args=(float(interval),), name="pulse", daemon=True).start()
+        threading.Thread(target=_beat, args=(float(interval),), name="heartbeat", daemon=True).start()
 
 
 class Watch:
@@ -56,4 +56,4 @@ def _beat(interval: float) -> None:
     watch = Watch(interval, threading.main_thread())
     while True:
         time.sleep(interval)
-        tell_launcher(pulse=watch.look())
+        tell_launcher(heartbeat=watch.look())

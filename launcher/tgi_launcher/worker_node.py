@@ -19,12 +19,12 @@ _CONNECT_SECONDS = 2
 _RETRY_SECONDS = 0.5
 
 
-class Follower:
+class WorkerNode:
     def __init__(
-        self, flags: Flags, terms: Mapping[str, str], ranks: Ranks, supervisor: Supervisor, clock: Clock
+        self, flags: Flags, config: Mapping[str, str], ranks: Ranks, supervisor: Supervisor, clock: Clock
     ) -> None:
         self._flags = flags
-        self._terms = terms
+        self._config = config
         self._ranks = ranks
         self._supervisor = supervisor
         self._clock = clock
@@ -51,7 +51,7 @@ class Follower:
 
     def _follow(self, link: Link) -> None:
         """Returns when the link has closed."""
-        link.send("hello", node=self._flags.node_rank, terms=self._terms)
+        link.send("hello", node=self._flags.node_rank, config=self._config)
         joined, leave_by = False, None
         while link.is_open:
             self._supervisor.relay(self._clock.interval)

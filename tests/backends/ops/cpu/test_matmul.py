@@ -67,7 +67,7 @@ def test_gated_linear_on_floats(make_ops, dtype):
 
 @each_block_format
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_products_on_blocks(make_ops, dtype, name):
+def test_matmuls_on_blocks(make_ops, dtype, name):
     inputs = 512 if name.endswith("K") else 9 * 32
     ops, x, bias = make_ops(dtype), spaced(35, inputs), torch.randn(2 * 37)
     pair, seen = [block_weight(37, inputs, name), block_weight(37, inputs, name)], as_seen_by_blocks(ops, x)

@@ -1,4 +1,4 @@
-// Cuts matrix products into work for the threads.
+// Cuts matmuls into work for the threads.
 #include <algorithm>
 
 #include "runtime/context.h"
@@ -14,8 +14,8 @@ constexpr Index kPrefetchDistance = 96, kRunPrefetchDistance = 40;
 constexpr Index kLeastItemsPerThread = 4;
 
 struct Plan {
-  const Product* product;
-  const ProductKernel* kernel;
+  const Matmul* matmul;
+  const MatmulKernel* kernel;
   bool widens;
   Index copies;  // of each row
   Index blocks, row_bytes, panels, panel_bytes, tiles, bands;
@@ -24,25 +24,25 @@ struct Plan {
   Index prepared_start, first_tile, first_item;
 
   // Tiles are of even height, since a thin one would run at a fraction of the speed.
-  Index first_row(Index tile) const { return tile * product->x.count / tiles; }
+  Index first_row(Index tile) const { return tile * matmul->x.count / tiles; }
 };
 
-Plan plan_product(const Context& context, const Product& product, Precision precision) {
-  const Panels& panels = product.panels;
+Plan plan_matmul(const Context& context, const Matmul& matmul, Precision precision) {
+  const Panels& panels = matmul.panels;
   Plan plan{};
-  plan.product = &product;
+  plan.matmul = &matmul;
   plan.widens = precision == Precision::Exact && layout_of(panels.format).integers();
-  plan.kernel = &context.kernels.products[static_cast<int>(plan.widens ? Format::F32 : panels.format)];
+  plan.kernel = &context.kernels.matmuls[static_cast<int>(plan.widens ? Format::F32 : panels.format)];
   plan.blocks = divide_up(panels.inputs, kBlock);
   plan.copies = precision == Precision::Refined && plan.kernel->remainder ? 2 : 1;
   plan.row_bytes = plan.copies * plan.blocks * plan.kernel->prepared_block_bytes;
   plan.panels = divide_up(panels.outputs, context.outputs_per_panel(panels));
   plan.panel_bytes = context.panel_bytes(panels.format, panels.inputs);
-  plan.tiles = divide_up(product.x.count, plan.kernel->tile_rows / plan.copies);
-  plan.bands = divide_up(product.x.count, std::max(kLeastBandRows, kBandBytes / std::max<Index>(plan.row_bytes, 1)));
+  plan.tiles = divide_up(matmul.x.count, plan.kernel->tile_rows / plan.copies);
+  plan.bands = divide_up(matmul.x.count, std::max(kLeastBandRows, kBandBytes / std::max<Index>(plan.row_bytes, 1)));
   plan.items = plan.bands * plan.panels;
   const Index threads = context.pool.size(), share = divide_up(plan.panels, threads);
-  if (!plan.widens && product.x.count * plan.copies <= plan.kernel->rows_beside_several_panels &&
+  if (!plan.widens && matmul.x.count * plan.copies <= plan.kernel->rows_beside_several_panels &&
       share > kLeastItemsPerThread) {
     plan.run_length = std::max(divide_up(share, kMostTilePanels), kLeastItemsPerThread);
     plan.items = threads * plan.run_length;
@@ -60,10 +60,10 @@ void gather_inputs(const Panels& panels, const float* x, float* out) {
 }
 
 void prepare_tile(const Plan& plan, Index tile, Byte* prepared, float* scratch) {
-  const Rows& x = plan.product->x;
+  const Rows& x = plan.matmul->x;
   const Index first = plan.first_row(tile), count = plan.first_row(tile + 1) - first;
   Rows rows{x[first], count, x.width, x.stride};
-  if (const Panels& panels = plan.product->panels; plan.copies == 2 || panels.order) {
+  if (const Panels& panels = plan.matmul->panels; plan.copies == 2 || panels.order) {
     rows = {scratch, plan.copies * count, panels.inputs, panels.inputs};
     for (Index row = 0; row < count; ++row) {
       gather_inputs(panels, x[first + row], rows[row]);
@@ -74,14 +74,14 @@ void prepare_tile(const Plan& plan, Index tile, Byte* prepared, float* scratch) 
 }
 
 // The place in `out` of a panel's results for some rows.
-Rows target_of(const Context& context, const Product& product, Index panel, Index row, Index rows) {
-  const Index most = context.outputs_per_panel(product.panels), column = panel * most;
-  const Index width = std::min(most, product.panels.outputs - column);
-  return {product.out[row] + product.panels.first_output + column, rows, width, product.out.stride};
+Rows target_of(const Context& context, const Matmul& matmul, Index panel, Index row, Index rows) {
+  const Index most = context.outputs_per_panel(matmul.panels), column = panel * most;
+  const Index width = std::min(most, matmul.panels.outputs - column);
+  return {matmul.out[row] + matmul.panels.first_output + column, rows, width, matmul.out.stride};
 }
 
 void finish(const Context& context, const Plan& plan, Index panel, float* sums, const Rows& target) {
-  const Panels& panels = plan.product->panels;
+  const Panels& panels = plan.matmul->panels;
   const Index count = target.count * context.panel_width();
   if (plan.copies == 2) context.kernels.add_scaled(sums + count, 1, count, sums);
   context.kernels.finish(sums, panels.ending, panels.bias ? panels.bias + panel * context.panel_width() : nullptr,
@@ -92,20 +92,20 @@ void finish(const Context& context, const Plan& plan, Index panel, float* sums, 
 void multiply_runs(const Context& context, const Plan& plan, Index item, const Byte* prepared) {
   const Index threads = context.pool.size(), share = item / plan.run_length;
   const Index first = share * plan.panels / threads + item % plan.run_length, end = (share + 1) * plan.panels / threads;
-  const Index panels = divide_up(end - first, plan.run_length), rows = plan.product->x.count;
-  const Byte* weights = plan.product->panels.data + first * plan.panel_bytes;
+  const Index panels = divide_up(end - first, plan.run_length), rows = plan.matmul->x.count;
+  const Byte* weights = plan.matmul->panels.data + first * plan.panel_bytes;
   alignas(kCacheLine) float sums[kMostTileRows * kWidestPanel];
   plan.kernel->multiply({weights, panels, plan.run_length * plan.panel_bytes, prepared + plan.prepared_start,
                          plan.blocks, rows * plan.copies, weights + kRunPrefetchDistance * context.panel_width(), 1},
                         sums);
   for (Index i = 0, panel = first; i < panels; ++i, panel += plan.run_length) {
     finish(context, plan, panel, sums + i * rows * plan.copies * context.panel_width(),
-           target_of(context, *plan.product, panel, 0, rows));
+           target_of(context, *plan.matmul, panel, 0, rows));
   }
 }
 
 void multiply_band(const Context& context, const Plan& plan, Index item, const Byte* prepared, float* widened) {
-  const Panels& panels = plan.product->panels;
+  const Panels& panels = plan.matmul->panels;
   const Index band = item / plan.panels, panel = item % plan.panels;
   const Index first_tile = band * plan.tiles / plan.bands, tiles = (band + 1) * plan.tiles / plan.bands - first_tile;
   const Byte* weights = panels.data + panel * plan.panel_bytes;
@@ -120,7 +120,7 @@ void multiply_band(const Context& context, const Plan& plan, Index item, const B
     const Byte* ahead = weights + (tiles == 1 ? kPrefetchDistance * context.panel_width()
                                               : plan.panel_bytes + i * plan.panel_bytes / tiles);
     const Byte* x = prepared + plan.prepared_start + row * plan.row_bytes;
-    const Rows target = target_of(context, *plan.product, panel, row, rows);
+    const Rows target = target_of(context, *plan.matmul, panel, row, rows);
     for (Index j = 0; j < rows; ++j) {
       __builtin_prefetch(target[j], 1, 2);
       __builtin_prefetch(target[j] + target.width - 1, 1, 2);
@@ -130,22 +130,22 @@ void multiply_band(const Context& context, const Plan& plan, Index item, const B
   }
 }
 
-void multiply_stage(Context& context, const std::vector<Product>& products, Precision precision, bool gated_by_out) {
+void multiply_stage(Context& context, const std::vector<Matmul>& matmuls, Precision precision, bool gated_by_out) {
   std::vector<Plan> plans;
   Index prepared_bytes = 0, tiles = 0, items = 0, inputs = 0, work = 0, scratch_floats = 0;
-  for (const Product& product : products) {
-    const Panels& panels = product.panels;
-    if ((panels.ending == Ending::GatedByOut) != gated_by_out || product.x.count == 0 || panels.outputs == 0) continue;
-    require(product.x.width == panels.width && product.x.count == product.out.count &&
-                panels.first_output + panels.outputs <= product.out.width,
-            "the shapes of a matrix product do not match");
-    Plan& plan = plans.emplace_back(plan_product(context, product, precision));
+  for (const Matmul& matmul : matmuls) {
+    const Panels& panels = matmul.panels;
+    if ((panels.ending == Ending::GatedByOut) != gated_by_out || matmul.x.count == 0 || panels.outputs == 0) continue;
+    require(matmul.x.width == panels.width && matmul.x.count == matmul.out.count &&
+                panels.first_output + panels.outputs <= matmul.out.width,
+            "the shapes of a matmul do not match");
+    Plan& plan = plans.emplace_back(plan_matmul(context, matmul, precision));
     plan.prepared_start = prepared_bytes, plan.first_tile = tiles, plan.first_item = items;
-    prepared_bytes += round_up(product.x.count * plan.row_bytes, kCacheLine);
+    prepared_bytes += round_up(matmul.x.count * plan.row_bytes, kCacheLine);
     tiles += plan.tiles;
     items += plan.items;
-    inputs += product.x.count * panels.inputs;
-    work += divide_up(product.x.count, 4) * panels.inputs * panels.outputs;
+    inputs += matmul.x.count * panels.inputs;
+    work += divide_up(matmul.x.count, 4) * panels.inputs * panels.outputs;
     if (plan.widens) scratch_floats = std::max(scratch_floats, plan.blocks * kBlock * context.panel_width());
     if (plan.copies == 2 || panels.order) scratch_floats = std::max(scratch_floats, kMostTileRows * panels.inputs);
   }
@@ -164,15 +164,15 @@ void multiply_stage(Context& context, const std::vector<Product>& products, Prec
 
 }  // namespace
 
-void multiply(Context& context, const std::vector<Product>& products, Precision precision) {
-  multiply_stage(context, products, precision, false);
-  multiply_stage(context, products, precision, true);
+void multiply(Context& context, const std::vector<Matmul>& matmuls, Precision precision) {
+  multiply_stage(context, matmuls, precision, false);
+  multiply_stage(context, matmuls, precision, true);
 }
 
 void run(Context& context, const Linear& op, const Panels* parts) {
-  std::vector<Product> products;
-  for (Index part = 0; part < op.parts; ++part) products.push_back({op.x, parts[part], op.out});
-  multiply(context, products, op.precision);
+  std::vector<Matmul> matmuls;
+  for (Index part = 0; part < op.parts; ++part) matmuls.push_back({op.x, parts[part], op.out});
+  multiply(context, matmuls, op.precision);
 }
 
 }  // namespace lightshard

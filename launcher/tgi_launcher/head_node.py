@@ -19,7 +19,7 @@ from tgi_launcher.stalls import Clock, is_deadlock
 _FAILURE_GRACE = 3
 
 
-class Leader:
+class HeadNode:
     def __init__(
         self,
         flags: Flags,

@@ -1,0 +1,19 @@
+"""The block format that each float weight is rounded to when it is quantised at load."""
+
+from tgi_backends.checkpoints.sources.stored import SIZES
+from tgi_backends.options.schemes import Scheme
+from tgi_backends.specs.weights import WeightSpec
+
+# The first that takes the least memory is used, so later ones serve widths that the first would pad too much.
+_FORMATS: dict[Scheme, tuple[str, ...]] = {"int8": ("Q8_0",), "int4": ("Q4_K", "Q4_1"), "fp8": ("FP8_G128", "FP8_G32")}
+# These are tiny, and a router's error changes which experts run.
+_KEPT_AS_FLOATS = ("router", "shared_gate", "beacon_embed")
+
+
+def block_format(scheme: Scheme, role: str, spec: WeightSpec) -> str | None:
+    """What a float weight is rounded to. It follows from the whole matrix, so that every shard count gives the same."""
+    if len(spec.shape) < 2 or role.endswith(_KEPT_AS_FLOATS):
+        return None
+    if role in ("embed", "head"):
+        return "Q8_0"
+    return min(_FORMATS[scheme], key=lambda name: -(-spec.shape[1] // SIZES[name][0]) * SIZES[name][1])
