@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor, bytes_of
+from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor
 from tgi_backends.specs.weights import Axis, Share, WeightSpec
-
-_BYTES_PER_READ = 4 << 20
 
 
 def spans_of(spec: WeightSpec, share: Share, head_dim: int) -> tuple[range, range]:
@@ -48,7 +46,7 @@ class TensorSlice:
             self.columns, self.used_columns = len(columns), range(len(columns))
         self._tensor = tensor
         self._first_row = rows.start
-        self._bytes = slice(bytes_of(self.dtype, first), bytes_of(self.dtype, min(last, tensor.columns)))
+        self._stored_columns = range(first, min(last, tensor.columns))
         self._paired_head = head_dim if spec.paired_rows else 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -64,11 +62,4 @@ class TensorSlice:
         return heads[head * size + 2 * pair + half]
 
     def _read_stored(self, start: int, stop: int) -> np.ndarray:
-        start, stop = start + self._first_row, stop + self._first_row
-        if self._bytes == slice(0, self._tensor.row_bytes):
-            return self._tensor.read(start, stop)
-        rows = np.empty((stop - start, self._bytes.stop - self._bytes.start), np.uint8)
-        step = max(_BYTES_PER_READ // self._tensor.row_bytes, 1)
-        for row in range(start, stop, step):
-            rows[row - start : row - start + step] = self._tensor.read(row, min(row + step, stop))[:, self._bytes]
-        return rows
+        return self._tensor.read(self._first_row + start, self._first_row + stop, self._stored_columns)

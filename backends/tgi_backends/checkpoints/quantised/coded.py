@@ -11,7 +11,6 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import FETCH_AGAIN
 
 _NUMPY_TYPES = {**PLAIN_TYPES, "F32": "f4", "F16": "f2", "BF16": "u2"}
-_BYTES_PER_READ = 4 << 20
 # GPTQ and AWQ store a matrix transposed, so reading any of its rows passes over all of it. Hence many at a time.
 _WEIGHTS_PER_STRIPE = 1 << 24
 
@@ -19,17 +18,22 @@ _WEIGHTS_PER_STRIPE = 1 << 24
 def read_values(tensor: StoredTensor, rows: range | None = None, columns: range | None = None) -> np.ndarray:
     """Part of a tensor as a matrix of numbers. A vector is one column, and FP8 stays as its bytes."""
     rows = range(tensor.size // tensor.columns) if rows is None else rows
-    columns = range(tensor.columns) if columns is None else columns
-    values = np.empty((len(rows), len(columns)), _NUMPY_TYPES[tensor.dtype])
-    step = max(_BYTES_PER_READ // tensor.row_bytes, 1)
-    for done in range(0, len(rows), step):
-        some = rows[done : done + step]
-        values[done : done + step] = tensor.read(some.start, some.stop).view(values.dtype)[:, as_slice(columns)]
+    values = tensor.read(rows.start, rows.stop, columns).view(_NUMPY_TYPES[tensor.dtype])
     return (values.astype(np.uint32) << 16).view(np.float32) if tensor.dtype == "BF16" else values
 
 
 def as_slice(span: range) -> slice:
     return slice(span.start, span.stop)
+
+
+def words_for(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def words_around(codes: range, bits: int) -> tuple[range, slice]:
+    """The int32 words that hold those codes, and where the codes are once the words are split."""
+    first, skipped = divmod(codes.start, 32 // bits)
+    return range(first, words_for(codes.stop, bits)), slice(skipped, skipped + len(codes))
 
 
 def split_words(words: np.ndarray, bits: int) -> np.ndarray:
@@ -129,7 +133,7 @@ class CodedSlice:
 
     def _repack(self, rows: range) -> np.ndarray:
         tensor = self._tensor
-        codes = tensor.read(rows.start, rows.stop)[:, as_slice(self._columns)]
+        codes = tensor.read(rows.start, rows.stop, self._columns)
         if self.order is not None:
             codes = codes.take(self.order, axis=1)  # padding meets zeros, so any code will do
         codes = codes.reshape(len(rows), len(self._block_groups), -1)

@@ -4,8 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tgi_backends.checkpoints.quantised.coded import CodedTensor, as_slice, read_values, split_words
-from tgi_backends.checkpoints.quantised.parts import BYTES, FLOATS, INDICES, TINY_FLOATS, WORDS, Parts, words_for
+from tgi_backends.checkpoints.quantised.coded import (
+    CodedTensor,
+    as_slice,
+    read_values,
+    split_words,
+    words_around,
+    words_for,
+)
+from tgi_backends.checkpoints.quantised.parts import BYTES, FLOATS, INDICES, TINY_FLOATS, WORDS, Parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.schemes import ALTERNATIVES
@@ -24,10 +31,11 @@ class CompressedTensor(CodedTensor):
     zeros: StoredTensor | None
     rows_per_scale: int
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        codes = self.codes.read(start, stop)
+    def _read(self, rows: range, columns: range) -> np.ndarray:
         if self.codes.dtype in WORDS:
-            return split_words(codes, self.bits)[:, : self.columns]
+            words, wanted = words_around(columns, self.bits)
+            return split_words(self.codes.read(rows.start, rows.stop, words), self.bits)[:, wanted]
+        codes = self.codes.read(rows.start, rows.stop, columns)
         return codes if self.dtype == "FP8" else codes ^ 0x80
 
     def factors(self, rows: range) -> tuple[np.ndarray, np.ndarray]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values, split_words
-from tgi_backends.checkpoints.quantised.parts import FLOATS, INDICES, WORDS, Parts, words_for
+from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values, split_words, words_around, words_for
+from tgi_backends.checkpoints.quantised.parts import FLOATS, INDICES, WORDS, Parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.schemes import ALTERNATIVES
@@ -24,27 +24,28 @@ class GptqTensor(CodedTensor):
     zero_offset: int  # the first checkpoint format stores each zero point less one
     borrows: bool  # GPTQModel subtracts those ones from whole words, so a zero point of 0 borrows from the next
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return split_words(read_values(self.words, columns=range(start, stop)).T, self.bits)[:, : self.columns]
+    def _read(self, rows: range, columns: range) -> np.ndarray:
+        words, wanted = words_around(columns, self.bits)
+        return split_words(read_values(self.words, words, rows).T, self.bits)[:, wanted]
 
     def factors(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
         mask, offset = (1 << self.bits) - 1, self.zero_offset
         if self.borrows:
-            zeros = self._by_output(self.zeros, rows, offset * 0xFFFFFFFF // mask)
+            zeros = self._by_output(self.zeros, rows, added=offset * 0xFFFFFFFF // mask)
         else:
             zeros = (self._by_output(self.zeros, rows) + np.uint8(offset)) & mask
         return read_values(self.scales, columns=rows).T, zeros
 
-    def _by_output(self, packed: StoredTensor, outputs: range, added: int = 0) -> np.ndarray:
+    def _by_output(self, packed: StoredTensor, outputs: range, rows: range | None = None, added: int = 0) -> np.ndarray:
         """`[outputs, any]`, from a tensor whose rows pack the outputs."""
         per_word = 32 // self.bits
-        words = read_values(packed, columns=range(outputs.start // per_word, words_for(outputs.stop, self.bits)))
-        words = np.ascontiguousarray(words.T).view(np.uint32) + np.uint32(added)
+        columns, wanted = words_around(outputs, self.bits)
+        words = np.ascontiguousarray(read_values(packed, rows, columns).T).view(np.uint32) + np.uint32(added)
         codes = np.empty((len(words), per_word, words.shape[1]), np.uint8)
         for output in range(per_word):
             codes[:, output] = words >> (self.bits * self._place(output))
         codes &= (1 << self.bits) - 1
-        return codes.reshape(-1, words.shape[1])[outputs.start % per_word :][: len(outputs)]
+        return codes.reshape(len(words) * per_word, words.shape[1])[wanted]
 
     def _place(self, output: int) -> int:
         return output
@@ -54,8 +55,8 @@ class GptqTensor(CodedTensor):
 class AwqTensor(GptqTensor):
     """Every word holds eight outputs, the even ones first."""
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._by_output(self.words, range(start, stop))
+    def _read(self, rows: range, columns: range) -> np.ndarray:
+        return self._by_output(self.words, rows, columns)
 
     def _place(self, output: int) -> int:
         return _AWQ_NIBBLES[output]

@@ -11,10 +11,6 @@ WORDS, BYTES, TINY_FLOATS = ([name for name in PLAIN_TYPES if PLAIN_TYPES[name] 
 INDICES = [name for name in PLAIN_TYPES if name not in TINY_FLOATS]
 
 
-def words_for(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
-
-
 class Parts:
     def __init__(self, tensors: Mapping[str, StoredTensor], stem: str, shape: tuple[int, ...], origin: str) -> None:
         self.stem = stem

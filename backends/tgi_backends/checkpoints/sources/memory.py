@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
+from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor, bytes_of
 from tgi_backends.common.errors import LoadError
 
 
@@ -21,12 +21,13 @@ def type_name(tensor: Any) -> str:
 class MemoryTensor(StoredTensor):
     fetch: Callable[[], Any]
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        rows = self.fetch().reshape(-1, self.columns)[start:stop]
-        if not isinstance(rows, np.ndarray):
+    def _read(self, rows: range, columns: range) -> np.ndarray:
+        part = self.fetch().reshape(-1, self.columns)[rows.start : rows.stop, columns.start : columns.stop]
+        if not isinstance(part, np.ndarray):
             torch = importlib.import_module("torch")
-            rows = rows.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        return np.array(rows, order="C").reshape(-1).view(np.uint8).reshape(stop - start, self.row_bytes)
+            part = part.detach().cpu().view(getattr(torch, f"int{8 * part.itemsize}")).numpy()  # numpy has no bfloat16
+        shape = len(rows), bytes_of(self.dtype, len(columns))
+        return np.array(part, order="C").reshape(-1).view(np.uint8).reshape(shape)
 
 
 def read_weight_dict(weight_dict: Mapping[str, Any]) -> dict[str, StoredTensor]:

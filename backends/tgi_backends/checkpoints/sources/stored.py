@@ -1,7 +1,6 @@
 """A tensor whose rows can be read without reading the rest."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +49,7 @@ SIZES = {
     },
 }
 FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_BYTES_PER_READ = 4 << 20
 
 
 def bytes_of(dtype: str, weights: int) -> int:
@@ -76,9 +76,12 @@ class StoredTensor(ABC):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def read(self, start: int, stop: int, columns: range | None = None) -> np.ndarray:
+        """Those rows as a fresh uint8 matrix. `columns` narrows them, and must cover whole blocks."""
+        return self._read(range(start, stop), range(self.columns) if columns is None else columns)
+
     @abstractmethod
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """A fresh uint8 array of those rows."""
+    def _read(self, rows: range, columns: range) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -86,21 +89,19 @@ class FileTensor(StoredTensor):
     path: Path
     offset: int
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        # Mapping the file would count every page that is touched against this process's memory.
-        rows = np.empty((stop - start, self.row_bytes), np.uint8)
-        unread = rows.reshape(-1).data
-        position = self.offset + start * self.row_bytes
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                while unread:
-                    count = os.preadv(file.fileno(), [unread], position)
-                    if not count:
-                        raise LoadError(f"{self.path} was cut short while it was being read. {FETCH_AGAIN}")
-                    unread, position = unread[count:], position + count
-        except OSError as error:
-            raise LoadError(f"{self.path} can no longer be read: {error.strerror}. {FETCH_AGAIN}") from None
-        return rows
+    def _read(self, rows: range, columns: range) -> np.ndarray:
+        first, last = bytes_of(self.dtype, columns.start), bytes_of(self.dtype, columns.stop)
+        part = np.empty((len(rows), last - first), np.uint8)
+        # Mapped pages count as this process's memory, so only a few megabytes are mapped at a time.
+        step = max(_BYTES_PER_READ // self.row_bytes, 1)
+        for done in range(0, len(rows) if columns else 0, step):
+            shape = len(rows[done : done + step]), self.row_bytes
+            try:
+                mapped = np.memmap(self.path, np.uint8, "r", self.offset + rows[done] * self.row_bytes, shape)
+            except (OSError, ValueError) as error:
+                raise LoadError(f"{self.path} can no longer be read: {error}. {FETCH_AGAIN}") from None
+            part[done : done + step] = mapped[:, first:last]
+        return part
 
 
 def require_length(path: Path, length: int, needed: int) -> None:
