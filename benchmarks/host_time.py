@@ -20,9 +20,10 @@ from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.rank import quieten_garbage_collector
-from tgi_backends.engine.requests import Request, Sampling
+from tgi_backends.engine.requests import Request
 from tgi_backends.models import TpPartModel, loading
 from tgi_backends.ops.reference import ReferenceOps
+from tgi_backends.options.sampling import SamplingParams
 from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
 
 _PROMPT_TOKENS = _NEW_TOKENS = 128
@@ -36,7 +37,9 @@ class NoKernels(ReferenceOps):
         return lambda: None
 
 
-def step_times(model: TpPartModel, tokenizer: Tokenizer, sequences: int, rules: Sampling, steady: bool) -> list[float]:
+def step_times(
+    model: TpPartModel, tokenizer: Tokenizer, sequences: int, rules: SamplingParams, steady: bool
+) -> list[float]:
     """In milliseconds. If `steady`, requests end and arrive in every step; otherwise all only decode."""
     mailbox, rng, ids = Mailbox(), random.Random(0), count()
     loop = StepLoop(model, tokenizer.eos_ids, mailbox)
@@ -45,7 +48,7 @@ def step_times(model: TpPartModel, tokenizer: Tokenizer, sequences: int, rules: 
 
     def add(new_tokens: int) -> None:
         prompt = tuple(rng.choices(range(model.vocab_size), k=_PROMPT_TOKENS))
-        request = Request(next(ids), prompt, new_tokens, rules, ignore_eos=True)
+        request = Request(next(ids), prompt, replace(rules, max_new_tokens=new_tokens, ignore_eos=True))
         mailbox.open(request.id)
         loop.add(Generation(request, sequence_for_request(model, request), tokenizer))
 
@@ -79,7 +82,7 @@ def main() -> None:
     quieten_garbage_collector()
     print(f"{f'{sequences} sequences, ms a step':<40}{'median':>8}{'mean':>8}")
     for traffic, steady in (("decoding", False), ("steady arrivals", True)):
-        for name, rules in (("greedy", Sampling()), ("top-p", Sampling(temperature=0.8, top_p=0.9))):
+        for name, rules in (("greedy", SamplingParams()), ("top-p", SamplingParams(temperature=0.8, top_p=0.9))):
             times = step_times(model, tokenizer, sequences, rules, steady)
             print(f"{f'{traffic}, {name}':<40}{statistics.median(times):>8.2f}{statistics.mean(times):>8.2f}")
 

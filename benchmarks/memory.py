@@ -20,6 +20,7 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Request
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.models import TpPartModel
+from tgi_backends.options.sampling import SamplingParams
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 _HIDDEN, _MLP, _HEADS, _VOCABULARY, _LAYERS = 5120, 13696, 40, 64000, 4
@@ -98,7 +99,8 @@ def beacon() -> str:
         pool = SlotPool(capacity.slots, shares_prefixes=False)
         scheduler = Scheduler(model.config, pool, Budget(capacity.step_rows, 1, 1), Pacer(model.config, 1, [1]))
         sequence = sequence_for_request(
-            model, Request(0, tuple(range(3, 13)) * (length // 10) + (3,) * (length % 10), 1)
+            model,
+            Request(0, tuple(range(3, 13)) * (length // 10) + (3,) * (length % 10), SamplingParams(max_new_tokens=1)),
         )
         scheduler.add(sequence)
         peak = 0

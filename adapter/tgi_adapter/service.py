@@ -188,7 +188,7 @@ class ShardService:
         request = read_request(wire, entry.engine_id, prompt, prompt_logprobs, adapter_id)
         if wire.generated_ids:
             request = replace(request, generated_ids=tuple(wire.generated_ids))
-        entry.reserved = min(len(prompt) + request.max_new_tokens, self._engine.info.max_seq_length)
+        entry.reserved = min(len(prompt) + entry.max_new_tokens, self._engine.info.max_seq_length)
         entry.next_step = len(prompt)
         self._engine.add(request)
 

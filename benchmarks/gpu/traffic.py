@@ -18,6 +18,7 @@ from benchmarks.gpu.shapes import Shape
 from tgi_backends.engine.engine import Engine
 from tgi_backends.engine.rank import load_rank
 from tgi_backends.engine.requests import Request
+from tgi_backends.options.sampling import SamplingParams
 
 _POLL = 0.015  # seconds, as the server leaves between its answers to the router
 
@@ -79,10 +80,10 @@ class Client:
 
     def _request(self, prompt: int, new_tokens: int) -> Request:
         ids = self._random.choices(range(self._engine.info.vocab_size), k=prompt)
-        return Request(next(self._ids), tuple(ids), new_tokens, ignore_eos=True)
+        return Request(next(self._ids), tuple(ids), SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
 
     def _send(self, request: Request) -> Stream:
-        stream = self._open[request.id] = Stream(request.max_new_tokens, time.monotonic())
+        stream = self._open[request.id] = Stream(request.sampling.max_new_tokens or 0, time.monotonic())
         self._engine.add(request)
         return stream
 

@@ -142,7 +142,7 @@ def test_only_a_router_that_skips_warmup_gets_prompt_tokens_unasked(engine):
     router.prefill(0, router.request(0, "a", 1))
     router.start()
     router.prefill(0, router.request(0, "a", 1))
-    assert [request.prompt_logprobs for request in engine.added] == [True, False]
+    assert [request.sampling.prompt_logprobs for request in engine.added] == [True, False]
     assert engine.added[0].id != engine.added[1].id
 
 
@@ -235,7 +235,8 @@ def test_our_extensions_reach_the_engine(engine, v3):
     v3.prefill(0, v3.request(0, "", 5, extra | grammar, {"min_new_tokens": 3}, input_ids=[4, 5, 6], truncate=0))
     (request,) = engine.added
     assert {name: getattr(request.sampling, name) for name in extra} == extra
-    assert (request.prompt_ids, request.min_new_tokens, request.grammar) == ((4, 5, 6), 3, ("lark", "start: /a/"))
+    assert (request.prompt_ids, request.sampling.min_new_tokens) == ((4, 5, 6), 3)
+    assert request.sampling.grammar == ("lark", "start: /a/")
 
 
 def test_only_a_sender_of_token_ids_gets_the_alternatives_to_prompt_tokens(engine, v3):

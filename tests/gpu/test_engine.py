@@ -56,7 +56,9 @@ def test_sampling_equals_the_reference_and_never_waits_for_the_gpu():
     def run(**kvargs):
         prompt, count = cases("llama3-tied")[0]["input_ids"], 12 if ON_GPU else 2
         requests = [
-            request(prompt, count, seed=1, temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.3, top_n=2),
+            request(
+                prompt, count, seed=1, temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.3, top_n_tokens=2
+            ),
             request(prompt, count, seed=2, typical_p=0.8, min_p=0.01, logit_bias={5: 2.0}, prompt_logprobs=True),
         ]
         with running_engine("llama3-tied", **kvargs) as engine:

@@ -67,7 +67,7 @@ def test_in_16_bits(name, dtype):
         if "embedding" in name:
             check_embeddings(engine, chosen, in_embeddings)
             return
-        outputs = answer(engine, chosen, top_n=5)
+        outputs = answer(engine, chosen, top_n_tokens=5)
     errors = [error for pair in zip(chosen, outputs, strict=True) for error in logprob_errors(*pair)]
     assert mean(errors) < in_the_mean
     assert max(errors) < (ANOTHER_EXPERT if "moe" in name else at_worst)

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tests.support.fixtures import FIXTURES
 from tgi_backends.engine.rank import load_rank
-from tgi_backends.engine.requests import Output, Request, Sampling
+from tgi_backends.engine.requests import Output, Request
+from tgi_backends.options.sampling import FIELDS, SamplingParams
 
 _ids = itertools.count()
 
@@ -22,9 +23,10 @@ def running_engine(model, **kvargs):
 
 
 def request(prompt_ids, max_new_tokens=12, ignore_eos=True, **options):
-    """Takes the fields of `Request` and of `Sampling` alike."""
-    sampling = Sampling(**{key: options.pop(key) for key in Sampling.__dataclass_fields__ if key in options})
-    return Request(next(_ids), tuple(prompt_ids), max_new_tokens, sampling, ignore_eos=ignore_eos, **options)
+    """Takes the fields of `Request` and of `SamplingParams` alike."""
+    given = {"seed": 0} | {key: options.pop(key) for key in FIELDS if key in options}
+    sampling = SamplingParams(max_new_tokens=max_new_tokens, ignore_eos=ignore_eos, **given)
+    return Request(next(_ids), tuple(prompt_ids), sampling, **options)
 
 
 def collect(engine, requests):

@@ -1,5 +1,9 @@
-"""The error that users see when a model cannot be served."""
+"""The errors that users see when a model or a request cannot be served."""
 
 
 class LoadError(ValueError):
     """A checkpoint or a setting is unusable. The message names the cause and the remedy; show it with no traceback."""
+
+
+class RequestError(ValueError):
+    """One request cannot be served as it is. The message is for its sender."""

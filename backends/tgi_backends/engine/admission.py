@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Hashable
 from collections.abc import Sequence as Tokens
 
-from tgi_backends.engine.requests import Request, RequestError, Sampling
+from tgi_backends.engine.requests import Request, RequestError
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.layers.positions import length_threshold
 from tgi_backends.models.tppart import TpPartModel
@@ -18,18 +18,17 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     if request.adapter_id and request.adapter_id not in model.adapter_ids:
         choices = f"choose from {', '.join(model.adapter_ids)}" if model.adapter_ids else "load it with --lora-adapters"
         raise RequestError(f"No adapter named {request.adapter_id[:100]!r} is loaded. Leave it out or {choices}.")
-    if request.max_new_tokens <= len(request.generated_ids):
-        raise RequestError("`max_new_tokens` must be strictly positive, and more than the tokens generated so far.")
-    if request.top_n < 0:
-        raise RequestError("`top_n_tokens` must not be negative.")
-    _check_sampling(request.sampling)
-    _check_ids(model, list(request.sampling.logit_bias), "`logit_bias`")
+    params = request.sampling
+    if params.max_new_tokens and params.max_new_tokens <= len(request.generated_ids):
+        raise RequestError("`max_new_tokens` must be more than the tokens generated so far.")
+    _check_ids(model, list(params.logit_bias or ()), "`logit_bias`")
     _check_ids(model, request.generated_ids, "The output so far")
     sequence = _sequence(model, request.id, request.prompt_ids, model.limits.max_seq_length, request.adapter_id)
     sequence.tokens += request.generated_ids
     _check_room(sequence)
-    sequence.longest = min(sequence.longest, sequence.prompt_length + request.max_new_tokens)
-    sequence.scores_prompt, sequence.priority = request.prompt_logprobs, request.priority
+    if params.max_new_tokens:
+        sequence.longest = min(sequence.longest, sequence.prompt_length + params.max_new_tokens)
+    sequence.scores_prompt, sequence.priority = params.prompt_logprobs, request.priority
     return sequence
 
 
@@ -69,19 +68,3 @@ def _check_ids(model: TpPartModel, ids: Tokens[int], where: str) -> None:
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < model.vocab_size:
             raise RequestError(f"{where} has the token id {token}. This model's are 0 to {model.vocab_size - 1}.")
-
-
-def _check_sampling(rules: Sampling) -> None:
-    penalties = (rules.frequency_penalty, rules.count_penalty, rules.presence_penalty)
-    for holds, rule in (
-        (0 < rules.temperature < math.inf, "`temperature` must be strictly positive"),
-        (0 < rules.repetition_penalty < math.inf, "`repetition_penalty` must be strictly positive"),
-        (rules.top_k >= 0, "`top_k` must not be negative"),
-        (0 < rules.top_p <= 1, "`top_p` must be above 0 and at most 1"),
-        (0 < rules.typical_p <= 1, "`typical_p` must be above 0 and at most 1"),
-        (0 <= rules.min_p <= 1, "`min_p` must be from 0 to 1"),
-        (all(map(math.isfinite, penalties)), "Penalties must be finite"),
-        (all(map(math.isfinite, rules.logit_bias.values())), "`logit_bias` values must be finite"),
-    ):
-        if not holds:
-            raise RequestError(f"{rule}.")

@@ -61,13 +61,13 @@ class Engine:
     def add(self, request: Request) -> None:
         sequence = sequence_for_request(self._model, request)
         generation = Generation(request, sequence, self.tokenizer)
-        if self.info.speculate and not generation.is_adjusted:
+        if self.info.speculate and not generation.processors:
             sequence.drafter = Drafter(self.info.speculate)
         if not self._mailbox.open(request.id):
             raise RequestError(f"The request id {request.id} is in use. Choose another.")
         if self._stopped.done():
             self._fail_all()
-        elif request.grammar:
+        elif request.sampling.grammar:
             self._grammars.add(generation)
         else:
             self._commands.put(partial(self._loop.add, generation))

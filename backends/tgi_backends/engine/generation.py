@@ -1,11 +1,13 @@
 """One request's output: its text, its grammar, and when it ends."""
 
 import math
+import secrets
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tgi_backends.engine.logits_processors import processors_for
 from tgi_backends.engine.requests import Finish, FinishReason, Output, Prefill, Request, Token
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.text.stream import TextStream
@@ -19,7 +21,6 @@ Ranked = list[tuple[int, float]]  # (id, logprob), best first
 Drawn = tuple[int, float, Ranked]
 
 NOT_FINITE = "The model's outputs are not finite. If it runs in float16, try --dtype bfloat16."
-_COLDEST = 1e-10  # a smaller temperature may round to zero on the device
 
 
 class Generation:
@@ -29,26 +30,19 @@ class Generation:
         self.matcher: Matcher | None = None
         self.error: str | None = None  # found while its next token was being chosen
         self.history_row: int | None = None  # where the sampler holds its tokens
-        rules = request.sampling
-        self.samples = rules.samples
-        self.filters = (max(rules.temperature, _COLDEST), rules.top_k, rules.top_p, rules.typical_p, rules.min_p)
-        self.penalties = (
-            rules.repetition_penalty,
-            rules.frequency_penalty,
-            rules.count_penalty,
-            rules.presence_penalty,
-        )
-        self.is_penalised = self.penalties != (1, 0, 0, 0)
-        # Its next logits cannot be adjusted until the host has read its last token.
-        self.needs_host = rules.watermark or request.grammar is not None
-        self.is_adjusted = bool(self.needs_host or self.is_penalised or rules.logit_bias or request.min_new_tokens)
+        self.params = params = request.sampling
+        self.samples = params.samples
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.processors = processors_for(params)
+        # Its next logits cannot be processed until the host has read its last token.
+        self.needs_host = any(processor.needs_last_token for processor in self.processors)
         self._matched = sequence.prompt_length
         self._tokenizer = tokenizer
-        self._ends = frozenset() if request.ignore_eos else tokenizer.eos_ids
-        self._stream = TextStream(tokenizer, request.prompt_ids, request.stop, request.stop_until)
+        self._ends = frozenset() if params.ignore_eos else tokenizer.eos_ids
+        self._stream = TextStream(tokenizer, request.prompt_ids, params.stop, params.stop_until)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
-        self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if request.prompt_logprobs else None
+        self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if params.prompt_logprobs else None
         self._arrived_at = perf_counter()
         self._began: tuple[float, int] | None = None  # when its first step did, and with how many cached tokens
         self._has_output = False
@@ -93,7 +87,7 @@ class Generation:
             began_at, cached_tokens = self._began or (self._arrived_at, 0)
             output.prefill = Prefill(max(began_at - self._arrived_at, 0), perf_counter() - began_at, cached_tokens)
         if reason:
-            seed = self.request.sampling.seed if self.samples else None
+            seed = self.seed if self.samples else None
             output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)
 
     def forget_device_state(self) -> None:
@@ -109,6 +103,6 @@ class Generation:
         return Token(token_id, logprob, text, special, self._top_tokens(top) if top else ())
 
     def _top_tokens(self, ranked: Ranked) -> tuple[Token, ...]:
-        """The best `top_n` with those that tie, less any that a filter removed."""
-        lowest = ranked[: self.request.top_n][-1][1]
+        """The best `top_n_tokens` with those that tie, less any that a filter removed."""
+        lowest = ranked[: self.params.top_n_tokens][-1][1]
         return tuple(self._alone(token_id, logprob) for token_id, logprob in ranked if lowest <= logprob > -math.inf)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from tgi_backends.engine.generation import Generation
-from tgi_backends.engine.requests import Grammar
+from tgi_backends.options.sampling import Grammar
 from tgi_backends.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class GrammarQueue:
         return len(self._open)
 
     def add(self, generation: Generation) -> None:
-        grammar = generation.request.grammar
+        grammar = generation.params.grammar
         assert grammar
         with self._lock:
             if grammar not in self._waiting:
@@ -50,8 +50,8 @@ class GrammarQueue:
 
     def cancel(self, request_id: int) -> None:
         with self._lock:
-            if (generation := self._open.pop(request_id, None)) and generation.request.grammar:
-                self._waiting.get(generation.request.grammar, {}).pop(request_id, None)
+            if (generation := self._open.pop(request_id, None)) and generation.params.grammar:
+                self._waiting.get(generation.params.grammar, {}).pop(request_id, None)
 
     def claim(self, generation: Generation) -> bool:
         """Take over a generation that is done. False if it was cancelled meanwhile."""

@@ -59,8 +59,7 @@ class StepLoop:
         self.scheduler = self._new_scheduler()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
-        history_shape = (budget.sequences, model.limits.max_seq_length)
-        self._sampler = Sampler(runner, LogitsProcessors(kvargs, eos_ids, history_shape, runner), self._overlaps)
+        self._sampler = Sampler(runner, LogitsProcessors(model, eos_ids, budget.sequences), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
         self._embeds = model.config.task == "embed"

@@ -1,14 +1,12 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from tgi_backends.common.errors import RequestError as RequestError
+from tgi_backends.options.sampling import SamplingParams
+
 FinishReason = Literal["length", "eos_token", "stop_sequence", "error"]
-
-
-class RequestError(ValueError):
-    """One request cannot be served as it is. The message is for its sender."""
 
 
 class EngineStopped(RuntimeError):
@@ -16,50 +14,13 @@ class EngineStopped(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """TGI's rules, applied in the order of the fields."""
-
-    watermark: bool = False
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0  # TGI's: times count / length, over prompt and output
-    count_penalty: float = 0.0  # OpenAI's `frequency_penalty`: times count, over the output
-    presence_penalty: float = 0.0  # OpenAI's: once per token of the output
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    do_sample: bool = False
-    seed: int = 0
-
-    @property
-    def samples(self) -> bool:
-        filtered = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.typical_p < 1
-        return self.do_sample or self.temperature != 1 or filtered
-
-
-class Grammar(NamedTuple):
-    kind: Literal["regex", "json", "lark"]
-    source: str
-
-
-@dataclass(frozen=True)
 class Request:
     id: int  # unique among the engine's open requests
     prompt_ids: tuple[int, ...]
-    max_new_tokens: int  # cut to what fits in the model's longest sequence
-    sampling: Sampling = field(default_factory=Sampling)
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    min_new_tokens: int = 0
-    top_n: int = 0
-    prompt_logprobs: bool = False
-    grammar: Grammar | None = None
+    sampling: SamplingParams
     generated_ids: tuple[int, ...] = ()  # output that the sender already has; generation goes on after it
     adapter_id: str | None = None
     priority: int = 0  # lower goes first
-    stop_until: str = ""  # once the output holds this, `stop` no longer counts
 
 
 class Token(NamedTuple):

@@ -11,7 +11,7 @@ from tgi_backends.engine.logprobs import Logprobs
 from tgi_backends.engine.scheduler import Work
 from tgi_backends.models.plan import SamplingBatch, StepPlan
 from tgi_backends.models.runner import Runner
-from tgi_backends.models.sampling import GREEDY
+from tgi_backends.models.sampling import GREEDY, kernel_settings
 from tgi_backends.models.transfer import Download
 
 
@@ -51,7 +51,7 @@ class Sampler:
         # By table row, so that a step only has to index them. The spare row stays greedy.
         self._spare_row = runner.capacity.sequences
         self._owners: list[Generation | None] = [None] * self._spare_row
-        self._settings = np.full((self._spare_row + 1, 5), GREEDY, np.float32)
+        self._settings = np.full((self._spare_row + 1, len(GREEDY)), GREEDY, np.float32)
         self._seeds = np.zeros(self._spare_row + 1, np.uint64)
 
     def prepare(self, plan: StepPlan, works: list[Work], generations: Mapping[Hashable, Generation]) -> None:
@@ -100,12 +100,12 @@ class Sampler:
                 scored += enumerate(sequence.tokens[start + 1 : start + 1 + scored_rows], first)
             if generation.samples:
                 any_sampled = True
-            if generation.is_adjusted:
+            if generation.processors:
                 for row in range(first + scored_rows, first + count):
                     adjusted.append(Target(row, generation, lengths[row], table_row))
-            if generation.request.top_n:
+            if generation.params.top_n_tokens:
                 top_rows += range(first, first + count)
-                top_n = max(top_n, generation.request.top_n)
+                top_n = max(top_n, generation.params.top_n_tokens)
 
         batch = SamplingBatch(len(lengths), table_rows if self._feeds_back else None)
         if any_sampled:
@@ -117,8 +117,8 @@ class Sampler:
 
     def _enter(self, table_row: int, generation: Generation) -> None:
         self._owners[table_row] = generation
-        self._settings[table_row] = generation.filters if generation.samples else GREEDY
-        self._seeds[table_row] = generation.request.sampling.seed % (1 << 64)
+        self._settings[table_row] = kernel_settings(generation.params)
+        self._seeds[table_row] = generation.seed
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

@@ -11,9 +11,17 @@ from torch import Tensor
 from tgi_backends.models.plan import SamplingBatch
 from tgi_backends.models.transfer import Mirror, Uploads
 from tgi_backends.ops.interface import Ops, SamplingTensors
+from tgi_backends.options.sampling import SamplingParams
 
 GREEDY = (0.0, 0.0, 1.0, 1.0, 0.0)
 _WORDS_PER_ROW = 9  # an int64 table row, a 64-bit noise key and five settings
+
+
+def kernel_settings(params: SamplingParams) -> tuple[float, ...]:
+    """A request's row of `SamplingTensors.settings`."""
+    return (
+        (params.temperature, params.top_k, params.top_p, params.typical_p, params.min_p) if params.samples else GREEDY
+    )
 
 
 class _Arrays(NamedTuple):

@@ -7,14 +7,13 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
+from tgi_backends.options.sampling import Grammar
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.schema_rules import schema_rules
-from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.openai.answers import ToolCallDelta
 from tgi_router.api.openai.requests import AllowedToolsChoice, ChatRequest, FunctionDefinition, NamedTool
 from tgi_router.chat.markers import find_first, safe_length
 from tgi_router.http.errors import ToolError
-from tgi_router.inputs.grammars import Grammar
 
 _ID_LENGTH = 9  # letters and digits, which Mistral's templates insist on
 
@@ -83,7 +82,7 @@ class ToolPlan:
             rules += ["start: TEXT | lead calls", "TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {_quote(tag)}"]
         else:
             rules += ["start: TEXT | calls", r"TEXT: /(?s:.+)/ & ~/\{(?s:.*)/"]
-        return Grammar(pb.GRAMMAR_TYPE_LARK, "\n".join(rules))
+        return Grammar("lark", "\n".join(rules))
 
 
 def plan_tools(chat: Chat, body: ChatRequest) -> ToolPlan | None:
@@ -106,7 +105,7 @@ def plan_tools(chat: Chat, body: ChatRequest) -> ToolPlan | None:
         if name not in schemas:
             raise ToolError(f"Tool with name {name[:200]} not found")
     answer = body.read_format()
-    if answer and answer.kind != pb.GRAMMAR_TYPE_JSON:
+    if answer and answer.kind != "json":
         raise ToolError("a regex `response_format` cannot be combined with tools")
     several = mode != "named" and body.parallel_tool_calls is not False
     allowed = {name: schemas[name] for name in names}

@@ -1,20 +1,15 @@
 """Grammars as clients write them. The shard compiles them, and is the judge of whether they are valid."""
 
 import json
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import Field
 from pydantic_core import from_json
 
-from tgi_proto.v3 import generate_pb2 as pb
+from tgi_backends.options.sampling import Grammar
 from tgi_router.http.bodies import Body
 from tgi_router.http.errors import InvalidInput
 from tgi_router.settings import MAX_GRAMMAR_CHARACTERS
-
-
-class Grammar(NamedTuple):
-    kind: pb.GrammarType
-    source: str
 
 
 class RegexGrammar(Body):
@@ -24,7 +19,7 @@ class RegexGrammar(Body):
     def read(self) -> Grammar:
         if not self.value:  # on the wire, that would mean no grammar
             raise InvalidInput("grammar is not valid: the regex is empty")
-        return Grammar(pb.GRAMMAR_TYPE_REGEX, self.value)
+        return Grammar("regex", self.value)
 
 
 class JsonGrammar(Body):
@@ -61,4 +56,4 @@ def json_grammar(schema: Any) -> Grammar:
             raise InvalidInput(f"grammar is not valid: {error}") from None
     if not isinstance(schema, dict):
         raise InvalidInput("grammar is not valid: a JSON schema must be an object")
-    return Grammar(pb.GRAMMAR_TYPE_JSON, json.dumps(schema, ensure_ascii=False))
+    return Grammar("json", json.dumps(schema, ensure_ascii=False))

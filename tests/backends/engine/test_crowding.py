@@ -10,7 +10,7 @@ import pytest
 from tests.support.engines import collect, generate, ids, request, running_engine
 from tests.support.fixtures import FIXTURES, TOLERANCE
 from tests.support.server import free_port
-from tgi_backends.engine.requests import Grammar
+from tgi_backends.options.sampling import Grammar
 
 SLOTS = 100
 OPTIONS = {

@@ -9,9 +9,9 @@ import torch
 from tests.support.engines import request
 from tests.support.fake_gpu import MEMORY, fake_gpu
 from tests.support.fixtures import FIXTURES
-from tgi_backends.engine import logits_processors
 from tgi_backends.engine.admission import sequence_for_request
 from tgi_backends.engine.generation import Generation
+from tgi_backends.engine.logits_processors import watermark
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.models import LoadError, TpPartModel
@@ -25,7 +25,7 @@ def gpu(monkeypatch):
         raise error
 
     monkeypatch.setattr(StepLoop, "_recover", give_up)
-    monkeypatch.setattr(logits_processors, "_green_list", lambda _, size, __: np.ones(-(-size // 32), np.int32))
+    monkeypatch.setattr(watermark, "_green_list", lambda _, size, __: np.ones(-(-size // 32), np.int32))
     with fake_gpu() as log:
         yield log
 
@@ -52,7 +52,7 @@ class Server:
 def requests_of_every_kind(prompt):
     penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.1, "presence_penalty": 0.1}
     return [
-        request(prompt[:5], 3, prompt_logprobs=True, top_n=2),
+        request(prompt[:5], 3, prompt_logprobs=True, top_n_tokens=2),
         request(prompt, 2, temperature=0.7, top_p=0.9, logit_bias={3: 1.0}, **penalties),
         request(prompt, 1, watermark=True, min_new_tokens=1),
     ]

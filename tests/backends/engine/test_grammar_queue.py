@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.engines import collect, generate, request, running_engine
-from tgi_backends.engine.requests import Grammar
+from tgi_backends.options.sampling import Grammar
 from tgi_backends.text.grammar import GrammarCompiler
 
 

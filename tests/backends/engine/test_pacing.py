@@ -6,11 +6,11 @@ from tests.support.engines import generate, ids, request, running_engine
 from tests.support.fixtures import cases
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
-from tgi_backends.engine.requests import Grammar
 from tgi_backends.engine.sampler import Draws
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.models.runner import Runner
+from tgi_backends.options.sampling import Grammar
 from tgi_backends.specs.model import ModelConfig
 
 LLAMA_8B = ModelConfig("llama", "", 4096, 32, 32, 8, 128, 14336, 128256, 131072, 1e-5, "bfloat16", None)

@@ -11,7 +11,8 @@ from tests.support.engines import collect, generate, ids, request, running_engin
 from tests.support.fixtures import FIXTURES, cases
 from tests.support.tiny_models import make_model
 from tgi_backends.engine.mailbox import MOST_UNREAD
-from tgi_backends.engine.requests import Grammar, RequestError
+from tgi_backends.engine.requests import RequestError
+from tgi_backends.options.sampling import Grammar
 
 CASE = cases("llama3-tied")[0]
 PROMPT = CASE["input_ids"]
@@ -81,10 +82,7 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once():
         ([1, 576], {}, "token id 576"),
         ([-1], {}, "token id -1"),
         ([1] * 2048, {}, "at most 2047 fit"),
-        ([1], {"max_new_tokens": 0}, "max_new_tokens"),
-        ([1], {"temperature": math.nan}, "temperature"),
-        ([1], {"top_p": 0.0}, "top_p"),
-        ([1], {"frequency_penalty": math.inf}, "finite"),
+        ([1], {"max_new_tokens": 1, "generated_ids": (5,)}, "max_new_tokens"),
         ([1], {"logit_bias": {999: 1.0}}, "logit_bias"),
         ([1], {"adapter_id": "other"}, "adapter"),
     ],

@@ -17,7 +17,7 @@ from transformers import (
 
 from tests.support.engines import generate, ids, logprobs, request, running_engine
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
-from tgi_backends.engine import logits_processors
+from tgi_backends.engine.logits_processors import base
 
 PROMPT = cases("llama3-tied")[1]["input_ids"]
 VOCABULARY = 576
@@ -77,7 +77,9 @@ def engine():
 
 
 def every_rule():
-    return [request(PROMPT, 10, seed=2**64 - 1 - index, top_n=3, **rules) for index, (rules, _) in enumerate(RULES)]
+    return [
+        request(PROMPT, 10, seed=2**64 - 1 - index, top_n_tokens=3, **rules) for index, (rules, _) in enumerate(RULES)
+    ]
 
 
 def test_each_rule_gives_the_reference_distribution_in_one_batch(engine, reference):
@@ -120,7 +122,7 @@ def test_draws_depend_on_neither_neighbours_nor_scheduling(engine, setting):
 @pytest.mark.parametrize("setting", [{"overlap": True}, {"speculate": 3}], ids=str)
 def test_padded_steps_draw_the_same_with_and_without_logits_processors(engine, monkeypatch, setting):
     expected = generate(engine, *every_rule())
-    monkeypatch.setattr(logits_processors, "_TOKENS_AT_ONCE", 1)  # so that the rows take turns in the buffers
+    monkeypatch.setattr(base, "_TOKENS_AT_ONCE", 1)  # so that the rows take turns in the buffers
     padded = {"kernels": "reference", "cuda_graphs": [4], "max_seq_length": 600, "max_step_tokens": 40}
     with running_engine("llama3-tied", **padded, **setting) as other:
         unprocessed = slice(6, 13)  # these are sampled inside the step's graph
@@ -154,7 +156,7 @@ def test_a_resumed_request_goes_on_as_if_undisturbed(engine):
 def test_prompt_logprobs_match_even_when_the_prompt_is_cached(reference, setting):
     expected = reference(PROMPT)[:-1].log_softmax(-1)
     with running_engine("llama3-tied", **setting) as engine:
-        plain, scored = generate(engine, request(PROMPT), request(PROMPT, prompt_logprobs=True, top_n=2))
+        plain, scored = generate(engine, request(PROMPT), request(PROMPT, prompt_logprobs=True, top_n_tokens=2))
     first, *rest = scored.prompt_tokens
     assert plain.prompt_tokens is None
     assert [token.id for token in scored.prompt_tokens] == PROMPT

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from tgi_backends.options.sampling import Grammar
 from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Strings, TokenIds
-from tgi_router.inputs.grammars import Grammar, NamedSchema, RegexGrammar, json_grammar
-from tgi_router.inputs.validation import Options, require
+from tgi_router.inputs.grammars import NamedSchema, RegexGrammar, json_grammar
+from tgi_router.inputs.validation import Options, require, sampling_fields
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 
 
@@ -53,29 +54,22 @@ class SamplingRequest(Body):
         self, max_tokens: int | None, top_n: int | None, grammar: Grammar | None = None, prompt_logprobs: bool = False
     ) -> Options:
         require(0 <= (self.top_p or 0) <= 1, "`top_p` must be >= 0.0 and <= 1.0")
-        # To the shard, any filter means sampling, so a greedy request must carry none.
-        samples = self.temperature != 0 and self.top_p != 0
-        return Options(
-            do_sample=samples,
-            temperature=self.temperature if samples else None,
-            top_p=self.top_p if samples else None,
-            top_k=self.top_k if samples and self.top_k not in (-1, 0) else None,
-            min_p=self.min_p if samples else None,
-            repetition_penalty=self.repetition_penalty,
-            count_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            logit_bias=self.logit_bias if isinstance(self.logit_bias, dict) else None,
-            seed=self.seed,
-            max_new_tokens=max_tokens,
-            min_new_tokens=self.min_tokens or self.min_new_tokens,
-            stop=self.stops,
-            ignore_eos=bool(self.ignore_eos),
-            top_n_tokens=top_n,
-            prompt_logprobs=prompt_logprobs,
-            grammar=grammar,
-            model=self.model,
-            priority=self.priority,
-        )
+        sampling = sampling_fields(self) | {
+            "do_sample": self.temperature != 0 and self.top_p != 0,
+            "top_k": None if self.top_k in (-1, 0) else self.top_k,
+            "frequency_penalty": None,  # that name is TGI's penalty, which differs from OpenAI's
+            "count_penalty": self.frequency_penalty,
+            "logit_bias": self.logit_bias if isinstance(self.logit_bias, dict) else None,
+            "max_new_tokens": max_tokens,
+            "min_new_tokens": self.min_tokens or self.min_new_tokens,
+            "stop": self.stops,
+            "top_n_tokens": top_n,
+            "prompt_logprobs": prompt_logprobs,
+            "grammar": grammar,
+        }
+        if not sampling["do_sample"]:  # to the shard, any filter means sampling
+            sampling |= dict.fromkeys(("temperature", "top_p", "top_k", "min_p"))
+        return Options(sampling, model=self.model, priority=self.priority)
 
 
 class CompletionRequest(SamplingRequest):

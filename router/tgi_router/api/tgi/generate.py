@@ -13,7 +13,14 @@ from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import ApiError
 from tgi_router.http.events import STREAM_HEADERS, EventStream, event
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
-from tgi_router.inputs.validation import Options, build_requests, build_template, count_echoed_scores, require
+from tgi_router.inputs.validation import (
+    Options,
+    build_requests,
+    build_template,
+    count_echoed_scores,
+    require,
+    sampling_fields,
+)
 from tgi_router.service import Service
 from tgi_router.slices import serialised
 
@@ -70,28 +77,11 @@ async def answer_stream(context: RequestContext, body: GenerateRequest) -> Respo
 def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
     given = body.parameters
     copies = _read_best_of(service, body)
-    options = Options(
-        do_sample=given.do_sample,
-        temperature=given.temperature,
-        top_k=given.top_k,
-        top_p=given.top_p,
-        typical_p=given.typical_p,
-        min_p=given.min_p,
-        repetition_penalty=given.repetition_penalty,
-        frequency_penalty=given.frequency_penalty,
-        logit_bias=given.logit_bias,
-        watermark=given.watermark,
-        seed=given.seed,
-        max_new_tokens=given.max_new_tokens,
-        min_new_tokens=given.min_new_tokens,
-        stop=given.stop,
-        ignore_eos=given.ignore_eos,
-        top_n_tokens=given.top_n_tokens,
-        prompt_logprobs=given.decoder_input_details,
-        grammar=given.grammar.read() if given.grammar else None,
-        adapter_id=given.adapter_id,
-        priority=given.priority,
-    )
+    sampling = sampling_fields(given) | {
+        "prompt_logprobs": given.decoder_input_details,
+        "grammar": given.grammar.read() if given.grammar else None,
+    }
+    options = Options(sampling, adapter_id=given.adapter_id, priority=given.priority)
     template = build_template(service, options)
     limit = service.model.max_input_tokens
     require(

@@ -1,0 +1,35 @@
+"""Bans the tokens that a request's grammar does not allow next."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tgi_backends.engine.logits_processors.base import LogitsProcessor, Target, Workspace, is_too_short, pack_bits
+from tgi_backends.options.sampling import SamplingParams
+
+
+class GrammarMask(LogitsProcessor):
+    needs_last_token = True
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._all_but_eos = pack_bits(~np.isin(np.arange(32 * workspace.mask_words), workspace.eos_ids))
+
+    @staticmethod
+    def is_wanted(params: SamplingParams) -> bool:
+        return params.grammar is not None
+
+    def apply(self, logits: Tensor, targets: list[Target]) -> None:
+        allowed = np.empty((len(targets), self.workspace.mask_words), np.int32)
+        for words, (_, generation, length, _) in zip(allowed, targets, strict=True):
+            try:
+                generation.fill_mask(words)
+            except ValueError as error:  # the matcher has met one of its limits
+                generation.error = f"`grammar`: {error}"
+                words[:] = -1
+            if is_too_short(generation, length):
+                without_eos = words & self._all_but_eos
+                if without_eos.any():  # a grammar that is complete allows nothing but EOS
+                    words[:] = without_eos
+        for target, banned in zip(targets, self.workspace.unpack(~allowed), strict=True):
+            logits[target.row].masked_fill_(banned, -torch.inf)
