@@ -58,6 +58,16 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
+    def check(self, request: Request) -> None:
+        """Raise RequestError if the request cannot be served. Unlike `add`, this waits for its grammar to compile."""
+        sequence_for_request(self._model, request)
+        if request.sampling.grammar:
+            self._grammars.check(request.sampling.grammar)
+
+    def require_running(self) -> None:
+        if self._stopped.done():
+            raise EngineStopped(self._why_stopped())
+
     def add(self, request: Request) -> None:
         sequence = sequence_for_request(self._model, request)
         generation = Generation(request, sequence, self.tokenizer)

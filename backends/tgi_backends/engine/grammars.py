@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from tgi_backends.common.errors import RequestError
 from tgi_backends.engine.generation import Generation
 from tgi_backends.options.sampling import Grammar
 from tgi_backends.text.tokenizer import Tokenizer
@@ -36,6 +37,13 @@ class GrammarQueue:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def check(self, grammar: Grammar) -> None:
+        """Compile it on the caller's thread, and into the cache."""
+        try:
+            self._compiler.compile(*grammar)
+        except ValueError as error:
+            raise RequestError(f"`grammar`: {error}") from None
 
     def add(self, generation: Generation) -> None:
         grammar = generation.params.grammar

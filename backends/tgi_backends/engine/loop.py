@@ -45,6 +45,7 @@ class _StepFailed(Exception):
 
 class StepLoop:
     def __init__(self, model: TpPartModel, eos_ids: frozenset[int], mailbox: Mailbox) -> None:
+        self._model = model
         self._runner = runner = model.runner
         self._group = runner.decoder.group
         self._mailbox = mailbox
@@ -180,7 +181,7 @@ class StepLoop:
             self._group.send(plan.encode())
         self._sampler.prepare(plan, works, self._generations)
         try:
-            outputs = self._runner.run(plan)
+            outputs = self._model.step(plan)
         except Exception as error:
             if self._group.size > 1:  # the other ranks are left inside the pass
                 raise

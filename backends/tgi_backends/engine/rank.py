@@ -11,8 +11,10 @@ from loguru import logger
 
 from tgi_backends.engine.engine import Engine
 from tgi_backends.layers.activity import ACTIVITY
+from tgi_backends.models.families import load_model
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.text.tokenizer import load_tokenizer
 
 
@@ -29,7 +31,7 @@ class Rank:
             ACTIVITY.count_this_threads_time()
         try:
             while len(words := self._group.receive()):
-                self.model.runner.run(StepPlan.decode(words))
+                self.model.step(StepPlan.decode(words))
                 ACTIVITY.steps += 1
         except RuntimeError as error:  # which is all that a collective says of a lost peer
             logger.error("Stopping, after a failed step or the loss of another shard: {}", error)
@@ -44,8 +46,9 @@ class Rank:
                     self._group.send(np.zeros(0, np.int32))
 
 
-def load_rank(kvargs: Mapping[str, Any]) -> Rank:
-    model = TpPartModel(kvargs)
+def load_rank(kvargs: Mapping[str, Any] | Kvargs) -> Rank:
+    """For a process that does nothing else: this also tunes its garbage collector and its threads."""
+    model = load_model(kvargs)
     if model.runner.decoder.ops.device.type == "cuda":
         torch.set_num_threads(1)  # once woken, torch's threads spin on the cores that the engine and the router need
     engine = None

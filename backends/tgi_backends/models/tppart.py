@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.checkpoint import open_checkpoint
+from tgi_backends.architectures.registry import FAMILIES
+from tgi_backends.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tgi_backends.common.errors import LoadError
 from tgi_backends.models.loading import load_runner
 from tgi_backends.models.managers import MemoryManager, RequestManager
@@ -20,11 +22,12 @@ class TpPartModel:
 
     accepts: ClassVar[tuple[str, ...]] = ()  # the only family, and perhaps variant, that this class loads
 
-    def __init__(self, kvargs: Mapping[str, Any]) -> None:
-        self.kvargs = Kvargs.parse(kvargs)
-        checkpoint = open_checkpoint(self.kvargs)
+    def __init__(self, kvargs: Mapping[str, Any] | Kvargs, checkpoint: Checkpoint | None = None) -> None:
+        """A caller that has opened the checkpoint of these kvargs passes it on."""
+        self.kvargs = kvargs if isinstance(kvargs, Kvargs) else Kvargs.parse(kvargs)
+        checkpoint = checkpoint or open_checkpoint(self.kvargs)
         self.config = config = checkpoint.config
-        if self.accepts != (config.family, config.variant)[: len(self.accepts)]:
+        if not self.loads(checkpoint):
             found = f"{config.family} {config.variant}".strip()
             raise LoadError(f"{checkpoint.origin} is a {found} model, not a {type(self).__name__}. Use TpPartModel.")
         checkpoint.verify_load()
@@ -37,6 +40,22 @@ class TpPartModel:
         buffers = [cache.data for cache in self.runner.caches]
         self.mem_manager = MemoryManager(self.limits.slots, buffers, self.runner.slot_table.device)
         self.req_manager = RequestManager(self.runner.slot_table[:-1], self.mem_manager)
+
+    @classmethod
+    def loads(cls, checkpoint: Checkpoint) -> bool:
+        """Families that share a class prefix share their class."""
+        if not cls.accepts:
+            return True
+        (family, *variant), found = cls.accepts, checkpoint.config
+        prefixes = {FAMILIES[name].class_prefix if name in FAMILIES else name for name in (family, found.family)}
+        return len(prefixes) == 1 and variant in ([], [found.variant])
+
+    def step(self, plan: StepPlan) -> Tensor:
+        """Queue one pass of the model. Every rank must be given the same plans, in the same order.
+
+        Returns the buffer that will hold rank 0's logits, or an embedding model's states, until the next step.
+        """
+        return self.runner.run(plan)
 
     def forward(
         self,
@@ -52,11 +71,15 @@ class TpPartModel:
     ) -> Tensor:
         """LightLLM's call: whole prompts or one token each in, float32 logits out. Allocates the tokens' slots.
 
-        The sums and offsets follow from `b_seq_len` and are not read.
+        Raises ValueError, and changes nothing, if the arguments disagree or `multimodal_params` holds any media.
         """
-        tokens, table_rows, lengths = input_ids.tolist(), b_req_idx.tolist(), b_seq_len.tolist()
+        tokens, table_rows = _integers("input_ids", input_ids), _integers("b_req_idx", b_req_idx)
+        lengths = _integers("b_seq_len", b_seq_len)
         counts = lengths if is_prefill else [1] * len(lengths)
         self._check(tokens, table_rows, lengths, sum(counts))
+        _check_sums(lengths, batch_size, total_token_num, max_len_in_batch, b_start_loc)
+        if _holds_media(multimodal_params):
+            raise ValueError("multimodal_params must be None or empty, since this model reads only text.")
         allocated = self.mem_manager.alloc(len(tokens))
         if allocated is None:
             raise ValueError(
@@ -70,17 +93,17 @@ class TpPartModel:
                 output_room = capacity.output_rows - len(plan.output_rows)
                 count = min(left, capacity.step_rows - len(plan.token_ids), output_room if every_row else left)
                 if not count or not output_room:
-                    results.append(self._run(plan).to(torch.float32, copy=True))
+                    results.append(self._step_for_every_rank(plan).to(torch.float32, copy=True))
                     plan = StepPlan()
                     continue
                 rows = slice(done, done + count)
                 outputs = count if every_row else int(count == left)
                 plan.add(table_row, tokens[rows], length - left, slots[rows], length, outputs)
                 done, left = done + count, left - count
-        return torch.cat([*results, self._run(plan).float()])
+        return torch.cat([*results, self._step_for_every_rank(plan).float()])
 
-    def _run(self, plan: StepPlan) -> Tensor:
-        outputs = self.runner.run(plan)
+    def _step_for_every_rank(self, plan: StepPlan) -> Tensor:
+        outputs = self.step(plan)
         self.runner.decoder.group.share_gathered(outputs)
         return outputs
 
@@ -92,7 +115,39 @@ class TpPartModel:
             raise ValueError(f"input_ids has {len(tokens)} tokens, and b_seq_len calls for {expected_tokens}.")
         if not all(0 < length <= longest for length in lengths):
             raise ValueError(f"Each b_seq_len must be from 1 to {longest} (max_seq_length), not {lengths}.")
-        if len(table_rows) != len(lengths) or not all(0 <= row < self.kvargs.max_req_num for row in table_rows):
-            raise ValueError("b_req_idx must hold one row from req_manager.alloc for each request.")
+        own_rows = {row for row in table_rows if 0 <= row < self.kvargs.max_req_num}
+        if not len(own_rows) == len(table_rows) == len(lengths):
+            raise ValueError("b_req_idx must hold a different row from req_manager.alloc for each request.")
         if not all(0 <= token < self.vocab_size for token in tokens):
             raise ValueError(f"input_ids must be from 0 to {self.vocab_size - 1}.")
+
+
+def _integers(name: str, tensor: Tensor) -> list[int]:
+    values = tensor.tolist() if hasattr(tensor, "tolist") else None
+    if not isinstance(values, list) or not all(type(value) is int for value in values):
+        raise ValueError(f"{name} must be a one-dimensional tensor of integers.")
+    return values
+
+
+def _check_sums(
+    lengths: list[int], size: int | None, total: int | None, longest: int | None, starts: Tensor | None
+) -> None:
+    """These follow from `b_seq_len`, so each may be None. LightLLM also takes an upper bound for the longest."""
+    *offsets, whole = accumulate(lengths, initial=0)
+    if size is not None and size != len(lengths):
+        raise ValueError(f"batch_size is {size}, and b_seq_len has {len(lengths)} requests.")
+    if total is not None and total != whole:
+        raise ValueError(f"total_token_num is {total}. It must be the sum of b_seq_len, {whole}, also when decoding.")
+    if longest is not None and longest < max(lengths, default=0):
+        raise ValueError(f"max_len_in_batch is {longest}, and b_seq_len reaches {max(lengths, default=0)}.")
+    if starts is not None and _integers("b_start_loc", starts) != offsets:
+        raise ValueError(f"b_start_loc must be the sum of b_seq_len before each request, {offsets}.")
+
+
+def _holds_media(params: object) -> bool:
+    """LightLLM's server passes a `{"images": []}`, or an object like it, even for a request that is only text."""
+    if hasattr(params, "images"):
+        params = vars(params)
+    if isinstance(params, Mapping):
+        params = list(params.values())
+    return any(map(_holds_media, params)) if isinstance(params, list | tuple) else params is not None

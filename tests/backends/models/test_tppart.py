@@ -1,16 +1,24 @@
 """The model classes as a LightLLM caller uses them."""
 
+import pickle
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from loguru import logger
 from safetensors.torch import load_file
 
+from tests.support.engines import generate, ids, request
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
 from tests.support.tiny_models import make_model, random_prompt
-from tgi_backends.models import Baichuan13bTpPartModel, LlamaTpPartModel, LoadError, TpPartModel
+from tgi_backends import models
+from tgi_backends.architectures.registry import FAMILIES
+from tgi_backends.engine.rank import load_rank
+from tgi_backends.models import Baichuan13bTpPartModel, LlamaTpPartModel, LoadError, TpPartModel, families, tppart
 
 
 def kvargs(name, **more):
@@ -103,6 +111,68 @@ def test_narrow_types_stay_near_float32_under_alibi(kernels, setting, tolerance)
 def test_a_class_refuses_another_family():
     with pytest.raises(LoadError, match="is a baichuan 7b model"):
         Baichuan13bTpPartModel(kvargs("baichuan-7b"))
+
+
+def test_every_family_has_a_class_that_can_be_sent_to_another_process():
+    for family in FAMILIES.values():
+        name = f"{family.class_prefix}TpPartModel"
+        assert name in models.__all__
+        assert pickle.loads(pickle.dumps(getattr(models, name))) is getattr(models, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "class_name"),
+    [
+        ("baichuan-13b", "Baichuan13bTpPartModel"),
+        ("baichuan-7b", "Baichuan7bTpPartModel"),
+        ("beacon-llama", "LlamaTpPartModel"),
+        ("gguf-llama3-tied", "LlamaTpPartModel"),
+        ("qwen2-moe", "Qwen2MoeTpPartModel"),
+    ],
+)
+def test_a_shard_builds_its_familys_class_and_the_engine_steps_it(monkeypatch, name, class_name):
+    opened, lines, case = Mock(wraps=families.open_checkpoint), [], cases(name)[0]
+    for module in (families, tppart):
+        monkeypatch.setattr(module, "open_checkpoint", opened)
+    sink = logger.add(lambda message: lines.append(message.record["message"]))
+    rank = load_rank(kvargs(name))
+    logger.remove(sink)
+    rank.model.step = Mock(wraps=rank.model.step)
+    (output,) = generate(rank.engine, request(case["input_ids"], 3))
+    rank.close()
+    assert type(rank.model) is getattr(models, class_name)
+    assert f"Building {class_name}" in lines
+    assert (ids(output), opened.call_count) == (case["generated_ids"][:3], 1)
+    assert rank.model.step.call_count >= 3
+
+
+def test_each_argument_of_forward_is_honoured_or_refused():
+    model, expected = LlamaTpPartModel(kvargs("llama3-tied")), cases("llama3-tied")[0]
+    right = {"batch_size": 2, "total_token_num": 8, "max_len_in_batch": 4, "b_req_idx": model.req_manager.alloc(2)}
+    right |= {"input_ids": torch.tensor(2 * expected["input_ids"]), "b_seq_len": torch.tensor([4, 4])}
+    right |= {"b_start_loc": torch.tensor([0, 4])}
+    for name, value in [
+        ("batch_size", 1),
+        ("total_token_num", 2),
+        ("max_len_in_batch", 3),
+        ("b_start_loc", torch.tensor([4, 0])),
+        ("b_req_idx", torch.tensor([1, 1])),
+        ("input_ids", right["input_ids"].view(2, 4)),
+        ("b_seq_len", torch.tensor([4.0, 4.0])),
+        ("multimodal_params", [{"images": []}, {"images": [{"token_id": 600}]}]),
+        ("multimodal_params", [SimpleNamespace(images=[object()])]),
+        ("multimodal_params", False),  # `is_prefill` in the wrong place
+    ]:
+        with pytest.raises(ValueError, match=name):
+            model.forward(**right | {name: value})
+    assert model.mem_manager.can_use_mem_size == 2000
+    for alike in [
+        {"max_len_in_batch": 5120, "batch_size": torch.tensor(2)},
+        {"total_token_num": None, "b_start_loc": None},
+        {"multimodal_params": []},
+        {"multimodal_params": [{"images": []}, SimpleNamespace(images=[])]},
+    ]:
+        assert model.forward(**right | alike).argmax(-1).tolist() == 2 * expected["generated_ids"][:1]
 
 
 def test_misuse_is_refused_and_changes_nothing():
