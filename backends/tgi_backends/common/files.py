@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +12,17 @@ from tgi_backends.common.errors import LoadError
 
 FETCH_AGAIN = "Download or copy it again."
 _LFS_POINTER = b"version https://git-lfs"
-_LARGEST_TEXT = 1 << 28  # the largest tokenizers have an eighth of this
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_LARGEST_TEXT = 1 << 28  # bytes; eight times the largest tokenizer.json
 
 
 def as_path(text: str | Path) -> Path:
-    """An absolute path, with `~` expanded where it can be. Links stay, since a cache's names are links."""
+    """An absolute path, with `~` expanded. Links are not followed: in the Hub's cache they lead to bare hashes."""
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 @contextmanager
 def open_binary(path: Path) -> Iterator[BinaryIO]:
-    """Open a model's file, naming what commonly stands in its place."""
+    """Open a model's file, with a clear error if it is missing, unreadable or a Git LFS pointer."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise LoadError(f"{path} cannot be read: it is not a regular file. Put the file itself there.")
@@ -40,7 +38,7 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
         state = "is a link to a file that does not exist" if path.is_symlink() else "is missing"
         raise LoadError(f"{path} {state}. {FETCH_AGAIN}") from None
     except OSError as error:
-        raise LoadError(f"{path} cannot be read: {error.strerror}. Check its type and permissions.") from None
+        raise LoadError(f"{path} cannot be read: {error.strerror or error}. Check its type and permissions.") from None
 
 
 def is_present(path: Path) -> bool:
@@ -54,24 +52,28 @@ def is_present(path: Path) -> bool:
     return True
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, dropping a byte order mark and Windows line ends."""
+def read_bytes(path: Path) -> bytes:
     with open_binary(path) as file:
         if (size := path.stat().st_size) > _LARGEST_TEXT:
             raise LoadError(f"{path} has {size:,} bytes, too many for a file of its kind. {FETCH_AGAIN}")
-        data = file.read()
+        return file.read()
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, dropping a byte order mark and Windows line ends."""
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise LoadError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+        raise _not_utf8(path, error) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    data = read_bytes(path)
     try:
-        value = json.loads(text)
-        if _SURROGATE_ESCAPE.search(text):  # half of a pair is no character, and no library takes one
-            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        # JSON can spell half of a surrogate pair, which tokenizers refuse. Writing it out again replaces those.
+        value = json.loads(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error) from None
     except json.JSONDecodeError as error:
         raise LoadError(
             f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
@@ -84,12 +86,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def _not_utf8(path: Path, error: UnicodeDecodeError) -> LoadError:
+    return LoadError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.")
+
+
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if is_present(path) else {}
 
 
 def stays_inside(name: object) -> bool:
-    """Whether a relative file name from an index or a listing stays in its folder. Links are the owner's choice."""
+    """Whether a relative file name from an index or a listing stays in its folder, going by the name alone."""
     if not isinstance(name, str) or not name or "\0" in name or "\\" in name:
         return False
     path = PurePosixPath(name)

@@ -11,7 +11,7 @@ import jinja2
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import as_path, is_present, read_json, read_text
+from tgi_backends.common.files import as_path, is_present, read_bytes, read_json, read_text
 from tgi_backends.common.settings import Settings
 from tgi_backends.text.controls import Controls, unmarked
 from tgi_backends.text.folder_vocabulary import folder_settings
@@ -223,7 +223,7 @@ def _template_sources(
         files["default"] = folder / "chat_template.jinja"
     yield ", ".join(map(str, files.values())), {name: read_text(path) for name, path in files.items()}
     for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
-        if is_present(folder / name) and read_text(folder / name).strip():
+        if is_present(folder / name) and read_bytes(folder / name).decode("utf-8-sig", "replace").strip():
             yield str(folder / name), _templates_in(read_json(folder / name), folder / name)
 
 
