@@ -18,7 +18,7 @@ from tests.backends.checkpoints.folders import FIXTURES, kvargs
 from tests.backends.checkpoints.gguf_files import FIXTURE, read_fixture
 from tests.fuzz.damage import damaged_bytes, damaged_value
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
+from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.stored import BLOCKS
 from tgi_backends.common.errors import LoadError
 from tgi_backends.planning.check import check_model
@@ -99,7 +99,7 @@ def safetensors_file(dice, folder):
     except safetensors.SafetensorError:
         expected = {}
     with model_with(folder, "mistral-embedding", "model.safetensors", data):
-        for name, tensor in read_safetensors(folder / "model.safetensors").items():
+        for name, tensor in read_folder(folder).items():
             if name in expected and tensor.dtype in BLOCKS and tensor.size:
                 assert tensor.read(0, tensor.size // tensor.columns).tobytes() == expected[name]["data"]
         read_weights(folder)

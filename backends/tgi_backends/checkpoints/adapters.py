@@ -12,9 +12,8 @@ from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tgi_backends.checkpoints.quantised.coded import read_values
 from tgi_backends.checkpoints.slices import TensorSlice
-from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
+from tgi_backends.checkpoints.sources.folder import read_weight_files
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
-from tgi_backends.checkpoints.sources.torch_file import TorchFiles
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, some_of
 from tgi_backends.common.settings import Settings
@@ -68,7 +67,7 @@ def read_adapter(name: str, folder: str, config: ModelConfig, base: Mapping[str,
         )
     settings = Settings(read_json(path / ADAPTER_CONFIG), str(path / ADAPTER_CONFIG))
     _check_options(settings)
-    stored = read_safetensors(weights) if weights.suffix == ".safetensors" else TorchFiles().read(weights)
+    stored = read_weight_files([weights])
     tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
     # By the family's own names, which a GGUF file or a quantised checkpoint does not keep.
     specs = FAMILIES[config.family].weights(config, Settings({}, ""), ())

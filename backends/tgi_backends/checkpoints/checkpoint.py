@@ -84,16 +84,16 @@ class Checkpoint:
         return self.scheme and block_format(self.scheme, role, self.weights[role])
 
 
-def open_checkpoint(kvargs: Kvargs, *, quick: bool = False) -> Checkpoint:
-    """Read the config and the tensors' headers.
+def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | None = None) -> Checkpoint:
+    """Read the config and the tensors' headers. `stored` stands in for a folder's weight files.
 
     A tied model may store a head all the same, which is used if it differs from the embedding.
-    With `quick` only their first and last rows are compared, which is enough for an estimate of memory.
+    With `quick` they are taken to be equal, which is enough for an estimate of memory.
     """
-    return replace(_open_model(kvargs, quick), adapter_folders=kvargs.lora_adapters)
+    return replace(_open_model(kvargs, quick, stored), adapter_folders=kvargs.lora_adapters)
 
 
-def _open_model(kvargs: Kvargs, quick: bool) -> Checkpoint:
+def _open_model(kvargs: Kvargs, quick: bool, stored: Tensors | None) -> Checkpoint:
     path = as_path(kvargs.weight_dir)
     if gguf_path := find_gguf(path):
         if kvargs.weight_dict:
@@ -105,14 +105,15 @@ def _open_model(kvargs: Kvargs, quick: bool) -> Checkpoint:
     settings = read_settings(path)
     if not has_family(settings):
         config = transformers_spec(settings, kvargs)
-        weights, floats = float_weights(read_folder(path))
+        weights, floats = float_weights(read_folder(path) if stored is None else dict(stored))
         config = replace(config, stored_dtype=_commonest_dtype(config, weights, floats))
         return Checkpoint(str(path), config, weights, floats)
     config = _with_overrides(configure(settings), kvargs)
     if _pools_last_token(path):
         config = replace(config, task="embed")
     quantisation = declared_settings(settings, path)
-    tensors = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
+    if (tensors := stored) is None:
+        tensors = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
     weights = FAMILIES[config.family].weights(config, settings, tensors.keys())
     if not any(name.startswith("model.layers.") for name in tensors) and "norm.weight" in tensors:
         weights = {role: replace(spec, name=spec.name.removeprefix("model.")) for role, spec in weights.items()}
@@ -181,6 +182,4 @@ def _are_equal(first: StoredTensor, second: StoredTensor, quick: bool) -> bool:
         return False
     rows = first.shape[0]
     spans = [(start, min(start + _ROWS_PER_COMPARISON, rows)) for start in range(0, rows, _ROWS_PER_COMPARISON)]
-    return all(
-        np.array_equal(first.read(*span), second.read(*span)) for span in (spans[:1] + spans[-1:] if quick else spans)
-    )
+    return quick or all(np.array_equal(first.read(*span), second.read(*span)) for span in spans)

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from tgi_backends.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from tgi_backends.checkpoints.checkpoint import Checkpoint, Tensors, open_checkpoint
 from tgi_backends.checkpoints.verification import Findings
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
@@ -101,11 +101,11 @@ class Report:
         return {key.name: getattr(self.kvargs, key.name) for key in fields(self.kvargs) if key.repr}
 
 
-def check_model(kvargs: Kvargs) -> Report:
+def check_model(kvargs: Kvargs, stored: Tensors | None = None) -> Report:
     """Check a model from its config and its tensors' headers. What is wrong goes into the report."""
     report = Report(kvargs, notes=idle_mode_notes(kvargs.mode))
     try:
-        checkpoint = open_checkpoint(kvargs, quick=True)
+        checkpoint = open_checkpoint(kvargs, quick=True, stored=stored)
         report.config, report.findings = checkpoint.config, checkpoint.findings
         report.quantisation = checkpoint.quantisation
         report.problems += checkpoint.findings.problems(checkpoint.origin)

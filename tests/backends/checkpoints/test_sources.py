@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, edit_json, load, refusal, values
-from tgi_backends.checkpoints.sources.stored import FileTensor
 from tgi_backends.common.errors import LoadError
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -50,11 +49,10 @@ def test_a_slice_is_that_part_of_the_tensor(source, state, folder):
     assert state[EMBED][389:393].any()
 
 
-def test_bin_tensors_that_are_views_are_read_in_place_or_loaded(state, folder):
+def test_bin_tensors_that_are_views_give_the_same_weights(state, folder):
     state[EMBED] = torch.cat([state[EMBED] + 1, state[EMBED]])[576:]
     state[DOWN] = state[DOWN].T.contiguous().T
     checkpoint = load(folder, **store("bin", state, folder))
-    assert isinstance(checkpoint.tensors[EMBED], FileTensor)
     assert torch.equal(values(checkpoint, "embed"), state[EMBED])
     assert torch.equal(values(checkpoint, "layers.1.down"), state[DOWN])
 

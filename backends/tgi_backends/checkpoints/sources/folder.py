@@ -1,11 +1,12 @@
-"""The tensors of a folder in Hugging Face's layout."""
+"""The tensors of a folder of safetensors or `.bin` files."""
 
 from pathlib import Path
 
 from tgi_backends.checkpoints.layout import weight_files
+from tgi_backends.checkpoints.sources.mapped import OpenFile
 from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
 from tgi_backends.checkpoints.sources.stored import StoredTensor
-from tgi_backends.checkpoints.sources.torch_file import TorchFiles
+from tgi_backends.checkpoints.sources.torch_file import read_torch_file
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import is_present, some_of
 
@@ -15,10 +16,14 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     if not paths:
         raise LoadError(f"{folder} has no weights. Put the model's .safetensors, .bin or .gguf files there.")
     require_parts(paths)
-    torch_files = TorchFiles()
-    return merge_parts(
-        {path: read_safetensors(path) if path.suffix == ".safetensors" else torch_files.read(path) for path in paths}
-    )
+    return read_weight_files(paths)
+
+
+def read_weight_files(paths: list[Path]) -> dict[str, StoredTensor]:
+    parts, open_file = {}, OpenFile()
+    for path in paths:
+        parts[path] = (read_safetensors if path.suffix == ".safetensors" else read_torch_file)(path, open_file)
+    return merge_parts(parts)
 
 
 def require_parts(paths: list[Path]) -> None:

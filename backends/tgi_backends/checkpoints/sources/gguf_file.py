@@ -1,4 +1,8 @@
-"""The GGUF container. The gguf package's reader makes arrays for every token, which takes many seconds."""
+"""GGUF files.
+
+The header is parsed here because the gguf package's reader builds numpy arrays for each token of the vocabulary, which
+takes many seconds.
+"""
 
 import mmap
 import struct
@@ -6,27 +10,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tgi_backends.checkpoints.layout import all_parts
 from tgi_backends.checkpoints.sources.folder import merge_parts, require_parts
-from tgi_backends.checkpoints.sources.stored import (
-    BLOCKS,
-    FileTensor,
-    StoredTensor,
-    bytes_of,
-    corrupt_header,
-    require_length,
-)
+from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor, bytes_of
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import FETCH_AGAIN, open_binary
 
+# By GGUF's type number, as `struct` spells them.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# A damaged header that claims more than these is refused before anything is allocated.
 _MOST_ENTRIES = 1 << 22  # of all lists together; real vocabularies and merges stay under a million each
 _MOST_NAMES = 1 << 16  # of keys, and of tensors
 _LONGEST_STRING = 1 << 26
 _LARGEST_HEADER = 1 << 28
 _MOST_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class GgufTensor(StoredTensor):
+    path: Path
+    offset: int
+
+    def _read(self, rows: range, columns: range) -> np.ndarray:
+        first, last = bytes_of(self.dtype, columns.start), bytes_of(self.dtype, columns.stop)
+        if not rows:
+            return np.empty((0, last - first), np.uint8)
+        try:  # mapped pages count as this process's memory, so only these rows are mapped, and only for this read
+            offset = self.offset + rows.start * self.row_bytes
+            mapped = np.memmap(self.path, np.uint8, "r", offset, (len(rows), self.row_bytes))
+        except (OSError, ValueError) as error:
+            raise LoadError(f"{self.path} can no longer be read: {error}. {FETCH_AGAIN}") from None
+        return np.array(mapped[:, first:last])
 
 
 @dataclass(frozen=True)
@@ -83,19 +101,22 @@ class _Header:
 
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
-            raise corrupt_header(self._path, "general.alignment is not a positive number")
+            raise self._corrupt("general.alignment is not a positive number")
         data_start = -(-self._position // alignment) * alignment
         tensors: dict[str, StoredTensor] = {}
         end = 0
         for offset, name, shape, dtype in sorted(entries):
-            tensor = FileTensor(shape, dtype, self._path, data_start + offset)
+            tensor = GgufTensor(shape, dtype, self._path, data_start + offset)
             if name in tensors or offset < end or (dtype in BLOCKS and shape[-1] % BLOCKS[dtype][0]):
-                raise corrupt_header(self._path, f"{name} does not fit its type or its neighbours")
+                raise self._corrupt(f"{name} does not fit its type or its neighbours")
             tensors[name] = tensor
             end = offset + (bytes_of(dtype, tensor.size) if dtype in BLOCKS else 0)
-        if tensors:
-            require_length(self._path, len(self._data), data_start + end)
+        if tensors and (length := len(self._data)) < (needed := data_start + end):
+            raise LoadError(f"{self._path} is cut short: it has {length:,} bytes and needs {needed:,}. {FETCH_AGAIN}")
         return GgufFile(metadata, tensors)
+
+    def _corrupt(self, detail: str) -> LoadError:
+        return LoadError(f"{self._path} has a corrupt header: {detail}. {FETCH_AGAIN}")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._position)
@@ -105,7 +126,7 @@ class _Header:
     def _count(self, most: int) -> int:
         (count,) = self._unpack("Q")
         if count > most:
-            raise corrupt_header(self._path, f"it claims a list of {count:,} entries")
+            raise self._corrupt(f"it claims a list of {count:,} entries")
         return count
 
     def _strings(self, count: int) -> list[str]:
@@ -113,7 +134,7 @@ class _Header:
         for _ in range(count):
             (length,) = _LENGTH.unpack_from(data, position)
             if length > _LONGEST_STRING or position > _LARGEST_HEADER:
-                raise corrupt_header(self._path, f"it claims a string of {length:,} bytes")
+                raise self._corrupt(f"it claims a string of {length:,} bytes")
             position += _LENGTH.size + length
             strings.append(data[position - length : position].decode(errors="replace"))
         if position > len(data):
@@ -134,14 +155,14 @@ class _Header:
         if kind == _STRING:
             return self._strings(count)
         if kind not in _SCALARS:
-            raise corrupt_header(self._path, f"{key[:80]!r} has the unknown type {kind}")
+            raise self._corrupt(f"{key[:80]!r} has the unknown type {kind}")
         return list(self._unpack(f"{count}{_SCALARS[kind]}"))
 
     def _tensor_entry(self) -> tuple[int, str, tuple[int, ...], str]:
         (name,) = self._strings(1)
         (dimensions,) = self._unpack("I")
         if not 0 < dimensions <= _MOST_DIMENSIONS:
-            raise corrupt_header(self._path, f"{name[:80]!r} claims {dimensions} dimensions")
+            raise self._corrupt(f"{name[:80]!r} claims {dimensions} dimensions")
         *sizes, kind, offset = self._unpack(f"{dimensions}QIQ")
         return offset, name, tuple(reversed(sizes)), _type_name(kind)
 

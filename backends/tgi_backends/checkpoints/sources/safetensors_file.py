@@ -1,56 +1,55 @@
-"""Safetensors files. The library maps whole files and hides offsets, so the header is read here."""
+"""Safetensors files. Listing their tensors does not import torch."""
 
-import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.sources.stored import (
-    SIZES,
-    FileTensor,
-    StoredTensor,
-    bytes_of,
-    corrupt_header,
-    require_length,
-)
-from tgi_backends.common.files import open_binary
+from safetensors import SafetensorError, safe_open
 
-_LENGTH_BYTES = 8
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+from tgi_backends.checkpoints.sources.mapped import MappedTensor, OpenFile
+from tgi_backends.checkpoints.sources.stored import StoredTensor
+from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import FETCH_AGAIN, open_binary
 
 
-def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    with open_binary(path) as file:
-        length = path.stat().st_size
-        require_length(path, length, _LENGTH_BYTES)
-        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if header_length > _LARGEST_HEADER:
-            raise corrupt_header(path, f"it claims to be {header_length:,} bytes long")
-        data_start = _LENGTH_BYTES + header_length
-        require_length(path, length, data_start)
-        try:
-            header = json.loads(file.read(header_length))
-        except (ValueError, RecursionError):
-            header = None
-    if not isinstance(header, dict):
-        raise corrupt_header(path, "it is not a JSON object")
-    header.pop("__metadata__", None)
-
-    entries = sorted((*_entry(path, name, entry), name) for name, entry in header.items())
+def read_safetensors(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    end = 0
-    for start, stop, shape, dtype, name in entries:
-        tensors[name] = tensor = FileTensor(shape, dtype, path, data_start + start)
-        if start < end or (dtype in SIZES and stop - start != bytes_of(dtype, tensor.size)):
-            raise corrupt_header(path, f"the offsets of {name} do not fit its shape or its neighbours")
-        end = stop
-    require_length(path, length, data_start + end)
+    with _explained(path), safe_open(path, "numpy") as file:
+        for name in file.offset_keys():
+            header = file.get_slice(name)
+            shape, dtype = tuple(header.get_shape()), header.get_dtype()
+            # numpy has no bfloat16 or FP8. But `check`, which avoids torch, reads integer vectors such as GPTQ's g_idx.
+            opener = _open_for_numpy if dtype.startswith("I") and len(shape) < 2 else _open_for_torch
+            tensors[name] = MappedTensor(shape, dtype, name, path, opener, open_file)
     return tensors
 
 
-def _entry(path: Path, name: str, entry: Any) -> tuple[int, int, tuple[int, ...], str]:
-    match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(stop)]} if (
-            0 <= start <= stop and len(shape) <= 8 and all(isinstance(size, int) and size >= 0 for size in shape)
-        ):
-            return start, stop, tuple(shape), dtype
-    raise corrupt_header(path, f"the entry of {name} is malformed")
+def _open(framework: str, path: Path) -> Callable[[str], Any]:
+    with _explained(path):
+        file = safe_open(path, framework)
+
+    def get_tensor(name: str) -> Any:
+        try:
+            return file.get_tensor(name)
+        except SafetensorError:
+            raise KeyError(name) from None
+
+    return get_tensor
+
+
+_open_for_numpy, _open_for_torch = partial(_open, "numpy"), partial(_open, "pt")
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        with open_binary(path):  # which names a missing file, a Git LFS pointer and the like
+            yield
+    except SafetensorError as error:
+        raise LoadError(f"{path} is cut short or has a corrupt header ({str(error)[:200]}). {FETCH_AGAIN}") from None
+    except (MemoryError, RuntimeError) as error:
+        raise LoadError(
+            f"{path} cannot be mapped into memory ({error}). Save the model in smaller files, or add memory."
+        ) from None

@@ -1,16 +1,13 @@
-"""A tensor whose rows can be read without reading the rest."""
+"""The types that weights are stored in, and a tensor of which any part can be read without the rest."""
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import FETCH_AGAIN
-
-# The stored types that the kernels compute with: (weights, bytes) of one block.
+# The types that the kernels compute with, by their GGUF names: (weights, bytes) of one block. A block is the run of a
+# row's weights that share a scale.
 BLOCKS = {
     "F32": (1, 4),
     "F16": (1, 2),
@@ -26,7 +23,7 @@ BLOCKS = {
 }
 # Our own block formats, for weights that GGUF's cannot hold exactly: (kind of code, weights) of one block.
 # A block is a float32 scale, for integers a float16 zero point, and the codes; a weight is scale x (code - zero point).
-# Integer codes lie as in Q4_0 and Q8_0, and FP8 is E4M3.
+# A code is one weight's quantised value. Integer codes are packed as in Q4_0 and Q8_0, and FP8 is E4M3.
 GROUP_FORMATS = {
     f"{kind}_G{size}": (kind, size)
     for kind, sizes in {"INT4": (32, 64, 128), "INT8": (32, 128), "FP8": (32, 128)}.items()
@@ -40,6 +37,7 @@ PLAIN_TYPES = {
     **dict.fromkeys(("I64", "int64"), "i8"),
     **dict.fromkeys(("F8_E4M3", "float8_e4m3fn"), "u1"),
 }
+# (weights, bytes) of one block, for all of the above.
 SIZES = {
     **BLOCKS,
     **{name: (1, np.dtype(code).itemsize) for name, code in PLAIN_TYPES.items()},
@@ -49,7 +47,6 @@ SIZES = {
     },
 }
 FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_BYTES_PER_READ = 4 << 20
 
 
 def bytes_of(dtype: str, weights: int) -> int:
@@ -59,7 +56,10 @@ def bytes_of(dtype: str, weights: int) -> int:
 
 @dataclass(frozen=True)
 class StoredTensor(ABC):
-    """Leading dimensions count as rows, and a vector is one column. `dtype` may be a type that we cannot use."""
+    """It is read as a matrix: leading dimensions count as rows, and a vector is one column.
+
+    `dtype` is whatever the file says. Only a tensor whose type is in `SIZES` can be read.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -82,32 +82,3 @@ class StoredTensor(ABC):
 
     @abstractmethod
     def _read(self, rows: range, columns: range) -> np.ndarray: ...
-
-
-@dataclass(frozen=True)
-class FileTensor(StoredTensor):
-    path: Path
-    offset: int
-
-    def _read(self, rows: range, columns: range) -> np.ndarray:
-        first, last = bytes_of(self.dtype, columns.start), bytes_of(self.dtype, columns.stop)
-        part = np.empty((len(rows), last - first), np.uint8)
-        # Mapped pages count as this process's memory, so only a few megabytes are mapped at a time.
-        step = max(_BYTES_PER_READ // self.row_bytes, 1)
-        for done in range(0, len(rows) if columns else 0, step):
-            shape = len(rows[done : done + step]), self.row_bytes
-            try:
-                mapped = np.memmap(self.path, np.uint8, "r", self.offset + rows[done] * self.row_bytes, shape)
-            except (OSError, ValueError) as error:
-                raise LoadError(f"{self.path} can no longer be read: {error}. {FETCH_AGAIN}") from None
-            part[done : done + step] = mapped[:, first:last]
-        return part
-
-
-def require_length(path: Path, length: int, needed: int) -> None:
-    if length < needed:
-        raise LoadError(f"{path} is cut short: it has {length:,} bytes and needs {needed:,}. {FETCH_AGAIN}")
-
-
-def corrupt_header(path: Path, detail: str) -> LoadError:
-    return LoadError(f"{path} has a corrupt header: {detail}. {FETCH_AGAIN}")
