@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from loguru import logger
@@ -17,6 +17,10 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path
 from tgi_backends.common.streams import guard_streams
 from tgi_backends.options.modes import read_mode_variable
+
+if TYPE_CHECKING:
+    from tgi_backends.hub.locate import Found
+    from tgi_backends.planning.check import Report
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -57,7 +61,8 @@ def serve(
     settings = Settings(flags | {"trust_remote_code": "true" if trust_remote_code else None}, os.environ)
     if warning and not settings.get("rank", int):
         logger.warning("{}", warning)
-    kvargs = _kvargs(model_id, revision, settings)
+    trusts_code = build_kvargs(Path(model_id), settings).get("trust_remote_code")  # bad flags come before a download
+    kvargs = _kvargs(_find(model_id, revision, settings.flags).complete(bool(trusts_code)), settings)
     if kvargs["world_size"] == 1 and 0 < kvargs["tp_rank"] < (settings.get("world_size", int) or 1):
         run_spare(kvargs["tp_rank"], uds_path)
     status = run_shard(kvargs, uds_path, settings.get("max_input_tokens", int))
@@ -73,13 +78,18 @@ def download_weights(
     json_output: bool = False,
     extension: Annotated[str, Ignored] = ".safetensors",
     auto_convert: Annotated[bool, Ignored] = True,
-    trust_remote_code: Annotated[bool, Ignored] = False,
+    trust_remote_code: Trust = False,
     merge_lora: Annotated[bool, Ignored] = False,
+    check_first: Annotated[bool, typer.Option(hidden=True)] = False,  # our launcher's: it will serve here, and at once
 ) -> None:
-    """Fetch the files that serving needs, unless they are there already."""
+    """Fetch the files that serving needs, unless they are there already or the model cannot be served."""
     configure_logs(logger_level, json_output)
-    path = _locate(model_id, revision, {})
-    _locate_adapters(Settings({}, os.environ), download=True)
+    flags = {"trust_remote_code": "true" if trust_remote_code else None, "mode": _choose_mode(None)[0]}
+    found = _find(model_id, revision, {})
+    if check_first and found.headers and (problems := _check(found, _as_first_rank(flags)).problems):
+        raise LoadError(" ".join(problems))
+    path = found.complete(bool(found.download and _trusts_code(found, _as_first_rank(flags))))
+    _locate_adapters(Settings({}, os.environ))
     logger.bind(model_path=str(path)).info("The model is in {}", path)
 
 
@@ -100,8 +110,6 @@ def check(
 ) -> None:
     """Say whether a model will load and fit, from its config and tensor headers. Exits with 1 if it will not."""
     configure_logs("ERROR", json_output=False)
-    from tgi_adapter.check import check_settings
-
     flags["mode"], warning = _choose_mode(flags["mode"])
     flags |= {
         "num_shard": num_shard,
@@ -112,9 +120,15 @@ def check(
         "trust_remote_code": "true" if trust_remote_code else None,
     }
     try:
-        shards = Settings(flags, os.environ).get("num_shard", int)
-        settings = Settings(flags | {"rank": "0", "world_size": str(1 if shards is None else shards)}, os.environ)
-        report = check_settings(_kvargs(model_id, revision, settings, download=False), settings)
+        settings = _as_first_rank(flags)
+        found = _find(model_id, revision, flags)
+        if found.download and not found.headers:
+            found.refuse_unservable(_trusts_code(found, settings))
+            raise LoadError(
+                f"The weights of {model_id} are not safetensors, so they can be checked only once they are here. "
+                "Run `text-generation-server download-weights` on it first."
+            )
+        report = _check(found, settings)
     except LoadError as error:
         typer.echo(json.dumps({"problems": [str(error)]}) if as_json else str(error))
         raise typer.Exit(1) from None
@@ -134,7 +148,7 @@ def export_tokenizer(
     configure_logs("INFO", json_output)
     from tgi_backends.text import export
 
-    export.export_tokenizer(_locate(model_id, revision, {}, weights=False), out_dir)
+    export.export_tokenizer(_find(model_id, revision, {}, weights=False).complete(), out_dir)
     logger.info("Exported the tokenizer to {}", out_dir)
 
 
@@ -143,12 +157,26 @@ def _choose_mode(flag: str | None) -> tuple[str, str | None]:
     return read_mode_variable(os.environ.get("MODE", "")) if flag is None else (flag, None)
 
 
-def _kvargs(model_id: str, revision: str | None, settings: Settings, download: bool = True) -> dict[str, Any]:
+def _as_first_rank(flags: Mapping[str, str | None]) -> Settings:
+    shards = Settings(flags, os.environ).get("num_shard", int)
+    return Settings({**flags, "rank": "0", "world_size": str(1 if shards is None else shards)}, os.environ)
+
+
+def _trusts_code(found: "Found", settings: Settings) -> bool:
+    return bool(build_kvargs(found.path, settings).get("trust_remote_code"))
+
+
+def _check(found: "Found", settings: Settings) -> "Report":
+    from tgi_adapter.check import check_settings
+
+    return check_settings(_kvargs(found.path, settings), settings, found.headers)
+
+
+def _kvargs(model: Path, settings: Settings) -> dict[str, Any]:
     from tgi_backends.checkpoints.transformers_backend import needs_transformers
 
-    build_kvargs(Path(model_id), settings)  # a bad flag is reported before a long download
-    kvargs = build_kvargs(_locate(model_id, revision, settings.flags, download=download), settings)
-    if adapters := _locate_adapters(settings, download):
+    kvargs = build_kvargs(model, settings)
+    if adapters := _locate_adapters(settings):
         kvargs["lora_adapters"] = adapters
     is_first = kvargs["tp_rank"] == 0
     if not needs_transformers(Path(kvargs["weight_dir"])):
@@ -161,13 +189,13 @@ def _kvargs(model_id: str, revision: str | None, settings: Settings, download: b
     return kvargs
 
 
-def _locate_adapters(settings: Settings, download: bool) -> dict[str, str]:
+def _locate_adapters(settings: Settings) -> dict[str, str]:
     if pinned := os.environ.get("LIGHTSHARD_ADAPTER_FOLDERS"):  # by our launcher, since a branch in the cache may move
         return dict(json.loads(pinned))
     folders = {}
     for name, path, revision in settings.get("lora_adapters", parse_adapters) or ():
         try:
-            found = as_path(path) if path else _locate(name, revision, settings.flags, adapter=True, download=download)
+            found = as_path(path) if path else _find(name, revision, settings.flags, adapter=True).complete()
         except LoadError as error:
             advice = str(error).replace("--model-id", "--lora-adapters").replace("--revision", "the part after @")
             raise LoadError(advice) from None
@@ -175,18 +203,18 @@ def _locate_adapters(settings: Settings, download: bool) -> dict[str, str]:
     return folders
 
 
-def _locate(model_id: str, revision: str | None, flags: Mapping[str, str | None], **wanted: bool) -> Path:
+def _find(model_id: str, revision: str | None, flags: Mapping[str, str | None], **wanted: bool) -> "Found":
     _prepare_hub_variables()
-    from tgi_backends.hub.locate import locate_model
+    from tgi_backends.hub.locate import find_model
 
-    return locate_model(
+    return find_model(
         model_id,
         revision,
         cache_dir=flags.get("huggingface_hub_cache"),
         weights_override=None if wanted.get("adapter") else Settings(flags, os.environ).get("weights_cache_override"),
         report=lambda line: logger.info("{}", line),
         **wanted,
-    ).absolute()
+    )
 
 
 def _prepare_hub_variables() -> None:

@@ -71,7 +71,9 @@ class _Server:
     def find_model(self) -> None:
         flags = self._flags
         if not (self._model / "config.json").is_file() or flags.weights_cache_override or flags.lora_adapters:
-            download = self._run("download", "download-weights", flags.model_id, revision=flags.revision)
+            download = self._run(
+                "download", "download-weights", flags.model_id, revision=flags.revision, check_first=True
+            )
             self._model = Path(download.facts["model_path"])
 
     def check_model(self) -> None:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
+from tests.backends.hub.mock_hub import MockHub, files_of
 from tests.launcher.running import BIN, LLAMA, Running
 from tests.support.fixtures import FIXTURES, cases
 from tests.support.server import free_port
@@ -55,12 +56,29 @@ def test_check_names_the_flag_to_change():
     assert "--max-batch-total-tokens 4000000000 does not fit" in log
 
 
-def test_check_downloads_nothing(tmp_path):
-    closed = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    status, log = run("check", "org/model", "--huggingface-hub-cache", tmp_path, "--json", **closed)
-    (problem,) = json.loads(log)["problems"]
-    assert status == 1
-    assert f"{tmp_path} has no complete copy" in problem
+@pytest.fixture
+def hub(tmp_path):
+    with MockHub() as server:
+        server.revisions["main"] = files_of(LLAMA)
+        server.environ = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path)}
+        yield server
+        server.shutdown()
+
+
+def test_check_takes_a_hub_id_and_downloads_no_weights(hub):
+    status, log = run("check", "org/model", "--kernels", "cpu", "--json", **hub.environ)
+    assert (status, json.loads(log)["family"], json.loads(log)["problems"]) == (0, "llama", [])
+    hub.revisions["bin"] = files_of(FIXTURES / "baichuan-7b")
+    status, log = run("check", "org/model", "--revision", "bin", **hub.environ)
+    assert (status, "download-weights" in log) == (1, True)
+    assert hub.fetched.isdisjoint({"model.safetensors", "pytorch_model.bin"})
+
+
+def test_the_launcher_refuses_a_model_that_will_not_fit_before_downloading_it(hub):
+    flags = f"--model-id org/model --hostname 127.0.0.1 --port {free_port()} --max-batch-total-tokens {4 * 10**9}"
+    with Running([BIN / "text-generation-launcher", *flags.split(), "--kernels", "cpu"], hub.environ) as launcher:
+        assert (launcher.process.wait(120), "does not fit" in launcher.log) == (1, True)
+    assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
 
 
 def test_export_tokenizer(tmp_path):

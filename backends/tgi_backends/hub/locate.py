@@ -3,32 +3,76 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from tgi_backends.checkpoints.checkpoint import open_checkpoint
 from tgi_backends.checkpoints.layout import choose_gguf, find_gguf, list_folder, weight_entries
+from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, stays_inside
 from tgi_backends.common.scratch import scratch_folder
 from tgi_backends.hub.repository import Wanted, complete_model
+from tgi_backends.options.kvargs import Kvargs
+
+if TYPE_CHECKING:
+    from tgi_backends.hub.download import Download
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+_TRUE = ("1", "true", "yes", "on")
+
+Report = Callable[[str], None]  # takes a line for the log
 
 
-def locate_model(
+@dataclass(frozen=True)
+class Found:
+    """A model's folder or GGUF file. With a `download`, its weights are still on the Hub."""
+
+    path: Path
+    download: "Download | None" = None
+
+    @property
+    def headers(self) -> Mapping[str, StoredTensor] | None:
+        """Stand-ins for the tensors that are still on the Hub, if their format allows."""
+        return self.download and self.download.headers
+
+    def refuse_unservable(self, trust_remote_code: bool) -> None:
+        """Raise now what loading would raise after the download, whatever the flags and the machine."""
+        if self.download and self.download.has_config:
+            kvargs = Kvargs.parse(
+                {"weight_dir": self.path, "max_seq_length": None, "trust_remote_code": trust_remote_code}
+            )
+            checkpoint = open_checkpoint(kvargs, quick=True, stored=self.headers or {})
+            if self.headers:
+                checkpoint.verify_load()
+
+    def complete(self, trust_remote_code: bool = False) -> Path:
+        if self.download:
+            self.refuse_unservable(trust_remote_code)
+            self.download.finish()
+        return self.path
+
+
+def locate_model(model_id: str, revision: str | None = None, *, trust_remote_code: bool = False, **where: Any) -> Path:
+    """`find_model`, and then the download of any weights that are missing."""
+    return find_model(model_id, revision, **where).complete(trust_remote_code)
+
+
+def find_model(
     model_id: str,
     revision: str | None = None,
     *,
     cache_dir: str | Path | None = None,
     weights_override: str | Path | None = None,
-    download: bool = True,
     weights: bool = True,
     adapter: bool = False,
-    report: Callable[[str], None] | None = None,
-) -> Path:
-    """Find a model on disk or in a cache, and only then on the Hub.
+    report: Report = lambda line: None,
+) -> Found:
+    """Look on disk and in the caches, and only then on the Hub. No weights are downloaded.
 
     `model_id` is a folder, a GGUF file or a repository; `NAME:Q4_K_M` chooses among GGUF files.
     Without `weights` the config and the tokenizer are enough. `weights_override` is a folder that has the weights.
@@ -41,33 +85,54 @@ def locate_model(
         raise LoadError(f"--weights-cache-override {override} has no .safetensors or .bin files. Check the folder.")
     name, _, quantisation = model_id.rpartition(":") if ":" in model_id else (model_id, "", "")
     if local := _local_model(model_id, name, quantisation):
-        return local
+        return Found(local)
     if override and is_present(override / "config.json") and any(override.glob("tokenizer*")):
-        return override
+        return Found(override)
 
     revision = (revision or "").strip() or "main"
     if not stays_inside(revision):
         raise LoadError(f"--revision {revision!r} is not a branch, a tag or a commit. Correct it or leave it out.")
     wanted = Wanted(name, revision, quantisation or None, weights and not override, adapter)
-    caches = _cache_folders(cache_dir)
-    model = next(filter(None, (_cached_model(cache, wanted) for cache in caches)), None)
-    if model is None:
-        offline = [key for key in _OFFLINE_VARIABLES if _variable(key).lower() in ("1", "true", "yes", "on")]
-        if offline or not download:
-            remedy = f"unset {offline[0]}" if offline else "run `text-generation-server download-weights` on it"
-            raise LoadError(
-                f"{model_id} is not a local folder, and {caches[0]} has no complete copy of its revision {revision}. "
-                f"Check --model-id and --huggingface-hub-cache, or {remedy} to download it."
-            )
-        from tgi_backends.hub.download import download_model  # the Hub client is slow to import
+    found = _hub_model(model_id, wanted, cache_dir, report)
+    if override and not found.download and found.path.is_dir():
+        return Found(_with_weights(found.path, override))
+    return found
 
-        model = download_model(wanted, caches[0], report or (lambda line: None))
-    return _with_weights(model, override) if override and model.is_dir() else model
+
+def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, report: Report) -> Found:
+    # huggingface_hub is slow to import, and a local model does not need it.
+    from tgi_backends.hub.cache import cache_folders, files_in_doubt, find_snapshot
+    from tgi_backends.hub.download import Download, complete_snapshot
+
+    caches = cache_folders(cache_dir)
+    offline = [key for key in _OFFLINE_VARIABLES if os.environ.get(key, "").strip().lower() in _TRUE]
+    for cache in caches:
+        if (snapshot := find_snapshot(cache, wanted)) and (model := complete_model(snapshot, wanted)):
+            has_config = model.is_dir() and (model / "config.json").is_file() and not wanted.adapter
+            if has_config and not offline and (doubted := files_in_doubt(cache, wanted, snapshot)):
+                try:
+                    complete_snapshot(wanted, cache, snapshot)
+                except LoadError as error:
+                    report(
+                        f"Serving the cached {model_id} without {' and '.join(doubted)}. If the Hub has that, answers "
+                        f"may not end where they should. Asking for it failed: {error}"
+                    )
+            return Found(model)
+    if offline:
+        raise LoadError(
+            f"{model_id} is not a local folder, and {caches[0]} has no complete copy of its revision "
+            f"{wanted.revision}. Check --model-id and --huggingface-hub-cache, or unset {offline[0]} to download it."
+        )
+    download = Download(wanted, caches[0], report)
+    if download.missing:
+        return Found(download.model, download)
+    download.finish()
+    return Found(download.model)
 
 
 def _local_model(model_id: str, name: str, quantisation: str) -> Path | None:
     whole, folder = as_path(model_id), as_path(name)
-    # Where the working directory cannot be read, a repository's name is simply not a local path.
+    # Unlike pathlib, os.path does not raise if the working directory is unreadable, so the Hub is still tried.
     exists = os.path.lexists(whole)
     if name and not exists and os.path.isdir(folder):  # noqa: PTH112
         files = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
@@ -76,33 +141,6 @@ def _local_model(model_id: str, name: str, quantisation: str) -> Path | None:
         return folder / parts[0]
     if exists or not _REPOSITORY.fullmatch(name) or (name.endswith(".gguf") and not quantisation):
         return find_gguf(whole) or whole
-    return None
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
-def _cache_folders(cache_dir: str | Path | None) -> list[Path]:
-    """Where models may be; downloads go to the first. TGI's images have kept them in /data and in /data/hub."""
-    usual_home = Path(_variable("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    named = [folder for folder in (cache_dir, _variable("HF_HUB_CACHE"), _variable("HUGGINGFACE_HUB_CACHE")) if folder]
-    roots = [as_path(folder) for folder in (*named, _variable("HF_HOME") or usual_home)]
-    folders = [roots[0] if named else roots[0] / "hub"]
-    for root in roots:
-        folders += [root, root.parent if root.name == "hub" else root / "hub"]
-    return list(dict.fromkeys(folders))
-
-
-def _cached_model(cache: Path, wanted: Wanted) -> Path | None:
-    root, commit = cache / wanted.folder_name, wanted.revision
-    with suppress(OSError, ValueError):
-        commit = (root / "refs" / wanted.revision).read_text().strip()
-    if not re.fullmatch(r"[0-9a-f]{7,40}", commit):
-        return None
-    with suppress(OSError):
-        for snapshot in (root / "snapshots").glob(f"{commit}*"):
-            return complete_model(snapshot, wanted)
     return None
 
 

@@ -11,11 +11,12 @@ from tgi_backends.common.files import read_json
 from tgi_backends.common.settings import Settings
 
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+# These name the tokens that end an answer. A model loads without them, so a cache could lack them unnoticed.
+EOS_FILES = ("generation_config.json", "tokenizer_config.json")
 _SETTINGS = (
-    "tokenizer_config.json",
+    *EOS_FILES,
     "special_tokens_map.json",
     "added_tokens.json",
-    "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "processor_config.json",
@@ -30,32 +31,33 @@ _SETTINGS = (
 class Wanted:
     repository: str
     revision: str
-    quantisation: str | None
-    weights: bool
-    adapter: bool = False
+    quantisation: str | None  # which of several GGUF files, such as "Q4_K_M"
+    weights: bool  # or else only the config and the tokenizer
+    adapter: bool = False  # a LoRA adapter, not a whole model
 
     @property
     def folder_name(self) -> str:
+        """The repository's folder in the Hub's cache."""
         return "--".join(["models", *self.repository.split("/")])
 
     def adapter_files(self, names: Collection[str]) -> list[str]:
-        """Empty for a whole model. TGI's launcher asks for adapters as it does for models."""
+        """Empty for a whole model. TGI's launcher does not say which of the two it asks for, so the files decide."""
         weights = [name for name in ADAPTER_WEIGHTS if name in names]
         is_meant = self.adapter or not (self.quantisation or ("config.json" in names and weight_entries(names)))
         return [weights[0], ADAPTER_CONFIG] if weights and ADAPTER_CONFIG in names and is_meant else []
 
     def gguf_parts(self, names: Collection[str]) -> list[str]:
-        """Empty if the model is served from Hugging Face's layout."""
+        """Empty if the model is served from safetensors or `.bin` files."""
         if not self.quantisation and "config.json" in names and weight_entries(names):
             return []
         return choose_gguf(names, self.quantisation, self.repository)
 
 
 def small_files(names: Collection[str]) -> list[str]:
-    """All but the weights. config.json is last, so that a snapshot that has it has the others."""
+    """All but the weights, in the order to fetch them: a snapshot counts as whole once it has the last ones."""
     tokenizer = next((files for files in _TOKENIZERS if files[0] in names), ())
     templates = sorted(name for name in names if name.startswith("additional_chat_templates/"))
-    return [name for name in (*tokenizer, *_SETTINGS, *templates, "config.json") if name in names]
+    return [name for name in (*_SETTINGS, *templates, *tokenizer, "config.json") if name in names]
 
 
 def code_files(config: Path, names: Collection[str]) -> list[str]:

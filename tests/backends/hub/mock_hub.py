@@ -13,17 +13,27 @@ def commit_of(revision):
     return hashlib.sha1(revision.encode()).hexdigest()
 
 
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 class MockHub(ThreadingHTTPServer):
     def __init__(self, address=("127.0.0.1", 0)):
         super().__init__(address, _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # branch -> file name -> bytes
         self.token = None  # if set, the repository is gated
-        self.break_at = None  # weights stop at this byte, and the hub fails to give the rest
-        self.damaged = False
+        self.break_at = None  # a whole file of weights stops at this byte, once
+        self.damaged = False  # a whole file of weights arrives as zeros
+        self.busy = None  # if set, each distinct request is first answered with this status
         self.requests = []
-        self.downloads = []  # (file name, first byte)
+        self.refused = set()
+        self.downloads = []  # (file name, first byte), of requests that run to the end of a file
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    @property
+    def fetched(self):
+        return {name for name, _ in self.downloads}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -33,6 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         hub.requests.append(path)
+        if hub.busy and (request := (self.command, path, self.headers["Range"])) not in hub.refused:
+            hub.refused.add(request)
+            return self._answer(hub.busy, {})
         if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
             revision, name = path.partition("/revision/")[2], None
         elif path.startswith(f"/{REPOSITORY}/resolve/"):
@@ -48,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, {}, json.dumps(listing).encode())
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._answer(401, {"X-Error-Code": "GatedRepo"})
+        if name not in hub.revisions[branch]:
+            return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit_of(branch)})
         return self._send_file(name, hub.revisions[branch][name], commit_of(branch))
 
     do_HEAD = do_GET
@@ -55,16 +70,18 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, name, data, commit):
         hub, large = self.server, name.endswith((".safetensors", ".bin", ".gguf"))
         headers = {"X-Repo-Commit": commit, "ETag": (hashlib.sha256 if large else hashlib.sha1)(data).hexdigest()}
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
-        stop = hub.break_at if large else None
-        if self.command == "GET":
-            if stop and start:
-                return self._answer(400, {})
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        start, stop = int(first), min(int(last or len(data)) + 1, len(data))
+        body = data[start:stop]
+        if self.command == "GET" and not last:
             hub.downloads.append((name, start))
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = bytes(len(data)) if large and hub.damaged else data
-        return self._answer(206 if start else 200, headers, body[start:stop], len(data) - start)
+            if large and hub.damaged:
+                body = bytes(len(body))
+            if large and hub.break_at:
+                body, hub.break_at = body[: hub.break_at], None
+        if start or last:
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+        return self._answer(206 if start or last else 200, headers, body, stop - start)
 
     def _answer(self, status, headers, body=b"", length=None):
         self.send_response(status)

@@ -1,47 +1,21 @@
+import json
 import os
-import random
-import socket
 
 import pytest
-from huggingface_hub import constants, try_to_load_from_cache
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors.torch import load as load_bytes
+from safetensors.torch import save as save_bytes
 
-from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, load, refusal
-from tests.backends.hub.mock_hub import REPOSITORY, MockHub, commit_of
-from tgi_backends.hub.locate import locate_model
-
-
-def files_of(fixture):
-    return {path.name: path.read_bytes() for path in (FIXTURES / fixture).iterdir()}
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server = MockHub()
-    server.revisions["main"] = files_of("llama3-tied")
-    for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    resolve = socket.getaddrinfo
-
-    def resolve_only_the_mock(host, port, *arguments, **keywords):
-        assert (host, port) == server.server_address
-        return resolve(host, port, *arguments, **keywords)
-
-    monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_mock)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "data"))
-    # The client reads HF_ENDPOINT once, when it is imported.
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    yield server
-    server.shutdown()
-    server.server_close()
+from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, load, refusal
+from tests.backends.hub.mock_hub import REPOSITORY, commit_of, files_of
+from tgi_backends.hub.locate import find_model, locate_model
+from tgi_backends.planning.check import check_model
 
 
-def fetched(hub):
-    return {name for name, _ in hub.downloads}
+def edit_config(hub, **changes):
+    files = hub.revisions["main"]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | changes).encode()
 
 
 def test_only_the_needed_files_are_fetched_into_the_usual_cache(hub, tmp_path):
@@ -56,18 +30,17 @@ def test_only_the_needed_files_are_fetched_into_the_usual_cache(hub, tmp_path):
     lines = []
     folder = locate_model(REPOSITORY, report=lines.append)
     assert load(folder).config.family == "llama"
-    assert fetched(hub) == files_of("llama3-tied").keys() - {"expected.json"} | {"chat_template.jinja"}
+    assert hub.fetched == files_of(FIXTURES / "llama3-tied").keys() - {"expected.json"} | {"chat_template.jinja"}
     assert "KiB" in lines[0] and "model.safetensors" in lines[-1]
     assert try_to_load_from_cache(REPOSITORY, "config.json", tmp_path / "data" / "hub") == str(folder / "config.json")
 
 
 def test_weights_can_wait_and_come_by_their_index(hub):
-    hub.revisions["main"] = files_of("baichuan-13b") | {"training_args.bin": b"no"}
+    hub.revisions["main"] = files_of(FIXTURES / "baichuan-13b") | {"training_args.bin": b"no"}
     locate_model(REPOSITORY, weights=False)
-    assert fetched(hub) == {"config.json", "generation_config.json", "tokenizer.model", "tokenizer_config.json"}
-    assert "download-weights" in refusal(locate_model, REPOSITORY, download=False)
+    assert hub.fetched == {"config.json", "generation_config.json", "tokenizer.model", "tokenizer_config.json"}
     assert load(locate_model(REPOSITORY)).config.variant == "13b"
-    assert "training_args.bin" not in fetched(hub)
+    assert "training_args.bin" not in hub.fetched
 
 
 @pytest.mark.parametrize("stored_in", ["data", "data/hub"])
@@ -91,7 +64,7 @@ def test_offline_mode_uses_the_cache_or_says_what_is_missing(hub, monkeypatch):
 
 
 def test_revisions_are_kept_apart(hub):
-    hub.revisions["refs/pr/1"] = files_of("qwen2-moe")
+    hub.revisions["refs/pr/1"] = files_of(FIXTURES / "qwen2-moe")
     for revision, family in (("refs/pr/1", "qwen2_moe"), (None, "llama"), (commit_of("refs/pr/1"), "qwen2_moe")):
         assert load(locate_model(REPOSITORY, revision)).config.family == family
     assert "--revision" in refusal(locate_model, REPOSITORY, "v9")
@@ -117,17 +90,72 @@ def test_a_repository_that_is_absent_or_has_no_model_is_named(hub):
     assert "whole model" in refusal(locate_model, REPOSITORY)
 
 
-def test_a_broken_download_resumes(hub):
-    weights = hub.revisions["main"]["model.safetensors"] = random.Random(0).randbytes(
-        constants.DOWNLOAD_CHUNK_SIZE + 99
-    )
-    hub.break_at = constants.DOWNLOAD_CHUNK_SIZE + 9
-    assert "will resume" in refusal(locate_model, REPOSITORY)
-    hub.break_at = None
-    hub.downloads.clear()
-    assert (locate_model(REPOSITORY) / "model.safetensors").read_bytes() == weights
-    ((name, start),) = hub.downloads
-    assert name == "model.safetensors" and start >= constants.DOWNLOAD_CHUNK_SIZE
+def test_a_broken_connection_does_not_end_the_download(hub):
+    hub.break_at = 1000
+    assert (locate_model(REPOSITORY) / "model.safetensors").read_bytes() == hub.revisions["main"]["model.safetensors"]
+    assert hub.break_at is None
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_answer_to_any_request_does_not_end_the_download(status, hub):
+    hub.busy = status
+    assert load(locate_model(REPOSITORY)).config.family == "llama"
+    assert {method for method, path, _ in hub.refused if path.endswith(".safetensors")} == {"GET", "HEAD"}
+
+
+def test_a_hub_that_stays_busy_is_named(hub):
+    class Forgetful(set):
+        def add(self, request):
+            pass
+
+    hub.busy, hub.refused = 503, Forgetful()
+    assert "HTTP status 503" in refusal(locate_model, REPOSITORY)
+
+
+def test_only_the_abandoned_remains_of_a_download_are_removed(hub, tmp_path):
+    blobs = tmp_path / "data/hub/models--org--model/blobs"
+    blobs.mkdir(parents=True)
+    for name in ("a.1234.incomplete", "b.partial", "running.5678.incomplete"):
+        (blobs / name).touch()
+        os.utime(blobs / name, None if name.startswith("running") else (0, 0))
+    locate_model(REPOSITORY)
+    assert [path.name for path in blobs.glob("*.*")] == ["running.5678.incomplete"]
+
+
+@pytest.mark.parametrize("fixture", ["llama3-tied", "baichuan-13b"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quant_method"),
+        ({"model_type": "novel", "auto_map": None}, "novel"),
+    ],
+)
+def test_a_config_is_refused_before_any_weights_are_downloaded(fixture, change, cause, hub):
+    hub.revisions["main"] = files_of(FIXTURES / fixture)
+    edit_config(hub, **change)
+    assert cause in refusal(locate_model, REPOSITORY)
+    assert not [name for name in hub.fetched if name.endswith((".safetensors", ".bin"))]
+
+
+def test_missing_tensors_are_refused_before_the_weights_are_downloaded(hub):
+    edit_config(hub, tie_word_embeddings=False)
+    assert "lm_head.weight" in refusal(locate_model, REPOSITORY)
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_headers_give_the_same_report_as_the_weights(hub):
+    files = hub.revisions["main"]
+    state = load_bytes(files.pop("model.safetensors"))
+    state["lm_head.weight"] = torch.clone(state["model.embed_tokens.weight"])
+    places = {name: f"model-0000{1 + number % 2}-of-00002.safetensors" for number, name in enumerate(state)}
+    for part in set(places.values()):
+        files[part] = save_bytes({name: state[name] for name in state if places[name] == part})
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    found = find_model(REPOSITORY)
+    early = check_model(kvargs(found.path, device="cpu", world_size=2), found.headers)
+    assert hub.fetched.isdisjoint(places.values())
+    late = check_model(kvargs(found.complete(), device="cpu", world_size=2))
+    assert (early.problems, early.config, early.ranks) == ([], late.config, late.ranks)
 
 
 def test_a_damaged_download_is_not_kept(hub):
@@ -151,7 +179,7 @@ def test_a_quantisation_is_chosen_by_name(hub):
     for choice, expected in {"q4_k": ["m.Q4_K.gguf"], "F16": ["m-F16.gguf"], "Q8_0": parts}.items():
         hub.downloads.clear()
         assert locate_model(f"{REPOSITORY}:{choice}").read_text() == expected[0]
-        assert fetched(hub) == set(expected)
+        assert hub.fetched == set(expected)
 
 
 def test_weights_may_come_from_another_folder(hub, tmp_path):
@@ -159,7 +187,7 @@ def test_weights_may_come_from_another_folder(hub, tmp_path):
     assert "--weights-cache-override" in refusal(locate_model, REPOSITORY, weights_override=tmp_path / "weights")
     (tmp_path / "weights" / "model.safetensors").write_bytes(hub.revisions["main"]["model.safetensors"])
     assert load(locate_model(REPOSITORY, weights_override=tmp_path / "weights")).config.family == "llama"
-    assert "model.safetensors" not in fetched(hub)
+    assert "model.safetensors" not in hub.fetched
     assert len(list((tmp_path / "weights").iterdir())) == 1
 
 
@@ -188,6 +216,8 @@ def test_an_adapter_is_fetched_at_its_revision_and_then_found_offline(hub, monke
 
 @pytest.mark.parametrize(("model_type", "needs_code"), [("llama", False), ("novel", True)])
 def test_code_is_fetched_only_for_a_model_without_a_family(hub, model_type, needs_code):
-    config = f'{{"model_type": "{model_type}", "auto_map": {{"AutoModelForCausalLM": "modeling.Novel"}}}}'
-    hub.revisions["main"] |= {"config.json": config.encode(), "modeling.py": b"pass"}
-    assert (locate_model(REPOSITORY) / "modeling.py").exists() == needs_code
+    edit_config(hub, model_type=model_type, auto_map={"AutoModelForCausalLM": "modeling.Novel"})
+    hub.revisions["main"]["modeling.py"] = b"raise SystemExit"
+    assert (find_model(REPOSITORY).path / "modeling.py").exists() == needs_code
+    if needs_code:
+        assert "--trust-remote-code" in refusal(locate_model, REPOSITORY)

@@ -1,0 +1,77 @@
+"""Caches that other programs, and the first release, filled."""
+
+import hashlib
+
+import pytest
+
+from tests.backends.checkpoints.folders import FIXTURES, load
+from tests.backends.hub.mock_hub import REPOSITORY, commit_of, files_of
+from tgi_backends.hub.locate import locate_model
+from tgi_backends.text.tokenizer import load_tokenizer
+
+GENERATION = "generation_config.json"
+
+
+def fill(cache, files):
+    """As release 0.1.0 leaves a cache: blobs, links to them and a ref, and no record of absent files."""
+    root = cache / "models--org--model"
+    snapshot = root / "snapshots" / commit_of("main")
+    for folder in (snapshot, root / "blobs", root / "refs"):
+        folder.mkdir(parents=True)
+    for name, data in files.items():
+        if name != "expected.json":
+            is_large = name.endswith((".safetensors", ".bin", ".gguf"))
+            tag = (hashlib.sha256 if is_large else hashlib.sha1)(data).hexdigest()
+            (root / "blobs" / tag).write_bytes(data)
+            (snapshot / name).symlink_to(f"../../blobs/{tag}")
+    (root / "refs/main").write_text(snapshot.name)
+    return snapshot
+
+
+def without_generation_config(hub, cache):
+    hub.revisions["main"][GENERATION] = b'{"eos_token_id": [7, 8]}'
+    return fill(cache, {name: data for name, data in hub.revisions["main"].items() if name != GENERATION})
+
+
+@pytest.mark.parametrize("fixture", ["llama3-tied", "baichuan-13b", "gguf-llama3-tied", "beacon-llama"])
+@pytest.mark.parametrize("offline", ["1", ""], ids=["offline", "no route"])
+def test_a_cache_of_the_first_release_serves_without_the_hub_and_is_not_written(
+    fixture, offline, hub, tmp_path, monkeypatch
+):
+    snapshot = fill(tmp_path / "data/hub", files_of(FIXTURES / fixture))
+    before = sorted(snapshot.parents[1].rglob("*"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+    hub.shutdown()
+    hub.server_close()
+    for revision in (None, snapshot.name, snapshot.name[:7]):
+        model = locate_model(REPOSITORY, revision)
+        assert snapshot in (model, model.parent)
+    load(model)
+    assert sorted(snapshot.parents[1].rglob("*")) == before
+
+
+def test_a_missing_generation_config_is_fetched_from_the_cached_commit(hub, tmp_path):
+    snapshot = without_generation_config(hub, tmp_path / "data")  # where TGI's images keep it
+    assert locate_model(REPOSITORY) == snapshot
+    assert hub.fetched == {GENERATION}
+    assert all(snapshot.name in path for path in hub.requests)
+    assert load_tokenizer(snapshot).eos_ids >= {7, 8}
+
+
+@pytest.mark.parametrize("cached_before", [False, True])
+def test_the_hub_is_asked_only_once_for_a_generation_config_that_it_lacks(cached_before, hub, tmp_path):
+    del hub.revisions["main"][GENERATION]
+    if cached_before:
+        fill(tmp_path / "data/hub", hub.revisions["main"])
+    folder = locate_model(REPOSITORY)
+    assert hub.requests
+    hub.requests.clear()
+    assert (locate_model(REPOSITORY), hub.requests) == (folder, [])
+
+
+def test_a_cache_that_cannot_be_completed_serves_with_a_warning(hub, tmp_path):
+    snapshot, lines = without_generation_config(hub, tmp_path / "data"), []
+    (tmp_path / "data/.locks").touch()  # stops even root from downloading, as a volume that root owns stops others
+    assert locate_model(REPOSITORY, report=lines.append) == snapshot
+    (line,) = lines
+    assert GENERATION in line and "cannot be written" in line
