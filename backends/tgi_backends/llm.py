@@ -77,8 +77,11 @@ class LLM:
     ) -> None:
         _check_names(kvargs)
         kvargs = {"max_seq_length": None, **kvargs}
-        Kvargs.parse(kvargs | {"weight_dir": model or "."})  # a bad option is reported before a long download
-        self._path = locate_model(str(model), revision, report=lambda line: logger.info("{}", line))
+        # A bad option is reported before a long download.
+        trusts_code = Kvargs.parse(kvargs | {"weight_dir": model or "."}).trust_remote_code
+        self._path = locate_model(
+            str(model), revision, trust_remote_code=trusts_code, report=lambda line: logger.info("{}", line)
+        )
         self._config_path = tokenizer_config_path
         self._ids = itertools.count()
         with ExitStack() as stack:

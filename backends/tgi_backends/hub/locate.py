@@ -38,7 +38,7 @@ class Found:
     @property
     def headers(self) -> Mapping[str, StoredTensor] | None:
         """Stand-ins for the tensors that are still on the Hub, if their format allows."""
-        return self.download and self.download.headers
+        return self.download.headers if self.download else None
 
     def refuse_unservable(self, trust_remote_code: bool) -> None:
         """Raise now what loading would raise after the download, whatever the flags and the machine."""
