@@ -104,7 +104,7 @@ def beacon() -> str:
         )
         scheduler.add(sequence)
         peak = 0
-        while not sequence.unread:
+        while not sequence.in_flight:
             model.runner.run(scheduler.schedule()[0])
             peak = max(peak, pool.size - pool.available)
         rows.append([length, f"{length / positions:g}x", sequence.ratio, peak])

@@ -35,7 +35,7 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
 def sequence_for_embedding(model: TpPartModel, key: Hashable, tokens: Tokens[int]) -> Sequence:
     if model.config.task != "embed":
         raise RequestError("This model generates text and cannot compute embeddings. Serve an embedding model.")
-    # Its one output takes the place of a token that needs no position.
+    # The embedding counts as one generated token, but needs no position, hence the one extra.
     sequence = _sequence(model, key, tokens, model.limits.max_seq_length + 1, adapter_id=None)
     _check_room(sequence)
     sequence.longest = len(tokens) + 1

@@ -34,7 +34,7 @@ class EngineInfo:
     kernels: str
     task: str
     vocab_size: int
-    capacity: int  # in tokens seen, which with Activation Beacon are more than the slots
+    capacity: int  # the tokens that the KV cache can stand for: more than its slots if it is compressed
     max_seq_length: int
     speculate: int
     adapter_ids: tuple[str, ...] = ()
@@ -98,7 +98,7 @@ class Engine:
         return self._mailbox.take(ids, timeout, max_tokens, gather)
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        """Each input's last state, after the final norm."""
+        """The hidden state of each input's last token, after the final norm."""
         sequences = [sequence_for_embedding(self._model, object(), tokens) for tokens in inputs]
         results: list[Future[np.ndarray]] = [Future() for _ in sequences]
         self._commands.put(lambda: list(map(self._loop.add_embedding, sequences, results)))
@@ -114,13 +114,13 @@ class Engine:
             waiting=len(scheduler.waiting) + len(self._grammars),
             running=len(scheduler.running),
             slots_in_use=max(pool.size - pool.available, 0),
-            slots_cached=pool.cache.idle_size,
+            slots_cached=pool.cache.evictable_size,
             slots=pool.size,
             **asdict(self._loop.counts),
         )
 
     def take_step_times(self) -> list[StepTime]:
-        """Of the steps since the last call, or of the latest of them if they are very many."""
+        """The timings of the steps since the last call. If those are very many, only the latest are kept."""
         return self._loop.step_times.take()
 
     def close(self) -> None:
@@ -149,7 +149,7 @@ class Engine:
                 ACTIVITY.count_this_threads_time()
             with torch.inference_mode():
                 busy = False
-                while self._obey_commands(wait_for_one=not busy):
+                while self._run_commands(wait_for_one=not busy):
                     busy = self._loop.step()
                     ACTIVITY.steps += 1
         except BaseException as error:
@@ -158,8 +158,8 @@ class Engine:
         self._stopped.set_result(None)
         self._fail_all()
 
-    def _obey_commands(self, wait_for_one: bool) -> bool:
-        """False once the engine is closed."""
+    def _run_commands(self, wait_for_one: bool) -> bool:
+        """Run what other threads have asked for. Returns False once the engine is closed."""
         while wait_for_one or not self._commands.empty():
             ACTIVITY.idle = True
             try:

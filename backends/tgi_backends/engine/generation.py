@@ -16,9 +16,9 @@ from tgi_backends.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from tgi_backends.text.grammar import Matcher
 
-Ranked = list[tuple[int, float]]  # (id, logprob), best first
-# An output row's token id, logprob and top tokens. A prompt's row has the logprob of the token that really follows.
-Drawn = tuple[int, float, Ranked]
+TopTokens = list[tuple[int, float]]  # (id, logprob), best first
+# A token's id, logprob and top tokens. Inside a prompt, the logprob is that of the prompt's own next token.
+SampledToken = tuple[int, float, TopTokens]
 
 NOT_FINITE = "The model's outputs are not finite. If it runs in float16, try --dtype bfloat16."
 
@@ -28,27 +28,30 @@ class Generation:
         self.request = request
         self.sequence = sequence
         self.matcher: Matcher | None = None
-        self.error: str | None = None  # found while its next token was being chosen
-        self.history_row: int | None = None  # where the sampler holds its tokens
+        self.error: str | None = None  # set by its grammar, and reported in place of its next token
+        self.history_row: int | None = None  # the table row under which the penalties have stored its tokens
         self.params = params = request.sampling
         self.samples = params.samples
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.processors = processors_for(params)
         # Its next logits cannot be processed until the host has read its last token.
         self.needs_host = any(processor.needs_last_token for processor in self.processors)
-        self._matched = sequence.prompt_length
+        self._matched = sequence.prompt_length  # the grammar has been advanced past this many tokens
         self._tokenizer = tokenizer
-        self._ends = frozenset() if params.ignore_eos else tokenizer.eos_ids
+        self._eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_ids
         self._stream = TextStream(tokenizer, request.prompt_ids, params.stop, params.stop_until)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
-        self._prompt_tokens = [self._alone(request.prompt_ids[0], math.nan)] if params.prompt_logprobs else None
+        self._prompt_tokens = (
+            [self._describe_token(request.prompt_ids[0], math.nan)] if params.prompt_logprobs else None
+        )
         self._arrived_at = perf_counter()
-        self._began: tuple[float, int] | None = None  # when its first step did, and with how many cached tokens
+        self._began: tuple[float, int] | None = None  # when its first step began, and its prefix cache hits
         self._has_output = False
 
     def begin(self, now: float) -> None:
-        self._began = self._began or (now, min(self.sequence.reused, self.sequence.prompt_length))
+        """Called whenever it is admitted. Only the first time counts, not those after pre-emption."""
+        self._began = self._began or (now, min(self.sequence.cached_tokens, self.sequence.prompt_length))
 
     def fill_mask(self, words: np.ndarray) -> None:
         """Set the bits of the tokens that the grammar allows after the output so far."""
@@ -58,13 +61,14 @@ class Generation:
         self._matched = len(self.sequence.tokens)
         self.matcher.fill_mask(words)
 
-    def score(self, index: int, logprob: float, top: Ranked) -> None:
+    def add_prompt_logprob(self, index: int, logprob: float, top: TopTokens) -> None:
         """Record the logprob of a token of the prompt. After pre-emption, some come a second time."""
         if self._prompt_tokens and len(self._prompt_tokens) == index < self.sequence.prompt_length:
-            self._prompt_tokens.append(self._alone(self.sequence.tokens[index], logprob, top))
+            self._prompt_tokens.append(self._describe_token(self.sequence.tokens[index], logprob, top))
 
-    def accept(self, drawn: Drawn, output: Output) -> None:
-        token_id, logprob, top = drawn
+    def accept(self, sampled: SampledToken, output: Output) -> None:
+        """Append a sampled token to the sequence and to `output`, and finish the request if it ends there."""
+        token_id, logprob, top = sampled
         if self.error or math.isnan(logprob):
             output.finish = self.fail(self.error or NOT_FINITE, invalid=bool(self.error))
             return
@@ -73,7 +77,7 @@ class Generation:
         reason: FinishReason | None = None
         if len(tokens) >= self.sequence.longest:
             reason = "length"
-        elif token_id in self._ends:
+        elif token_id in self._eos_ids:
             reason = "eos_token"
         text = stream.push(token_id, reason is not None)
         if stream.stopped and not reason:
@@ -91,18 +95,20 @@ class Generation:
             output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)
 
     def forget_device_state(self) -> None:
-        """After a failed step, which may have been the one to score its prompt or to store its history."""
+        """After a failed step, which may have been the one to compute its prompt's logprobs or to store its tokens."""
         self.sequence.scores_prompt = self._prompt_tokens is not None
         self.history_row = None
 
     def fail(self, message: str, invalid: bool = False) -> Finish:
         return Finish("error", message, len(self.sequence.tokens) - self.sequence.prompt_length, invalid=invalid)
 
-    def _alone(self, token_id: int, logprob: float, top: Ranked | None = None) -> Token:
+    def _describe_token(self, token_id: int, logprob: float, top: TopTokens | None = None) -> Token:
         text, special = self._tokenizer.token_text(token_id), token_id in self._tokenizer.special_ids
         return Token(token_id, logprob, text, special, self._top_tokens(top) if top else ())
 
-    def _top_tokens(self, ranked: Ranked) -> tuple[Token, ...]:
-        """The best `top_n_tokens` with those that tie, less any that a filter removed."""
-        lowest = ranked[: self.params.top_n_tokens][-1][1]
-        return tuple(self._alone(token_id, logprob) for token_id, logprob in ranked if lowest <= logprob > -math.inf)
+    def _top_tokens(self, top: TopTokens) -> tuple[Token, ...]:
+        """The best `top_n_tokens` and any that tie with the last of them, without those that a filter removed."""
+        lowest = top[: self.params.top_n_tokens][-1][1]
+        return tuple(
+            self._describe_token(token_id, logprob) for token_id, logprob in top if lowest <= logprob > -math.inf
+        )

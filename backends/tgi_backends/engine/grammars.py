@@ -17,8 +17,8 @@ from tgi_backends.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from tgi_backends.text.grammar import GrammarCompiler
 
-# Grammars queue by size, so that none waits for a much larger one. Those in the cache have a queue of their own.
-_SIZES = (2048, 32_768)  # characters
+# A thread pool for each range of sizes, so that no grammar waits for a much larger one. Cached ones have their own.
+_SIZES = (2048, 32_768)  # the bounds between the ranges, in characters
 _THREADS = (16, 4, 2)
 
 
@@ -62,7 +62,7 @@ class GrammarQueue:
                 self._waiting.get(generation.params.grammar, {}).pop(request_id, None)
 
     def claim(self, generation: Generation) -> bool:
-        """Take over a generation that is done. False if it was cancelled meanwhile."""
+        """Remove a generation that `done` was called for. Returns False if it was cancelled meanwhile."""
         with self._lock:
             if self._open.get(generation.request.id) is not generation:
                 return False

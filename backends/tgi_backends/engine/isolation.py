@@ -9,11 +9,11 @@ class Isolation:
     """Holds every sequence back until each suspect has got its next token alone, or has ended."""
 
     def __init__(self, suspects: list[Sequence], held: list[Sequence]) -> None:
-        self.held = held  # the suspects too, in order of arrival
-        self.crowd = len(suspects)  # 0 once one of them has failed alone
+        self.held = held  # every sequence that waits for the end of the isolation, the suspects included
+        self.batch_size = len(suspects)  # of the step that failed; 0 once a suspect has failed alone
         self.on_trial: Sequence | None = None
         self._suspects = suspects[::-1]
-        self._length = 0
+        self._length = 0  # of the one on trial, when its trial began
 
     def trial_is_over(self, is_open: Callable[[Sequence], bool]) -> bool:
         return not self.on_trial or not is_open(self.on_trial) or len(self.on_trial.tokens) > self._length

@@ -10,7 +10,7 @@ from tgi_backends.models.runner import Runner
 from tgi_backends.models.transfer import Mirror
 
 _ROWS_AT_ONCE = 64
-_MOST_TIES = 16  # reported beyond `top_n`
+_MOST_TIES = 16  # extra top tokens to fetch, since TGI also lists those that tie with the last
 _USUAL_TOP_N = 64  # a request for more makes the buffers grow
 
 

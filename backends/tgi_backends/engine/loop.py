@@ -12,14 +12,14 @@ from loguru import logger
 from torch import Tensor
 
 from tgi_backends.engine import poison
-from tgi_backends.engine.generation import NOT_FINITE, Drawn, Generation
+from tgi_backends.engine.generation import NOT_FINITE, Generation, SampledToken
 from tgi_backends.engine.isolation import Isolation
 from tgi_backends.engine.logits_processors import LogitsProcessors
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.requests import Output, StepTime
-from tgi_backends.engine.sampler import Draws, Sampler
+from tgi_backends.engine.sampler import SampledTokens, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts, StepTimes
@@ -27,20 +27,22 @@ from tgi_backends.models.runner import Runner
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.models.transfer import Download
 
-# By device: the seconds that a prompt may hold streams up at a time, and the fewest of its tokens worth a step.
+# By device: how many seconds a step may take while others wait for tokens, and the fewest prompt tokens in a step.
 _PACES = {"cuda": (0.04, 128), "cpu": (0.26, 16)}
 
 
-class Queued(NamedTuple):
+class QueuedStep(NamedTuple):
+    """A step that the device has been given, and whose results the host has not read."""
+
     works: list[Work]
-    results: Draws | Download
-    prompts: int  # how many of the works are pieces of prompts
-    prompt_weight: float
+    results: SampledTokens | Download
+    prompts: int  # how many of the works are chunks of prompts
+    prompt_cost: float
     started: float
 
 
 class _StepFailed(Exception):
-    """Its cause may lie with one request, and all ranks are still in step."""
+    """The engine can recover: one request may be the cause, and no other rank is left waiting in a collective."""
 
 
 class StepLoop:
@@ -65,8 +67,8 @@ class StepLoop:
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
         self._embeds = model.config.task == "embed"
         self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
-        self._paused: list[Sequence] = []
-        self._queued: Queued | None = None  # the step whose results have not been read
+        self._paused: list[Sequence] = []  # too far ahead of their readers
+        self._queued: QueuedStep | None = None
         self._last_read = 0.0
         self._isolation: Isolation | None = None
 
@@ -123,7 +125,7 @@ class StepLoop:
         return generation.sequence is sequence if generation else sequence.id in self._embeddings
 
     def _recover(self, error: BaseException) -> None:
-        """Start again from an empty cache, since it counts on entries that the failed step was to write."""
+        """Start again from an empty cache, since the prefix cache lists tokens that the failed step never computed."""
         logger.opt(exception=error).error("A step failed")
         self._check_device()
         old, suspects = self.scheduler, self.scheduler.running[:]
@@ -131,14 +133,14 @@ class StepLoop:
         for sequence in suspects:
             old.remove(sequence)
         for sequence in held:
-            sequence.unread, sequence.paused = 0, False
+            sequence.in_flight, sequence.paused = 0, False
         for generation in self._generations.values():
             generation.forget_device_state()
         self.scheduler, self._queued, self._paused = self._new_scheduler(), None, []
         self._isolation = self._isolation or Isolation(suspects, held)
         if len(suspects) == 1:
             self._fail(suspects[0], _describe(error))
-            self._isolation.crowd = 0
+            self._isolation.batch_size = 0
 
     def _check_device(self) -> None:
         """Raises if no request is to blame: after some errors, a GPU fails every call."""
@@ -156,9 +158,11 @@ class StepLoop:
             self.scheduler.add(suspect)
         else:
             self._isolation = None
-            if isolation.crowd:  # the same crowd would fail again
-                self.scheduler.queues.most_running = isolation.crowd // 2
-                logger.warning("No request fails alone, so {} run at a time until all are done", isolation.crowd // 2)
+            if isolation.batch_size:  # none failed alone, so a batch of that size would fail again
+                self.scheduler.queues.most_running = isolation.batch_size // 2
+                logger.warning(
+                    "No request fails alone, so {} run at a time until all are done", isolation.batch_size // 2
+                )
             for sequence in filter(self._is_open, isolation.held):
                 self.scheduler.add(sequence)
 
@@ -169,7 +173,7 @@ class StepLoop:
         else:
             self._embeddings.pop(sequence.id).set_exception(RuntimeError(message))
 
-    def _queue_step(self) -> Queued | None:
+    def _queue_step(self) -> QueuedStep | None:
         started = perf_counter()
         plan, works = self.scheduler.schedule()
         if not works and not plan.compressions:
@@ -183,7 +187,7 @@ class StepLoop:
         try:
             outputs = self._model.step(plan)
         except Exception as error:
-            if self._group.size > 1:  # the other ranks are left inside the pass
+            if self._group.size > 1:  # the other ranks are stuck in this step's collectives
                 raise
             raise _StepFailed from error
         # Only sampling needs the last step's tokens on the host, so the GPU runs the model while they are read.
@@ -191,13 +195,13 @@ class StepLoop:
             self._read_queued()
         try:
             results = self._request_results(outputs, works)
-            return Queued(works, results, self.scheduler.prompt_works, self.scheduler.prompt_weight, started)
+            return QueuedStep(works, results, self.scheduler.prompt_chunks, self.scheduler.prompt_cost, started)
         except Exception as error:
             raise _StepFailed from error
 
-    def _request_results(self, outputs: Tensor, works: list[Work]) -> Draws | Download:
+    def _request_results(self, outputs: Tensor, works: list[Work]) -> SampledTokens | Download:
         if not (rows := outputs.shape[0]):
-            return self._runner.downloads.start([])  # to wait on, or the host would queue a whole prompt at once
+            return self._runner.downloads.start([])  # else nothing waits, and all of a prompt's chunks queue up
         if self._embeds:
             return self._runner.downloads.start([outputs])
         return self._sampler.sample(rows, works, self._generations)
@@ -205,18 +209,18 @@ class StepLoop:
     def _read_queued(self) -> None:
         if not self._queued:
             return
-        (works, results, prompts, prompt_weight, started), self._queued = self._queued, None
-        rows: list[Any] = list(results) if isinstance(results, Draws) else results.wait()
+        (works, results, prompts, prompt_cost, started), self._queued = self._queued, None
+        rows: list[Any] = list(results) if isinstance(results, SampledTokens) else results.wait()
         read_at = perf_counter()
-        if isinstance(results, Draws):
+        if isinstance(results, SampledTokens):
             self._deliver_tokens(works, rows)
         elif rows:
             self._deliver_embeddings(works, rows[0])
         # Under overlap, a step starts on the GPU when the one before it ends.
         started, self._last_read = max(started, self._last_read), perf_counter()
         self.step_times.add(StepTime(read_at - started, self._last_read - read_at, prompts, len(works) - prompts))
-        if prompt_weight:
-            self._pacer.learn(len(works) + prompt_weight, self._last_read - started)
+        if prompt_cost:
+            self._pacer.learn(len(works) + prompt_cost, self._last_read - started)
 
     def _deliver_embeddings(self, works: list[Work], states: list[list[float]]) -> None:
         for work, state in zip((work for work in works if work.sampled), states, strict=True):
@@ -229,7 +233,7 @@ class StepLoop:
             else:
                 self._fail(work.sequence, NOT_FINITE)
 
-    def _deliver_tokens(self, works: list[Work], rows: list[Drawn]) -> None:
+    def _deliver_tokens(self, works: list[Work], rows: list[SampledToken]) -> None:
         end, outputs, generations = 0, {}, self._generations
         for sequence, start, tokens, _, scored, sampled in works:
             first, end = end, end + scored + sampled
@@ -240,10 +244,10 @@ class StepLoop:
             try:
                 if scored:
                     for index, (_, logprob, top) in enumerate(rows[first : first + scored], start + 1):
-                        generation.score(index, logprob, top)
+                        generation.add_prompt_logprob(index, logprob, top)
                 if not sampled:
                     continue
-                sequence.unread -= 1
+                sequence.in_flight -= 1
                 generation.accept(rows[first + scored], output)
                 if sampled > 1:
                     self._accept_draft(generation, tokens[1:], rows[first:end], output)
@@ -271,8 +275,8 @@ class StepLoop:
         self.add(again)
         return True
 
-    def _accept_draft(self, generation: Generation, draft: list[int], rows: list[Drawn], output: Output) -> None:
-        """Each row was drawn as it would have been alone, so a draft counts for as long as it matches the draws."""
+    def _accept_draft(self, generation: Generation, draft: list[int], rows: list[SampledToken], output: Output) -> None:
+        """Each position was sampled as it would be without speculation, so the draft holds while it matches."""
         accepted = 0
         while accepted < len(draft) and not output.finish and rows[accepted][0] == draft[accepted]:
             accepted += 1

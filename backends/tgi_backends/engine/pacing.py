@@ -1,4 +1,4 @@
-"""How much of a prompt a step may take on while streams wait for their next tokens."""
+"""Sizes the chunks of prompts, so that decoding sequences do not wait too long for their next tokens."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from tgi_backends.specs.model import ModelConfig
 class Pacer:
     """Learns from the time that steps take how many tokens fit in `seconds`.
 
-    A token deep in a long sequence attends to more, so it counts as several: see `weight`.
+    A token deep in a long sequence attends to more, so it costs more than one: see `cost`.
     """
 
     def __init__(self, config: ModelConfig, seconds: float, sizes: Sequence[int]) -> None:
@@ -19,16 +19,16 @@ class Pacer:
         self._tokens = float(sizes[0])
         self._depth = _depth_where_attention_equals_matmuls(config)
 
-    def weight(self, position: int) -> float:
+    def cost(self, position: int) -> float:
         return 1 + position / self._depth
 
     def allowance(self, decoding: int) -> int:
-        """The weight of prompt tokens that fits beside so many decoding ones."""
+        """The total cost of the prompt tokens that fit in a step beside `decoding` other tokens."""
         size = self._sizes[max(bisect_right(self._sizes, self._tokens) - 1, 0)]
         return max(size - decoding, self._sizes[0])
 
     def learn(self, tokens: float, seconds: float) -> None:
-        """From a step whose `tokens`, counted by weight, included some of a prompt."""
+        """From a step that had a chunk of a prompt. `tokens` is the total cost of its tokens."""
         fitting = tokens * self._seconds / max(seconds, 1e-9)
         # Part of a step's time is fixed, so a small, quick step only shows that at least so many fit.
         self._tokens = fitting if seconds > self._seconds else max(self._tokens, fitting)

@@ -1,7 +1,7 @@
 """Keeps one request's NaN from failing others through the prefix cache.
 
 Attention masks a later token by giving it a weight of zero, and zero times NaN is NaN. So a bad token also spoils
-the cache entries of the good ones before it in its step, and those are shared before any result is known.
+the keys and values of the good ones before it in its chunk, and those are shared before any result is known.
 """
 
 from tgi_backends.engine.pool import SlotPool
@@ -9,9 +9,9 @@ from tgi_backends.engine.sequence import Sequence
 
 
 def after_nan(pool: SlotPool, sequence: Sequence) -> Sequence | None:
-    """Withdraw what a failed sequence computed. If it also used cached entries, give a second try without them."""
-    pool.withdraw(sequence, sequence.reused)
-    if not sequence.reused or sequence.first_try:
+    """Invalidate what a failed sequence computed. If it had prefix cache hits, return a second try without them."""
+    pool.invalidate(sequence, sequence.cached_tokens)
+    if not sequence.cached_tokens or sequence.first_try:
         return None
     return Sequence(
         sequence.id,
@@ -27,7 +27,7 @@ def after_nan(pool: SlotPool, sequence: Sequence) -> Sequence | None:
 
 
 def after_success(pool: SlotPool, sequence: Sequence) -> None:
-    """A second try that gets further than the first shows that the cached entries were at fault."""
+    """A second try that gets further than the first shows that the cached prefix was at fault."""
     if sequence.first_try:
-        pool.withdraw(sequence.first_try, 0)
+        pool.invalidate(sequence.first_try, 0)
         sequence.first_try = None

@@ -1,4 +1,4 @@
-"""The KV cache's slots. Each is free, or the prefix cache's, or one sequence's own."""
+"""The KV cache's slots. Each is free, held by the prefix cache, or private to one sequence."""
 
 from collections.abc import Hashable
 
@@ -16,7 +16,7 @@ class SlotPool:
         self.cache = PrefixCache()
         self._shares_prefixes = shares_prefixes
         self._returned: list[int] = []
-        self._never_used = 0  # the first such slot; returned ones go first, so that untouched memory stays unmapped
+        self._never_used = 0  # slots from here on; they are taken last, so that their memory stays unmapped
 
     @property
     def free(self) -> int:
@@ -24,17 +24,17 @@ class SlotPool:
 
     @property
     def available(self) -> int:
-        return self.free + self.cache.idle_size
+        return self.free + self.cache.evictable_size
 
     def attach(self, sequence: Sequence, reusable: int) -> None:
         """Start a sequence with whatever the cache holds of its first `reusable` tokens."""
         if self._shares_prefixes:
-            sequence.node, sequence.slots = self.cache.follow(self.cache.root, _keys(sequence, 0, reusable))
+            sequence.node, sequence.slots = self.cache.match(self.cache.root, _keys(sequence, 0, reusable))
             sequence.fed = sequence.entries = sequence.shared = len(sequence.slots)
 
-    def grow(self, sequence: Sequence, entries: int) -> bool:
-        """Make sure that the sequence has slots for `entries` entries, if the pool allows."""
-        missing = entries - len(sequence.slots)
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Make sure that the sequence has `length` slots. Returns False if the pool has too few."""
+        missing = length - len(sequence.slots)
         if missing > self.available:
             return False
         if missing > 0:
@@ -42,34 +42,34 @@ class SlotPool:
         return True
 
     def drop(self, sequence: Sequence, start: int, stop: int) -> None:
-        """Free a span of a sequence's own entries; those behind it move up."""
+        """Free a span of a sequence's private slots. Those after it close the gap."""
         self._returned += sequence.slots[start:stop]
         del sequence.slots[start:stop]
 
     def publish(self, sequence: Sequence) -> None:
-        """Let others use the entries that the sequence has been given steps for.
+        """Put the sequence's scheduled tokens in the prefix cache.
 
-        That step may still be to come: every layer stores all of a step's keys before any row attends.
+        Others may use them in the very same step, since a layer stores all of a step's keys before any token attends.
         """
         start, stop = sequence.shared, min(sequence.fed, len(sequence.tokens))
         if sequence.node and stop > start:
             keys, slots = _keys(sequence, start, stop), sequence.slots[start:stop]
-            sequence.node, duplicates = self.cache.extend(sequence.node, keys, slots)
+            sequence.node, duplicates = self.cache.insert(sequence.node, keys, slots)
             sequence.duplicates += duplicates
             sequence.shared = stop
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)
         if sequence.node:
-            self.cache.let_go(sequence.node)
+            self.cache.release(sequence.node)
         self._returned += sequence.duplicates + sequence.slots[sequence.shared :]
         sequence.node, sequence.slots, sequence.duplicates = None, [], []
         sequence.fed = sequence.entries = sequence.compressed = sequence.shared = 0
 
-    def withdraw(self, sequence: Sequence, start: int) -> None:
-        """Let nobody else find the cached entries of the sequence's tokens from `start` on."""
+    def invalidate(self, sequence: Sequence, start: int) -> None:
+        """Stop the prefix cache from matching the sequence's tokens from `start` on."""
         if start < len(sequence.tokens):
-            self.cache.hide(_keys(sequence, 0, start + 1))
+            self.cache.invalidate(_keys(sequence, 0, start + 1))
 
     def _take(self, count: int) -> list[int]:
         reused = min(count, len(self._returned))
@@ -82,6 +82,7 @@ class SlotPool:
 
 
 def _keys(sequence: Sequence, start: int, stop: int) -> list[Hashable]:
+    """The tokens as the prefix cache knows them. The first carries the scope, so each scope has its own subtree."""
     keys: list[Hashable] = [*sequence.tokens[start:stop]]
     if start == 0 and keys:
         keys[0] = (sequence.cache_scope, keys[0])

@@ -6,81 +6,81 @@ from collections.abc import Hashable, Iterator
 class Node:
     """A run of tokens that follows its parent's."""
 
-    __slots__ = ("children", "parent", "slots", "tokens", "users")
+    __slots__ = ("children", "parent", "ref_count", "slots", "tokens")
 
-    def __init__(self, parent: "Node | None", tokens: list[Hashable], slots: list[int], users: int = 0) -> None:
+    def __init__(self, parent: "Node | None", tokens: list[Hashable], slots: list[int], ref_count: int = 0) -> None:
         self.parent = parent
         self.tokens = tokens
         self.slots = slots
-        self.users = users
+        self.ref_count = ref_count
         self.children: dict[Hashable, Node] = {}
 
 
 class PrefixCache:
-    """A sequence holds one node, and with it the path from the root. What nobody holds can be evicted."""
+    """A sequence holds a reference to each node from the root to its own. Nodes with none can be evicted."""
 
     def __init__(self) -> None:
         self.root = Node(None, [], [])
         self.size = 0
-        self.idle_size = 0
-        # Oldest first. A path is let go from its end, so a node always comes before its parent.
-        self._idle: dict[Node, None] = {}
+        self.evictable_size = 0
+        # Least recently used first. A path is released from its end, so a node always comes before its parent.
+        self._evictable: dict[Node, None] = {}
 
-    def follow(self, node: Node, keys: list[Hashable]) -> tuple[Node, list[int]]:
-        """Move a hold from `node` along as many of `keys` as are cached. Also gives their slots."""
+    def match(self, node: Node, keys: list[Hashable]) -> tuple[Node, list[int]]:
+        """Take references along as many of the `keys` after `node` as are cached. Gives the last node and the slots."""
         slots: list[int] = []
         while len(slots) < len(keys) and (child := node.children.get(keys[len(slots)])):
             common = _common_length(child.tokens, keys[len(slots) : len(slots) + len(child.tokens)])
             node = child if common == len(child.tokens) else self._split(child, common)
-            if not node.users:
-                self._idle.pop(node, None)
-                self.idle_size -= common
-            node.users += 1
+            if not node.ref_count:
+                self._evictable.pop(node, None)
+                self.evictable_size -= common
+            node.ref_count += 1
             slots += node.slots
         return node, slots
 
-    def extend(self, node: Node, keys: list[Hashable], slots: list[int]) -> tuple[Node, list[int]]:
-        """Hand over the `slots` of the `keys` that follow `node`. Gives back those whose keys were cached already."""
-        node, known = self.follow(node, keys)
+    def insert(self, node: Node, keys: list[Hashable], slots: list[int]) -> tuple[Node, list[int]]:
+        """Cache the `keys` after `node` in `slots`. Gives the last node, and the slots of keys that it had already."""
+        node, known = self.match(node, keys)
         if len(known) < len(keys):
-            parent, node = node, Node(node, keys[len(known) :], slots[len(known) :], users=1)
+            parent, node = node, Node(node, keys[len(known) :], slots[len(known) :], ref_count=1)
             parent.children[node.tokens[0]] = node
             self.size += len(node.slots)
         return node, slots[: len(known)]
 
-    def let_go(self, node: Node) -> None:
+    def release(self, node: Node) -> None:
         for held in _path_from(node):
-            held.users -= 1
-            if not held.users:
-                self._idle[held] = None
-                self.idle_size += len(held.slots)
+            held.ref_count -= 1
+            if not held.ref_count:
+                self._evictable[held] = None
+                self.evictable_size += len(held.slots)
 
-    def hide(self, keys: list[Hashable]) -> None:
-        """Give the last of `keys` a name that nothing matches. It and all that follows it are evicted in time."""
-        parent, slots = self.follow(self.root, keys[:-1])
+    def invalidate(self, keys: list[Hashable]) -> None:
+        """Replace the last of `keys` with one that nothing matches. It and all that follows it are evicted in time."""
+        parent, slots = self.match(self.root, keys[:-1])
         if len(slots) == len(keys) - 1 and (node := parent.children.pop(keys[-1], None)):
             node.tokens[0] = object()
             parent.children[node.tokens[0]] = node
-        self.let_go(parent)
+        self.release(parent)
 
     def evict(self, count: int) -> list[int]:
-        """Take `count` idle slots, from the ends of the oldest prefixes."""
+        """Take `count` evictable slots, from the ends of the oldest prefixes."""
         freed: list[int] = []
         while len(freed) < count:
-            node = next(iter(self._idle))
+            node = next(iter(self._evictable))
             kept = max(len(node.slots) - (count - len(freed)), 0)
             if not kept and node.parent:
-                del self._idle[node], node.parent.children[node.tokens[0]]
+                del self._evictable[node], node.parent.children[node.tokens[0]]
             freed += node.slots[kept:]
             del node.slots[kept:], node.tokens[kept:]
         self.size -= count
-        self.idle_size -= count
+        self.evictable_size -= count
         return freed
 
     def _split(self, node: Node, length: int) -> Node:
         """Give the first `length` tokens of `node` to a new parent, and return that."""
         assert node.parent
-        upper = Node(node.parent, node.tokens[:length], node.slots[:length], node.users)
+        upper = Node(node.parent, node.tokens[:length], node.slots[:length], node.ref_count)
         node.parent.children[upper.tokens[0]] = upper
         del node.tokens[:length], node.slots[:length]
         node.parent, upper.children[node.tokens[0]] = upper, node

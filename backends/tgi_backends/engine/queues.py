@@ -28,7 +28,7 @@ class Queues:
         self._table_rows = list(reversed(range(places)))
 
     def add(self, sequence: Sequence) -> None:
-        self._look_up(sequence)
+        self._look_up(sequence)  # only to learn how much of it is cached
         self._pool.release(sequence)
         self.waiting.add(sequence)
 
@@ -42,14 +42,14 @@ class Queues:
         self._pool.release(sequence)
 
     def admit_first_in_rank(self) -> Sequence | None:
-        """Start the first that waits if it has to displace others, or if no running prompt outranks it."""
-        first = next((one for one in self.waiting if not (one.unread or one.paused)), None)
+        """Admit the first waiting sequence, unless it has room and may as well queue behind a running prompt."""
+        first = next((one for one in self.waiting if not (one.in_flight or one.paused)), None)
         if first is None:
             return None
         prompts = [one for one in self.running if one.is_prefilling and not one.paused]
-        if prompts and prompts[0].rank < first.rank and self.has_place():
+        if prompts and prompts[0].rank < first.rank and self.has_free_row():
             self._look_up(first)
-            fits = self.wanted(first) <= self.room()
+            fits = self.slots_needed(first) <= self.unreserved_slots()
             self._pool.release(first)
             if fits:
                 return None  # it starts when a step has tokens to spare
@@ -57,12 +57,12 @@ class Queues:
         return first if self.admit(first, prompts, self._victims(first) if is_privileged else []) else None
 
     def admit(self, sequence: Sequence, prompts: list[Sequence], victims: list[Sequence]) -> bool:
-        """Start it, unless one of the running `prompts` is doing its work. `victims` give way from their end."""
-        if sequence.unread or sequence.paused or not (victims or self.has_place()):
+        """Start it if it fits, pre-empting `victims` from the last. It waits if one of `prompts` has its prefix."""
+        if sequence.in_flight or sequence.paused or not (victims or self.has_free_row()):
             return False
         self._look_up(sequence)
         can_start = not any(_computes_next_token(other, sequence) for other in prompts)
-        while can_start and not (self.has_place() and self.wanted(sequence) <= self.room()):
+        while can_start and not (self.has_free_row() and self.slots_needed(sequence) <= self.unreserved_slots()):
             if can_start := bool(victims):
                 self._preempt(victims.pop())
         if not can_start:
@@ -72,30 +72,30 @@ class Queues:
         insort(self.running, sequence, key=by_rank)
         sequence.table_row = self._table_rows.pop()
         self._counts.prompt_tokens += len(sequence.tokens)
-        self._counts.prefix_hit_tokens += sequence.reused
+        self._counts.prefix_hit_tokens += sequence.cached_tokens
         return True
 
-    def grow(self, sequence: Sequence, entries: int) -> bool:
-        """Get slots, from those last in rank if need be. False if the sequence itself had to give way."""
-        while not self._pool.grow(sequence, entries):
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Get it `length` slots, pre-empting the last in rank if need be. False if that was the sequence itself."""
+        while not self._pool.grow(sequence, length):
             self._preempt(last := self.running[-1])
             if last is sequence:
                 return False
         return True
 
-    def has_place(self) -> bool:
+    def has_free_row(self) -> bool:
         return bool(self._table_rows) and len(self.running) != self.most_running
 
-    def room(self) -> int:
+    def unreserved_slots(self) -> int:
         """The slots that are not promised to a running sequence."""
         return self._pool.available - sum(map(self._promised, self.running))
 
-    def wanted(self, sequence: Sequence) -> int:
+    def slots_needed(self, sequence: Sequence) -> int:
         """The slots that a waiting sequence needs besides those that it found in the prefix cache."""
-        return self._peak(sequence) - sequence.reused
+        return self._peak(sequence) - sequence.cached_tokens
 
     def _victims(self, sequence: Sequence) -> list[Sequence]:
-        """Those that it may displace, if it is sure to fit without them."""
+        """The running sequences that it may pre-empt, or none if it would not fit even then."""
         others = (one for one in self.running if not may_displace(sequence, one))
         kept = sum(len(one.slots) + len(one.duplicates) + self._promised(one) for one in others)
         fits = kept + self._peak(sequence) <= self._pool.size
@@ -103,12 +103,13 @@ class Queues:
 
     def _look_up(self, sequence: Sequence) -> None:
         self._pool.attach(sequence, 0 if sequence.scores_prompt else len(sequence.tokens) - 1)
-        sequence.reused = sequence.shared
+        sequence.cached_tokens = sequence.shared
 
     def _peak(self, sequence: Sequence) -> int:
         return peak_entries(self._config, len(sequence.tokens), sequence.ratio)
 
     def _promised(self, sequence: Sequence) -> int:
+        """The slots set aside for the rest of its prompt, and a few for its output."""
         if sequence.fed >= len(sequence.tokens):
             return _HEADROOM
         return max(self._peak(sequence) - len(sequence.slots), 0) + _HEADROOM

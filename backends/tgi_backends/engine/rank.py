@@ -60,4 +60,4 @@ def load_rank(kvargs: Mapping[str, Any] | Kvargs) -> Rank:
 
 def quieten_garbage_collector() -> None:
     gc.freeze()  # a full collection over torch's objects would stall every stream for a tenth of a second
-    gc.set_threshold(20_000)  # above what a step makes and frees again, which then sets off no collection
+    gc.set_threshold(20_000)  # more objects than a step makes and frees, so that steps cause no collection

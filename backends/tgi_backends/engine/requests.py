@@ -60,8 +60,8 @@ class Output:
 class StepTime(NamedTuple):
     seconds: float  # from scheduling, or the end of the step before, until its results were on the host
     delivery_seconds: float  # turning them into text and handing them on
-    prompts: int  # sequences that it read a piece of a prompt for
-    decoded: int  # sequences that it decoded
+    prompts: int  # sequences that had a chunk of their prompt in it
+    decoded: int  # sequences that were decoding in it
 
 
 class EngineStats(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tgi_backends.engine.generation import Drawn, Generation, Ranked
+from tgi_backends.engine.generation import Generation, SampledToken, TopTokens
 from tgi_backends.engine.logits_processors import LogitsProcessors, Target
 from tgi_backends.engine.logprobs import Logprobs
 from tgi_backends.engine.scheduler import Work
@@ -15,70 +15,73 @@ from tgi_backends.models.sampling import GREEDY, kernel_settings
 from tgi_backends.models.transfer import Download
 
 
-class Draws:
+class SampledTokens:
     """A step's results, which may still be on their way to the host."""
 
     def __init__(self, download: Download, top_rows: list[int]) -> None:
         self._download = download
         self._top_rows = top_rows
 
-    def __iter__(self) -> Iterator[Drawn]:
+    def __iter__(self) -> Iterator[SampledToken]:
         token_ids, logprobs, *top = self._download.wait()
-        ranked: list[Ranked] = [[]] * len(token_ids)
+        ranked: list[TopTokens] = [[]] * len(token_ids)
         for row, top_ids, top_logprobs in zip(self._top_rows, *top, strict=True) if top else ():
             ranked[row] = list(zip(top_ids, top_logprobs, strict=True))
         return zip(token_ids, logprobs, ranked, strict=True)
 
 
 class _Needs(NamedTuple):
-    """What the requests of a step ask of its output rows."""
+    """What the requests of a step want done with its rows of logits."""
 
     works: list[Work]
     batch: SamplingBatch
-    adjusted: list[Target]
-    scored: list[tuple[int, int]]  # (row, the token that follows it)
-    top_rows: list[int]
+    processed: list[Target]  # rows for the logits processors
+    scored: list[tuple[int, int]]  # for a prompt's logprobs: (row, the prompt's next token)
+    top_rows: list[int]  # rows whose top tokens are wanted
     top_n: int
 
 
 class Sampler:
     def __init__(self, runner: Runner, processors: LogitsProcessors, feeds_back: bool) -> None:
+        """With `feeds_back`, sampled tokens also stay on the device, as the next step's input."""
         self._runner = runner
         self._logits_processors = processors
         self._feeds_back = feeds_back
         self._logprobs = Logprobs(runner)
         self._prepared: _Needs | None = None
-        # By table row, so that a step only has to index them. The spare row stays greedy.
+        # By table row, so that a step only has to index them. Logits that nobody samples from use the spare row.
         self._spare_row = runner.capacity.sequences
         self._owners: list[Generation | None] = [None] * self._spare_row
         self._settings = np.full((self._spare_row + 1, len(GREEDY)), GREEDY, np.float32)
         self._seeds = np.zeros(self._spare_row + 1, np.uint64)
 
     def prepare(self, plan: StepPlan, works: list[Work], generations: Mapping[Hashable, Generation]) -> None:
-        """Before the plan runs: have its graph sample too, unless a logits processor must come in between."""
+        """Before the plan runs: let its CUDA graph sample too, unless a logits processor must come in between."""
         if self._runner.buckets and generations:
-            self._prepared = needs = self._survey(works, generations)
-            plan.sampling = None if needs.adjusted else needs.batch
+            self._prepared = needs = self._collect_needs(works, generations)
+            plan.sampling = None if needs.processed else needs.batch
 
-    def sample(self, rows: int, works: list[Work], generations: Mapping[Hashable, Generation]) -> Draws:
-        """From the first `rows` of the runner's outputs. The rows of a request that has ended are not adjusted."""
+    def sample(self, rows: int, works: list[Work], generations: Mapping[Hashable, Generation]) -> SampledTokens:
+        """From the first `rows` of the step's logits. Processors skip a request that has ended since `prepare`."""
         runner, needs = self._runner, self._prepared
         if needs is None or needs.works is not works:
-            needs = self._survey(works, generations)
+            needs = self._collect_needs(works, generations)
         logits, (token_ids, logprobs) = runner.outputs(rows), runner.sampler.results(rows)
-        if adjusted := [one for one in needs.adjusted if generations.get(one.generation.sequence.id) is one.generation]:
-            self._logits_processors.apply(logits, adjusted)
+        if processed := [
+            one for one in needs.processed if generations.get(one.generation.sequence.id) is one.generation
+        ]:
+            self._logits_processors.apply(logits, processed)
         if not needs.batch.done:
             runner.sampler.run(needs.batch)
         if needs.scored:
             self._logprobs.score(logits, needs.scored, logprobs)
         top = self._logprobs.top(logits, needs.top_rows, needs.top_n) if needs.top_rows else ()
-        return Draws(runner.downloads.start([token_ids, logprobs, *top]), needs.top_rows)
+        return SampledTokens(runner.downloads.start([token_ids, logprobs, *top]), needs.top_rows)
 
-    def _survey(self, works: list[Work], generations: Mapping[Hashable, Generation]) -> _Needs:
+    def _collect_needs(self, works: list[Work], generations: Mapping[Hashable, Generation]) -> _Needs:
         table_rows: list[int] = []
-        lengths: list[int] = []  # of each row's sequence, before the token that the row chooses
-        adjusted: list[Target] = []
+        lengths: list[int] = []  # of each row's sequence, before the token that is sampled from the row
+        processed: list[Target] = []
         scored: list[tuple[int, int]] = []
         top_rows: list[int] = []
         top_n, any_sampled, owners = 0, False, self._owners
@@ -90,7 +93,7 @@ class Sampler:
                 lengths += [0] * count
                 continue
             if owners[table_row] is not generation:
-                self._enter(table_row, generation)
+                self._assign_row(table_row, generation)
             if sampled_rows == count == 1:
                 table_rows.append(table_row)
                 lengths.append(length)
@@ -102,7 +105,7 @@ class Sampler:
                 any_sampled = True
             if generation.processors:
                 for row in range(first + scored_rows, first + count):
-                    adjusted.append(Target(row, generation, lengths[row], table_row))
+                    processed.append(Target(row, generation, lengths[row], table_row))
             if generation.params.top_n_tokens:
                 top_rows += range(first, first + count)
                 top_n = max(top_n, generation.params.top_n_tokens)
@@ -113,9 +116,9 @@ class Sampler:
             batch.settings = self._settings[at]
             # The draws for a token depend on nothing but the seed and its position.
             batch.noise_keys = _mix(_mix(self._seeds[at]) + np.array(lengths, np.uint64))
-        return _Needs(works, batch, adjusted, scored, top_rows, top_n)
+        return _Needs(works, batch, processed, scored, top_rows, top_n)
 
-    def _enter(self, table_row: int, generation: Generation) -> None:
+    def _assign_row(self, table_row: int, generation: Generation) -> None:
         self._owners[table_row] = generation
         self._settings[table_row] = kernel_settings(generation.params)
         self._seeds[table_row] = generation.seed

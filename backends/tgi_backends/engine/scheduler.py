@@ -1,6 +1,7 @@
 """Decides what each step computes. Holds no tensors and does no I/O.
 
-Prompts share what decoding leaves of a step: the first in rank is sure of a part, and short ones come next.
+Every decoding sequence gets its token, and chunks of prompts share the rest of the step's budget. The prompt that is
+first in rank (see `Sequence.rank`) is sure of a part, and short ones come next.
 """
 
 import math
@@ -16,26 +17,28 @@ from tgi_backends.engine.telemetry import Counts
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan
 from tgi_backends.specs.model import ModelConfig
 
-_SENIOR_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
+_FIRST_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
 _SHORT_STEPS = 3  # a prompt is short if it can end within so many steps
 
 
 @dataclass(frozen=True)
 class Budget:
-    rows: int
-    outputs: int
+    """The most in one step."""
+
+    tokens: int
+    outputs: int  # tokens whose logits are computed
     sequences: int
 
 
 class Work(NamedTuple):
-    """A sequence's share of a step. Its output rows are `scored` rows of its prompt, then `sampled` rows."""
+    """A sequence's share of a step. Its last `scored + sampled` tokens get logits."""
 
     sequence: Sequence
     start: int  # the index of the first token
     tokens: list[int]
-    position: int
-    scored: int
-    sampled: int  # above 1 when the tokens end in a draft
+    position: int  # of the first token in the KV cache, which is `start` unless the cache is compressed
+    scored: int  # tokens whose logits give the logprob of the prompt's next token
+    sampled: int  # tokens whose logits are sampled from: 0 inside a prompt, and above 1 with a draft
 
 
 class Scheduler:
@@ -53,10 +56,10 @@ class Scheduler:
         self._plan = StepPlan()
         self._works: list[Work] = []
         self.admitted: list[Sequence] = []
-        self._rows_left = self._outputs_left = 0
-        self._allowance = 0.0  # what the pacer still allows
-        self.prompt_weight = 0.0  # of the tokens past each sequence's first, as the pacer counts them
-        self.prompt_works = 0
+        self._token_budget = self._output_budget = 0
+        self._allowance = 0.0  # the cost of prompt tokens that the pacer still allows
+        self.prompt_cost = 0.0  # of the prompts' chunks, without each one's first token
+        self.prompt_chunks = 0
 
     def add(self, sequence: Sequence) -> None:
         self.queues.add(sequence)
@@ -65,49 +68,49 @@ class Scheduler:
         """The one way out, however a sequence ends."""
         self.queues.remove(sequence)
 
-    def retract(self, sequence: Sequence, rows: int) -> None:
-        """Forget the entries of a draft's wrong tokens."""
-        sequence.fed -= rows
-        sequence.entries -= rows
+    def retract(self, sequence: Sequence, rejected: int) -> None:
+        """Drop the rejected tokens at the end of a draft from the KV cache."""
+        sequence.fed -= rejected
+        sequence.entries -= rejected
 
     def schedule(self) -> tuple[StepPlan, list[Work]]:
         self._plan, self._works, self.admitted = StepPlan(), [], []
-        self.prompt_weight = self.prompt_works = 0
+        self.prompt_cost = self.prompt_chunks = 0
         if first := self.queues.admit_first_in_rank():  # first, since it may pre-empt running sequences
             self._begin(first)
         # A step is kept short if someone gets a token at its end. Long prompts alone run faster in whole steps.
         allowance = self._pacer.allowance(len(self.running))
         is_awaited = any(one.tokens_left <= allowance and not one.paused for one in chain(self.running, self.waiting))
         self._allowance = allowance if is_awaited else math.inf
-        # Each running sequence's first row is set aside, so that prompts cannot crowd out streams.
-        self._rows_left = self._budget.rows - len(self.running)
-        self._outputs_left = self._budget.outputs - len(self.running)
+        # Each running sequence's first token is set aside, so that prompts cannot crowd out decoding.
+        self._token_budget = self._budget.tokens - len(self.running)
+        self._output_budget = self._budget.outputs - len(self.running)
         still_running = len(self.running)
-        steady: list[Sequence] = []
+        decoding: list[Sequence] = []
         prompts: list[Sequence] = []
-        for sequence in self.running:  # which may shrink from its end meanwhile
+        for sequence in self.running:  # pre-emption may shorten this list from its end meanwhile
             known = len(sequence.tokens)
-            if sequence.paused or known + sequence.unread >= sequence.longest:
+            if sequence.paused or known + sequence.in_flight >= sequence.longest:
                 continue
             is_plain = not (sequence.ratio or sequence.drafter or sequence.scores_prompt)
             if is_plain and sequence.prompt_length <= sequence.fed >= known - 1 and sequence.fed < len(sequence.slots):
-                steady.append(sequence)
+                decoding.append(sequence)
             elif sequence.fed >= known - 1:
                 self._advance(sequence)
             elif self._reserve(sequence):
                 prompts.append(sequence)
         self._share_among(prompts, admits=len(self.running) == still_running)
 
-        steady_works = self._decode(steady)
+        decode_works = self._decode(decoding)
         self._works.sort(key=lambda work: len(work.tokens) > 1)
         for sequence, _, tokens, position, scored, sampled in self._works:
             assert sequence.table_row is not None
             slots = sequence.slots[position : position + len(tokens)]
             self._plan.add(sequence.table_row, tokens, position, slots, sequence.prompt_length, scored + sampled)
-        return self._plan, steady_works + self._works
+        return self._plan, decode_works + self._works
 
     def _decode(self, sequences: list[Sequence]) -> list[Work]:
-        """What `_advance` does for sequences that feed one token into a slot that they have, in bulk."""
+        """A fast path of `_advance`, for sequences that decode one token and already have its slot."""
         tokens = [one.tokens[one.fed] if one.fed < len(one.tokens) else LAST_SAMPLED for one in sequences]
         positions = [one.fed for one in sequences]
         self._plan.start_with_single_rows(
@@ -119,43 +122,48 @@ class Scheduler:
         )
         for one in sequences:
             one.fed = one.entries = one.fed + 1
-            one.unread += 1
+            one.in_flight += 1
         fields = zip(sequences, positions, [[token] for token in tokens], positions, repeat(0), repeat(1))
         return list(map(tuple.__new__, repeat(Work), fields))  # twice as fast as calling `Work`
 
     def _share_among(self, prompts: list[Sequence], admits: bool) -> None:
-        senior = prompts[0] if prompts else None
-        kept_rows, kept_allowance = 0, 0.0
-        if senior:
-            kept_rows = min(int(_SENIOR_SHARE * self._rows_left), senior.tokens_left - 1)
-            kept_allowance = min(_SENIOR_SHARE * self._allowance, kept_rows * self._pacer.weight(senior.entries))
-        self._rows_left -= kept_rows
+        """Give out the rest of the budget. Waiting sequences start only if `admits`: none was just pre-empted."""
+        first = prompts[0] if prompts else None
+        kept_tokens, kept_allowance = 0, 0.0
+        if first:
+            kept_tokens = min(int(_FIRST_SHARE * self._token_budget), first.tokens_left - 1)
+            kept_allowance = min(_FIRST_SHARE * self._allowance, kept_tokens * self._pacer.cost(first.entries))
+        self._token_budget -= kept_tokens
         self._allowance -= kept_allowance
-        waiting = list(self.waiting) if admits and self.queues.has_place() else []
-        room = self.queues.room() if waiting else 0
-        short = _SHORT_STEPS * (1 - _SENIOR_SHARE) * self._pacer.allowance(len(self.running))
-        has_places_for_all = len(self.running) + len(waiting) <= self._budget.sequences
+        waiting = list(self.waiting) if admits and self.queues.has_free_row() else []
+        room = self.queues.unreserved_slots() if waiting else 0
+        short = _SHORT_STEPS * (1 - _FIRST_SHARE) * self._pacer.allowance(len(self.running))
+        has_rows_for_all = len(self.running) + len(waiting) <= self._budget.sequences
 
         def turn(one: Sequence) -> tuple[bool, int, int]:
-            """A short prompt passes more urgent ones, unless it would take the place that one of them waits for."""
-            may_pass = one.table_row is not None or has_places_for_all or one.priority <= waiting[0].priority
+            """A short prompt passes more urgent ones, unless it would take a table row that one of them needs."""
+            may_pass = one.table_row is not None or has_rows_for_all or one.priority <= waiting[0].priority
             # Prompts of about the same length keep their order of arrival.
             return not (may_pass and one.tokens_left <= short), one.priority, one.tokens_left.bit_length()
 
         for sequence in sorted(prompts + waiting, key=turn):
-            if sequence is senior:
-                self._rows_left += kept_rows
+            if sequence is first:
+                self._token_budget += kept_tokens
                 self._allowance += kept_allowance
             elif sequence.table_row is None:
-                has_rows = min(self._rows_left, self._outputs_left, self._allowance) >= 1
-                if not (has_rows and self.queues.wanted(sequence) <= room and self.queues.admit(sequence, prompts, [])):
+                has_budget = min(self._token_budget, self._output_budget, self._allowance) >= 1
+                if not (
+                    has_budget
+                    and self.queues.slots_needed(sequence) <= room
+                    and self.queues.admit(sequence, prompts, [])
+                ):
                     continue
                 prompts.append(sequence)
                 self._begin(sequence)
                 self._allowance -= 1
-                self._rows_left -= 1
-                self._outputs_left -= 1
-                room -= self.queues.wanted(sequence)
+                self._token_budget -= 1
+                self._output_budget -= 1
+                room -= self.queues.slots_needed(sequence)
             self._advance(sequence)
 
     def _begin(self, sequence: Sequence) -> None:
@@ -168,50 +176,52 @@ class Scheduler:
     def _reserve(self, sequence: Sequence) -> bool:
         """Get slots for the most that a prompt may compute in this step.
 
-        Getting them can pre-empt other sequences, so it is done before any of those has rows in the plan.
+        Getting them can pre-empt other sequences, so it is done before any of those has tokens in the plan.
         """
         if not self._open_window(sequence):
             return False
-        most = min(sequence.tokens_left, self._budget.rows, self._window_room(sequence))
+        most = min(sequence.tokens_left, self._budget.tokens, self._window_room(sequence))
         return self.queues.grow(sequence, sequence.entries + int(most))
 
     def _window_room(self, sequence: Sequence) -> float:
         return sequence.compressed + self._window - sequence.entries if sequence.ratio else math.inf
 
     def _open_window(self, sequence: Sequence) -> bool:
+        """Compress its cache if that is due. False if it was pre-empted instead."""
         return self._window_room(sequence) > 0 or self._compress(sequence)
 
     def _advance(self, sequence: Sequence) -> None:
+        """Schedule its next token, and as many more of its prompt or of a draft as the budget allows."""
         if not self._open_window(sequence):
             return
         start, known = sequence.fed, len(sequence.tokens)
-        weight = self._pacer.weight(sequence.entries)
-        extra_rows = int(min(self._rows_left, self._allowance / weight, self._window_room(sequence) - 1))
+        cost = self._pacer.cost(sequence.entries)
+        extra_tokens = int(min(self._token_budget, self._allowance / cost, self._window_room(sequence) - 1))
         if sequence.scores_prompt:
-            extra_rows = min(extra_rows, self._outputs_left)
-        tokens = sequence.tokens[start : start + 1 + extra_rows] or [LAST_SAMPLED]
+            extra_tokens = min(extra_tokens, self._output_budget)
+        tokens = sequence.tokens[start : start + 1 + extra_tokens] or [LAST_SAMPLED]
         sampled = int(start + len(tokens) >= known)
         if sequence.drafter and start == known - 1:
-            room = min(extra_rows, self._outputs_left, sequence.longest - known - 1, self.pool.available - 1)
+            room = min(extra_tokens, self._output_budget, sequence.longest - known - 1, self.pool.available - 1)
             tokens += sequence.drafter.propose(sequence.tokens, room)
             sampled = len(tokens)
         if not self.queues.grow(sequence, sequence.entries + len(tokens)):
             return
         scored = len(tokens) - sampled if sequence.scores_prompt else 0
         self._works.append(Work(sequence, start, tokens, sequence.entries, scored, sampled))
-        self._rows_left -= len(tokens) - 1
-        self._allowance -= (len(tokens) - 1) * weight
-        self.prompt_works += sequence.is_prefilling
+        self._token_budget -= len(tokens) - 1
+        self._allowance -= (len(tokens) - 1) * cost
+        self.prompt_chunks += sequence.is_prefilling
         if start < known - 1:
-            self.prompt_weight += (len(tokens) - 1) * self._pacer.weight(sequence.entries + len(tokens) // 2)
-        self._outputs_left -= max(scored + sampled - 1, 0)
+            self.prompt_cost += (len(tokens) - 1) * self._pacer.cost(sequence.entries + len(tokens) // 2)
+        self._output_budget -= max(scored + sampled - 1, 0)
         sequence.fed += len(tokens)
         sequence.entries += len(tokens)
         if sampled:
-            sequence.unread += 1
+            sequence.in_flight += 1
             sequence.scores_prompt = False
-        # A prompt that is being scored cannot resume from the cache. Were it to hold a cached copy of itself too,
-        # it could run out of slots at the same place on every try.
+        # A prompt whose logprobs are wanted is always computed whole. If it also held a cached copy of itself from
+        # before a pre-emption, it could run out of slots at the same place on every try.
         if start < sequence.prompt_length and not sequence.scores_prompt:
             self.pool.publish(sequence)
 

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: tokens, and where their cache entries are."""
+"""A request as the scheduler sees it: its tokens, and their slots in the KV cache."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -18,26 +18,26 @@ class Sequence:
     # Sequences share cache entries only if this is equal: it holds all else that the entries depend on.
     cache_scope: Hashable = None
     adapter: int = 0  # 0 is the base model
-    scores_prompt: bool = False  # wants the logits of its prompt's rows
+    scores_prompt: bool = False  # its prompt's logprobs are wanted, and not yet computed
     drafter: Drafter | None = None
     paused: bool = False  # its reader is far behind
-    first_try: "Sequence | None" = None  # if that met a NaN which may have come from the prefix cache
+    first_try: "Sequence | None" = None  # set on the second try after a NaN; see poison.py
 
     priority: int = 0  # lower goes first
     arrival: int = field(default_factory=count().__next__)
     overtaken: int = 0  # by later arrivals, while it was the oldest one waiting
     overdue: bool = False  # overtaken too often, so that it now outranks every priority
-    reused: int = 0  # the tokens that the prefix cache had of it when it last asked
+    cached_tokens: int = 0  # its hits in the prefix cache, at the last look-up
 
-    unread: int = 0  # tokens sampled on the device that the host has not read
-    table_row: int | None = None  # None unless it is running
-    fed: int = 0  # tokens that have been given to a step
-    entries: int = 0  # the cache entries of those; fewer once a window is compressed
-    compressed: int = 0
-    slots: list[int] = field(default_factory=list)  # by entry, with a few to spare
-    # The first `shared` slots are the prefix cache's, but for `duplicates` of entries that it had already.
-    node: Node | None = None
-    shared: int = 0
+    in_flight: int = 0  # tokens sampled on the device that the host has not read
+    table_row: int | None = None  # its row of the slot table, while it is running
+    fed: int = 0  # tokens that are in the KV cache, or in a step that will put them there
+    entries: int = 0  # the slots that those fill: as many, unless the cache is compressed
+    compressed: int = 0  # how many of those slots hold compressed windows
+    slots: list[int] = field(default_factory=list)  # by position in the cache, with a few to spare
+    node: Node | None = None  # where its path in the prefix cache ends
+    shared: int = 0  # the tokens on that path, whose slots belong to the prefix cache
+    # But for these: it computed their tokens while the prefix cache had them too, so the slots stay its own.
     duplicates: list[int] = field(default_factory=list)
 
     @property
@@ -52,5 +52,5 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        """To compute before its next token is sampled; an estimate while it waits."""
-        return len(self.tokens) - (self.reused if self.table_row is None else self.fed)
+        """How many to compute before its next token is sampled; an estimate while it waits."""
+        return len(self.tokens) - (self.cached_tokens if self.table_row is None else self.fed)

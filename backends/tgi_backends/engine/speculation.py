@@ -5,7 +5,7 @@ _LONGEST_PAUSE = 32
 
 
 class Drafter:
-    """A wrong guess costs arithmetic, so misses shorten the next draft and make it wait."""
+    """N-gram speculation. A wrong guess wastes compute, so a miss shortens the next draft or skips a few steps."""
 
     def __init__(self, most_tokens: int) -> None:
         self._most = most_tokens

@@ -7,7 +7,7 @@ from operator import attrgetter
 from tgi_backends.engine.sequence import Sequence
 
 # So many later arrivals may start before the oldest waiting sequence. Only that one ages, or else
-# a long queue would come of age all at once and leave priorities without effect.
+# all of a long queue would become overdue at once, and priorities would have no effect.
 PATIENCE = 32
 
 by_rank = attrgetter("rank")
@@ -43,6 +43,6 @@ class WaitingQueue:
 
 
 def may_displace(waiting: Sequence, running: Sequence) -> bool:
-    """Whether `running` must give up its place, if that lets `waiting` start."""
+    """Whether `running` is to be pre-empted, if that lets `waiting` start."""
     has_cause = waiting.priority < running.priority or (waiting.overdue and waiting.arrival < running.arrival)
     return has_cause and waiting.rank < running.rank

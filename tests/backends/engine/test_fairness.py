@@ -32,7 +32,7 @@ class Server:
         self.rows.append(len(plan.token_ids))
         for sequence, *_, sampled in works:
             sequence.tokens += [0] * sampled
-            sequence.unread = 0
+            sequence.in_flight = 0
             if len(sequence.tokens) == sequence.longest:
                 self.scheduler.remove(sequence)
 

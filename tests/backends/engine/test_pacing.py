@@ -6,7 +6,7 @@ from tests.support.engines import generate, ids, request, running_engine
 from tests.support.fixtures import cases
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
-from tgi_backends.engine.sampler import Draws
+from tgi_backends.engine.sampler import SampledTokens
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.models.runner import Runner
@@ -29,13 +29,13 @@ def serve(prompts, streams, seconds_per_token):
         scheduler.add(sequence := Sequence(-1, [-1] * prompt, prompt, prompt + 1))
         while sequence.fed < prompt:
             for one in scheduler.running:
-                one.tokens += [0] * one.unread
-                one.unread = 0
+                one.tokens += [0] * one.in_flight
+                one.in_flight = 0
             plan, works = scheduler.schedule()
             padded = next(size for size in BUCKETS if size >= len(plan.token_ids))
             seconds = 0.006 + seconds_per_token * (padded + sum(plan.positions) / 20_000)
-            if scheduler.prompt_weight:
-                pacer.learn(len(works) + scheduler.prompt_weight, seconds)
+            if scheduler.prompt_cost:
+                pacer.learn(len(works) + scheduler.prompt_cost, seconds)
             steps.append((seconds, len(plan.token_ids)))
         scheduler.remove(sequence)
     return steps
@@ -73,7 +73,7 @@ def test_a_step_is_queued_before_the_last_is_read_whatever_a_request_needs(monke
 
     with running_engine("llama3-tied", overlap=True) as engine:
         note(Runner, "run", "q")
-        note(Draws, "__iter__", "r")
+        note(SampledTokens, "__iter__", "r")
         assert ids(*generate(engine, special)) == ids(alone)
         assert "".join(events) == "q" + "qr" * 5 + "r"
         outputs = generate(engine, special, plain)

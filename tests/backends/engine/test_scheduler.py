@@ -36,8 +36,8 @@ def assert_every_slot_has_one_owner(pool, sequences):
     assert sorted(cached + own + pool._returned) == list(range(pool._never_used))
     assert pool.cache.size == len(cached)
     holds = Counter(node for one in sequences for node in path(one.node))
-    assert [node.users for node in tree] == [holds[node] for node in tree]
-    assert pool.cache.idle_size == sum(len(node.slots) for node in tree if not node.users)
+    assert [node.ref_count for node in tree] == [holds[node] for node in tree]
+    assert pool.cache.evictable_size == sum(len(node.slots) for node in tree if not node.ref_count)
 
 
 def path(node):
@@ -119,7 +119,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
             sequence.paused = step < 200 and rng.random() < 0.05
 
         plan, works = scheduler.schedule()
-        assert len(plan.token_ids) <= budget.rows
+        assert len(plan.token_ids) <= budget.tokens
         assert len(plan.output_rows) <= budget.outputs
         assert len({one.table_row for one in scheduler.running}) == len(scheduler.running) <= budget.sequences
         assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(live))
@@ -141,7 +141,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
         for sequence, new, sampled in read:
             if sequence in live:
                 sequence.tokens += new
-                sequence.unread -= 1
+                sequence.in_flight -= 1
                 scheduler.retract(sequence, sampled - len(new))
                 if len(sequence.tokens) == sequence.longest or rng.random() < 0.02:
                     scheduler.remove(sequence)
@@ -223,5 +223,5 @@ def test_scoring_a_cached_prompt_that_fills_most_of_the_pool_ends():
         sequence = Sequence(0, list(range(70)), 70, 71, scores_prompt=scores_prompt)
         scheduler.add(sequence)
         rows = sum(len(scheduler.schedule()[0].token_ids) for _ in range(100))
-        assert (rows, sequence.unread) == (70, 1)
+        assert (rows, sequence.in_flight) == (70, 1)
         scheduler.remove(sequence)
