@@ -53,6 +53,7 @@ lint: dev
 format: dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+	$(BIN)/python -m tgi_backends.options.manual docs/flags.md
 	git ls-files -z '*.cpp' '*.h' | xargs -0 $(BIN)/clang-format -i
 
 # Stubs load only on a runtime as new as their generator, so this is the oldest that pyproject.toml allows.

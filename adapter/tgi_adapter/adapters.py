@@ -28,7 +28,10 @@ def parse_adapters(text: str) -> list[AdapterSource]:
 
 
 def adapter_of_tgi_request(name: str, is_chat: bool, loaded: Collection[str], model_path: str) -> str | None:
-    """TGI's routers also pass an OpenAI request's `model` as its adapter, and clients put anything there."""
+    """The adapter to use, or None for the base model. An unknown name is returned for the engine to refuse.
+
+    TGI's routers also pass an OpenAI request's `model` as its adapter, and clients put anything there.
+    """
     if name in loaded:
         return name
     names_model = model_path.endswith("/" + name.strip("/")) or f"/models--{name.replace('/', '--')}/" in model_path

@@ -1,22 +1,16 @@
-"""What a rank tells our launcher beside its log: that it is alive, and what its successor must know."""
+"""A thread that tells our launcher what this rank is doing, so that it can tell a stalled rank from a slow one."""
 
-import json
 import os
 import sys
 import threading
 import time
 import traceback
 
-from tgi_adapter.logs import write_line
+from tgi_backends.common.channel import Heartbeat, tell_launcher
 from tgi_backends.layers.activity import ACTIVITY
 
 _INTERVAL_VARIABLE = "LIGHTSHARD_HEARTBEAT"  # in seconds; other launchers do not set it
 _LEAST_SHARE = 0.1  # of a core, for a rank to count as computing
-
-
-def tell_launcher(**facts: object) -> None:
-    if _INTERVAL_VARIABLE in os.environ:
-        write_line(json.dumps({"facts": facts}) + "\n")
 
 
 def start_heartbeat() -> None:
@@ -24,16 +18,16 @@ def start_heartbeat() -> None:
         threading.Thread(target=_beat, args=(float(interval),), name="heartbeat", daemon=True).start()
 
 
-class Watch:
-    """Tells what this rank has done since the last look. It makes no CUDA call, since those may hang too."""
+class ActivityMonitor:
+    """Says what this rank has done since the last sample. It makes no CUDA call, since those may hang too."""
 
-    def __init__(self, interval: float, loading_thread: threading.Thread) -> None:
+    def __init__(self, interval: float, main_thread: threading.Thread) -> None:
         self._interval = interval
-        self._thread = loading_thread
+        self._thread = main_thread
         self._steps, self._seconds = ACTIVITY.steps, ACTIVITY.seconds_computed
         self._stack: object = None
 
-    def look(self) -> str:
+    def sample(self) -> Heartbeat:
         steps, self._steps = self._steps, ACTIVITY.steps
         seconds, self._seconds = self._seconds, ACTIVITY.seconds_computed
         stack, self._stack = self._stack, _stack_of(self._thread)
@@ -53,7 +47,7 @@ def _stack_of(thread: threading.Thread) -> object:
 
 
 def _beat(interval: float) -> None:
-    watch = Watch(interval, threading.main_thread())
+    monitor = ActivityMonitor(interval, threading.main_thread())
     while True:
         time.sleep(interval)
-        tell_launcher(heartbeat=watch.look())
+        tell_launcher(heartbeat=monitor.sample())

@@ -1,4 +1,4 @@
-"""The life of one rank's process: load, serve or follow, and stop."""
+"""One rank's process: load, serve, and stop. Rank 0 answers gRPC; the others run the steps that it sends."""
 
 import os
 import select
@@ -13,9 +13,10 @@ from loguru import logger
 from tgi_adapter import sockets
 from tgi_adapter.heartbeat import start_heartbeat
 from tgi_adapter.summary import log_summary
+from tgi_backends.common.channel import report_fatal, tell_launcher
 from tgi_backends.hub import identity
 from tgi_backends.layers.activity import ACTIVITY
-from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.options.schema import Options
 
 if TYPE_CHECKING:
     from tgi_backends.engine.engine import Engine
@@ -24,12 +25,10 @@ _FAILURE_POLL = 1.0
 _CLOSE_TIMEOUT = 5.0
 
 
-def run_shard(kvargs: dict[str, Any], uds_prefix: Path, max_input_tokens: int | None = None) -> int:
+def run_shard(kvargs: dict[str, Any], options: Options) -> int:
     """Serve until a signal or a failure, and return the exit status."""
     started = time.monotonic()
-    start_heartbeat()
-    path = Path(f"{uds_prefix.absolute()}-{Kvargs.parse(kvargs).tp_rank}")
-    sockets.claim(path)
+    path = _begin(options)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs cleaning up until there is a socket
 
     from tgi_backends.engine.rank import load_rank
@@ -37,22 +36,23 @@ def run_shard(kvargs: dict[str, Any], uds_prefix: Path, max_input_tokens: int | 
     rank = load_rank(kvargs)
     identity.require_unchanged(identity.from_environment(os.environ))  # files may be replaced during a long load
     if rank.engine is not None:
-        log_summary(rank.model, kvargs, max_input_tokens)
+        log_summary(rank.model, options)
     signals = _signal_pipe()
     try:
         if rank.engine is not None:
-            status = _lead(rank.engine, path, signals, started)
+            status = _serve_grpc(rank.engine, path, signals, started)
         else:
             # This thread is about to block in collectives, where Python's signal handlers never run.
             threading.Thread(target=_exit_on_signal, args=(signals, path), daemon=True).start()
             with sockets.placeholder(path):
-                logger.bind(ready=True).info("Shard ready in {:.1f} s", time.monotonic() - started)
+                logger.info("Shard ready in {:.1f} s", time.monotonic() - started)
+                tell_launcher(ready=True)
                 status = 0 if rank.follow() else 1
             if not status:
-                time.sleep(_FAILURE_POLL)  # rank 0 was told to stop, and a launcher names the first to end
+                time.sleep(_FAILURE_POLL)  # rank 0 was told to stop; let it exit first, so that a launcher names it
     finally:
         path.unlink(missing_ok=True)
-    # Closing talks to the other ranks, which may be gone.
+    # Closing waits for the other ranks, which may be gone.
     deadline = threading.Timer(_CLOSE_TIMEOUT, os._exit, [status])
     deadline.daemon = True
     deadline.start()
@@ -60,29 +60,36 @@ def run_shard(kvargs: dict[str, Any], uds_prefix: Path, max_input_tokens: int | 
     return status
 
 
-def run_spare(rank: int, uds_prefix: Path) -> None:
-    """A rank that the model has no use for. Launchers still wait for its socket, and take its exit for a failure."""
+def run_idle_shard(options: Options) -> None:
+    """A further rank of a model that runs on one. Launchers wait for its socket, and take its exit for a failure."""
     ACTIVITY.idle = True
-    start_heartbeat()
-    path = Path(f"{uds_prefix.absolute()}-{rank}")
-    sockets.claim(path)
+    path = _begin(options)
     signals = _signal_pipe()
     with sockets.placeholder(path):
-        logger.bind(ready=True).info("This shard stays idle")
+        logger.info("This shard stays idle")
+        tell_launcher(ready=True)
         _exit_on_signal(signals, path)
 
 
-def _lead(engine: "Engine", path: Path, signals: int, started: float) -> int:
+def _begin(options: Options) -> Path:
+    """Returns the path of this rank's socket."""
+    start_heartbeat()
+    path = Path(f"{Path(options.uds_path).absolute()}-{options.rank or 0}")
+    sockets.claim(path)
+    return path
+
+
+def _serve_grpc(engine: "Engine", path: Path, signals: int, started: float) -> int:
     from tgi_adapter.rpc import start_server
 
     server = start_server(engine, path)
-    ready = logger.bind(ready=True, capacity=engine.info.capacity, max_seq_length=engine.info.max_seq_length)
-    ready.info("Shard ready in {:.1f} s at {}", time.monotonic() - started, path)
+    logger.info("Shard ready in {:.1f} s at {}", time.monotonic() - started, path)
+    tell_launcher(ready=True, capacity=engine.info.capacity, max_seq_length=engine.info.max_seq_length)
     while not engine.failure and not select.select([signals], [], [], _FAILURE_POLL)[0]:
         pass
     server.stop(grace=None)
     if engine.failure:
-        logger.error("The engine has stopped: {}", engine.failure)
+        report_fatal(f"The engine has stopped: {engine.failure}")
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""A rank's socket file, which launchers take as the sign that it is ready."""
+"""A rank's socket file, which TGI's launcher takes as the sign that it is ready."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ def owner_only() -> Iterator[None]:
 
 
 def claim(path: Path) -> None:
-    """Make way for a socket, before the model's long load. gRPC would take over another server's without a word."""
+    """Check and clear a socket's path before the model's long load. gRPC would silently replace a live socket."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with socket.socket(socket.AF_UNIX) as client:
@@ -39,7 +39,7 @@ def claim(path: Path) -> None:
 
 
 def placeholder(path: Path) -> socket.socket:
-    """The socket of a rank that no router talks to."""
+    """A socket that is never answered, for a rank other than 0."""
     listener = socket.socket(socket.AF_UNIX)
     with owner_only():
         listener.bind(str(path))

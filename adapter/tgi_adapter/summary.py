@@ -1,27 +1,26 @@
-"""What rank 0 tells the operator once it has loaded: the limits that hold, and the flags that it could not follow."""
+"""What rank 0 logs once it has loaded: the limits that hold, and the flags that were lowered or ignored."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loguru import logger
 
 from tgi_backends.options.modes import idle_mode_notes
+from tgi_backends.options.schema import Options
 from tgi_backends.planning.memory import readable_size
 
 if TYPE_CHECKING:
     from tgi_backends.models.tppart import TpPartModel
 
 
-def log_summary(model: "TpPartModel", given: Mapping[str, Any], max_input_tokens: int | None) -> None:
-    """`given` are the kvargs before their defaults were filled in."""
+def log_summary(model: "TpPartModel", options: Options) -> None:
     for note in idle_mode_notes(model.kvargs.mode):
         logger.info("{}", note)
-    for note in _unmet_flags(model, given):
+    for note in _adjusted_flags(model, options):
         logger.warning("{}", note)
     capacity, total = model.runner.capacity, model.limits.max_seq_length
     logger.info(
         "Limits: {} input tokens and {} total tokens a request, {} tokens a step, {} requests running at once",
-        max_input_tokens or total - 1,
+        options.max_input_tokens or total - 1,
         total,
         capacity.step_rows,
         min(capacity.sequences, capacity.output_rows),
@@ -39,21 +38,21 @@ def _cache_size(model: "TpPartModel") -> str:
     return readable_size(size) + (f" on this shard of {shards}" if shards > 1 else "")
 
 
-def _unmet_flags(model: "TpPartModel", given: Mapping[str, Any]) -> list[str]:
+def _adjusted_flags(model: "TpPartModel", options: Options) -> list[str]:
     capacity = model.runner.capacity
     device = "a GPU" if model.runner.decoder.ops.device.type == "cuda" else "a CPU"
     notes = []
-    if (rows := given.get("max_step_tokens") or 0) > capacity.step_rows:
+    if (rows := options.max_batch_prefill_tokens or 0) > capacity.step_rows:
         notes.append(
             f"--max-batch-prefill-tokens {rows} is lowered to {capacity.step_rows}, the most in a step on {device}. "
             "Longer prompts take several steps."
         )
     most = capacity.output_rows
     cause = "as many as a step has tokens (--max-batch-prefill-tokens)" if rows == most else f"the most on {device}"
-    if (size := given.get("max_req_num") or 0) > most:
+    if (size := options.max_batch_size or 0) > most:
         notes.append(f"--max-batch-size {size} is lowered to {most}, {cause}. Further requests wait.")
     if model.runner.buckets and (size := max(model.kvargs.cuda_graphs or (0,))) > most:
         notes.append(f"--cuda-graphs {size} is lowered to {most}, the most requests that run at once.")
-    if given.get("speculate") and (not model.kvargs.speculate or model.config.task == "embed"):
+    if options.speculate and (not model.kvargs.speculate or model.config.task == "embed"):
         notes.append("--speculate has no effect: this model cannot check drafts.")
     return notes

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from loguru import logger
 
-from tgi_adapter.heartbeat import tell_launcher
+from tgi_backends.common.channel import tell_launcher
 from tgi_backends.engine.requests import RequestError
 from tgi_proto.v3 import generate_pb2 as pb
 

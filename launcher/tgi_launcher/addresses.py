@@ -6,15 +6,15 @@ import socket
 import tempfile
 from pathlib import Path
 
+from tgi_backends.options.schema import Options
 from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags
 
 _TGI_PREFIX = "/tmp/text-generation-server"
 _LONGEST_SOCKET_PATH = 103  # `sun_path` on macOS; Linux allows 107
 
 
 def check_port(address: str, port: int, flag: str) -> int:
-    """Return the port, which for 0 is a free one."""
+    """Return `port` if it can be listened on, or a free port for 0. `flag` is the one that errors name."""
     address_flag = "--hostname" if flag == "--port" else "--master-addr"
     try:
         family, _, _, _, target = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
@@ -30,15 +30,20 @@ def check_port(address: str, port: int, flag: str) -> int:
         raise LaunchError(f"Cannot listen on {address} ({error.strerror}): choose another {address_flag}.") from None
 
 
-def meeting_port(flags: Flags) -> int | None:
-    """For ranks that start now, which leaves others the least time to take it. Nodes' launchers use --master-port."""
-    if flags.num_shard == 1:
+def rendezvous_port(options: Options) -> int | None:
+    """The port on which the ranks find each other. Call it just before they start, or another program may take it.
+
+    With several nodes it is always a free one, since node 0's launcher listens on --master-port.
+    """
+    if options.num_shard == 1:
         return None
-    return flags.master_port if flags.master_port and flags.nnodes == 1 else check_port(flags.master_addr, 0, "")
+    return (
+        options.master_port if options.master_port and options.nnodes == 1 else check_port(options.master_addr, 0, "")
+    )
 
 
 def private_folder() -> Path:
-    """No other user can put a socket there while ours are being replaced."""
+    """For the shards' sockets. It is closed to other users, who could put their own there during a restart."""
     try:
         parent = tempfile.gettempdir()  # the shards need it too, wherever their sockets are
     except FileNotFoundError:
@@ -47,12 +52,12 @@ def private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="lightshard-", dir=parent if fits else "/tmp"))
 
 
-def given_prefix(flags: Flags) -> Path | None:
-    """None if the sockets can be private. A router that others start looks in TGI's place."""
-    if not flags.shard_uds_path and (flags.router != "none" or flags.node_rank):
+def public_prefix(options: Options) -> Path | None:
+    """Where the sockets go if the user says, or if the user's own router must find them. Otherwise None."""
+    if not options.shard_uds_path and (options.router != "none" or options.node_rank):
         return None
-    prefix = Path(flags.shard_uds_path or _TGI_PREFIX).absolute()
-    for path in socket_paths(prefix, flags):
+    prefix = Path(options.shard_uds_path or _TGI_PREFIX).absolute()
+    for path in socket_paths(prefix, options):
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise LaunchError(f"{path} is too long for a socket: choose a shorter --shard-uds-path.")
         with socket.socket(socket.AF_UNIX) as client:
@@ -61,10 +66,10 @@ def given_prefix(flags: Flags) -> Path | None:
     return prefix
 
 
-def local_ranks(flags: Flags) -> range:
-    count = (flags.num_shard or 1) // flags.nnodes
-    return range(flags.node_rank * count, (flags.node_rank + 1) * count)
+def local_ranks(options: Options) -> range:
+    count = (options.num_shard or 1) // options.nnodes
+    return range(options.node_rank * count, (options.node_rank + 1) * count)
 
 
-def socket_paths(prefix: Path, flags: Flags) -> list[Path]:
-    return [Path(f"{prefix}-{rank}") for rank in local_ranks(flags)]
+def socket_paths(prefix: Path, options: Options) -> list[Path]:
+    return [Path(f"{prefix}-{rank}") for rank in local_ranks(options)]

@@ -4,49 +4,65 @@ import os
 import platform
 import signal
 import sys
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from loguru import logger
 
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
-from tgi_backends.options.modes import read_mode_variable
+from tgi_backends.options.command_line import Given, parse_flags
+from tgi_backends.options.kinds import BOOLEAN
+from tgi_backends.options.option import Program, UsageError
+from tgi_backends.options.schema import OPTIONS, Options
 from tgi_launcher.cluster_config import installed_version
-from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags
 from tgi_launcher.launch import launch
 from tgi_launcher.logs import configure_logs
-from tgi_launcher.parsing import parse_flags, read_router_variable
-from tgi_launcher.resolve import gpu_names, resolve_flags
+from tgi_launcher.resolve import gpu_names, resolve_options
+
+_NAME = "text-generation-launcher"
 
 
 def main() -> None:
     guard_streams()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a container's first process would ignore it
-    configure_logs(Flags(), os.environ)
+    configure_logs(Options(), os.environ)
     try:
-        mode, warning = read_mode_variable(os.environ.get("MODE", ""))
-        router, router_warning = read_router_variable(os.environ.get("ROUTER", ""))
-        flags = parse_flags(sys.argv[1:], os.environ | {"MODE": mode, "ROUTER": router})
-        if flags.version:
-            print(f"text-generation-launcher (Lightshard) {installed_version('lightshard')}")
+        given = parse_command_line(sys.argv[1:], os.environ)
+        if given.read("version").version:
+            print(f"{_NAME} (Lightshard) {installed_version('lightshard')}")
             return
-        configure_logs(flags, os.environ)
-        if warning and not any(argument.partition("=")[0] == "--mode" for argument in sys.argv):
+        configure_logs(given.read_for_logging(), os.environ)
+        options = given.read()
+        for warning in given.warnings:
             logger.warning("{}", warning)
-        if router_warning and not flags.router:
-            logger.warning("{}", router_warning)
-        if flags.env:
+        if options.env:
             _log_machine()
-        launch(resolve_flags(flags, os.environ), os.environ)
-    except (LaunchError, LoadError) as error:
-        if str(error):
-            logger.error("{}", error)
+        launch(resolve_options(options, os.environ), os.environ)
+    except UsageError as error:
+        print(f"Error: {error}\nSee `{_NAME} --help`.", file=sys.stderr)
+        sys.exit(2)
+    except LoadError as error:
+        logger.error("{}", error)
         sys.exit(1)
     except OSError as error:
         logger.error("{}. Check that name, and this user's access to it.", error)
         sys.exit(1)
     except KeyboardInterrupt:  # before there was a child to stop
         pass
+
+
+def parse_command_line(argv: Sequence[str], environ: Mapping[str, str]) -> Given:
+    if argv and argv[0] == "serve":  # SageMaker starts an image so, and expects this port whatever the image's PORT
+        argv, environ = argv[1:], {**environ, "PORT": environ.get("SAGEMAKER_BIND_TO_PORT", "").strip() or "8080"}
+    # With an empty $KEY, `--api-key $KEY --json-output` would otherwise set a key that anyone can guess.
+    spellings = {"-h", *(name for each in OPTIONS.values() for name in (each.flag, each.short) if name)}
+    need_values = {each.flag for each in OPTIONS.values() if each.kind is not BOOLEAN}
+    for flag, value in pairwise(argv):
+        if flag in need_values and (name := value.partition("=")[0]) in spellings:
+            raise UsageError(f"{flag} needs a value, but is followed by {name}.")
+    flags = parse_flags(Program.LAUNCHER, _NAME, "Serve a language model with TGI's HTTP API.", argv)
+    return Given(Program.LAUNCHER, flags, environ)
 
 
 def _log_machine() -> None:

@@ -1,4 +1,4 @@
-"""What the hosts of one model must agree on."""
+"""The cluster config: what all the nodes that serve one model must agree on."""
 
 import hashlib
 import json
@@ -8,31 +8,12 @@ from pathlib import Path
 
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG
 from tgi_backends.hub.identity import WEIGHTS
-from tgi_backends.options.modes import normalise_mode
-from tgi_launcher.flags import Flags, flag_name
+from tgi_backends.options.schema import OPTIONS, Options
 from tgi_launcher.model_files import ModelFiles
 
-# Those that shape what every rank computes. The rest concern one host, or rank 0 alone.
-_SHARED_FLAGS = (
-    "nnodes",
-    "num_shard",
-    "dtype",
-    "quantize",
-    "kernels",
-    "disable_custom_kernels",
-    "kv_cache_dtype",
-    "cuda_graphs",
-    "rope_scaling",
-    "rope_factor",
-    "max_total_tokens",
-    "max_batch_total_tokens",
-    "max_batch_prefill_tokens",
-    "max_batch_size",
-)
 
-
-def cluster_config(flags: Flags, files: ModelFiles, device: str | None) -> dict[str, str]:
-    """By the name that a disagreement is reported under."""
+def cluster_config(options: Options, files: ModelFiles, device: str | None) -> dict[str, str]:
+    """Its keys are the words that a disagreement is reported in."""
     adapters = [
         f"{adapter.digests[WEIGHTS]}{_digest_config(Path(adapter.path) / ADAPTER_CONFIG)}"
         for adapter in files.adapters.values()
@@ -43,11 +24,12 @@ def cluster_config(flags: Flags, files: ModelFiles, device: str | None) -> dict[
         "the model's config (its digest)": _digest_config(files.path / "config.json"),
         "the model's weights (their digest)": files.model.digests[WEIGHTS],
         "the device": device,
-        "--mode": ",".join(sorted(normalise_mode(flags.mode))),
         "--lora-adapters": ",".join(files.adapters),
         "the adapters' files (their digest)": adapters and hashlib.sha256("".join(adapters).encode()).hexdigest()[:12],
     }
-    config |= {flag_name(name): getattr(flags, name) for name in _SHARED_FLAGS}
+    for name, option in OPTIONS.items():
+        if option.same_on_all_nodes:
+            config[option.flag] = option.is_set(options) and option.kind.write(getattr(options, name))
     return {name: str(value or "unset").lower() for name, value in config.items()}
 
 
@@ -71,7 +53,7 @@ def installed_version(package: str) -> str:
 
 
 def _digest_config(path: Path) -> str | None:
-    """Of its values, whatever the file's layout. A GGUF file's config is part of its weights' digest."""
+    """A digest of a JSON file's values, whatever its layout. None for GGUF, whose config is among its weights."""
     if not path.is_file():
         return None
     content = path.read_bytes()

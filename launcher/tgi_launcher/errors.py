@@ -1,17 +1,18 @@
 """The ways in which a launch ends, or is set back."""
 
+from tgi_backends.common.errors import LoadError
 
-class LaunchError(Exception):
-    """The server cannot start or go on. The message names the cause and the remedy; empty if a child has said so."""
+
+class LaunchError(LoadError):
+    """The server cannot start or go on. The message names the cause and the remedy."""
 
 
 class Fault(LaunchError):
-    """A process or a link has failed, which a restart may cure."""
+    """A child process, or the link to another node, has failed. A restart may cure it."""
 
-    def __init__(self, message: str = "", is_refusal: bool = False, cause: str = "") -> None:
+    def __init__(self, message: str, is_refusal: bool = False) -> None:
         super().__init__(message)
-        self.is_refusal = is_refusal  # it chose to exit, which before the first start means bad input
-        self.cause = cause  # as a child has logged it
+        self.is_refusal = is_refusal  # the child exited by itself, which before it has ever served means bad input
 
 
 class Interrupted(Exception):

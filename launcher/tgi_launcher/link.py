@@ -4,8 +4,8 @@ import json
 import socket
 from typing import Any
 
-from tgi_launcher.children import Supervisor
 from tgi_launcher.stalls import Clock
+from tgi_launcher.supervisor import Supervisor
 
 _LONGEST_LINE = 2**16
 _LONGEST_TEXT = 4000
@@ -32,9 +32,10 @@ class Link:
         except BlockingIOError:
             self.close()
         except OSError:
-            pass  # `receive` finds out, after it has read the other's last words
+            pass  # `receive` finds out, after it has read what the other end sent last
 
-    def beat(self, **fields: object) -> None:
+    def send_heartbeat(self, **fields: object) -> None:
+        """At most once in each of the clock's intervals."""
         if self._clock.now - self._beat_at >= self._clock.interval:
             self._beat_at = self._clock.now
             self.send("beat", "", **fields)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from loguru import logger
 
 from tgi_backends.common.streams import LogSink
-from tgi_launcher.flags import Flags
+from tgi_backends.options.schema import OPTIONS, Options
 
 if TYPE_CHECKING:
     from loguru import Message
 
-# Loguru's names and Rust's. Like TGI, we read Rust's in LOG_LEVEL and write them in JSON.
+# From loguru's names of levels, and from Rust's, which TGI reads in LOG_LEVEL and writes in its JSON.
 _LEVELS = {
     "TRACE": "TRACE",
     "DEBUG": "DEBUG",
@@ -32,9 +32,7 @@ _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 class Record(NamedTuple):
     level: str
     text: str
-    extra: Mapping[str, Any]
-    ours: bool  # and not from TGI's router
-    fields: Mapping[str, Any] = {}  # shown beside the text under --json-output
+    fields: Mapping[str, Any]  # shown beside the text under --json-output
 
 
 def log_level(environ: Mapping[str, str]) -> str:
@@ -43,8 +41,9 @@ def log_level(environ: Mapping[str, str]) -> str:
     return next((_LEVELS[word] for word in words if word in _LEVELS), "INFO")
 
 
-def configure_logs(flags: Flags, environ: Mapping[str, str]) -> None:
-    secrets = (flags.api_key, flags.ngrok_authtoken, flags.ngrok_password, *map(environ.get, _TOKEN_VARIABLES))
+def configure_logs(options: Options, environ: Mapping[str, str]) -> None:
+    secrets = [getattr(options, name) for name, each in OPTIONS.items() if each.secret]
+    secrets += map(environ.get, _TOKEN_VARIABLES)
     # Whole words, so that a short key does not garble the log.
     patterns = [re.compile(rf"(?<!\w){re.escape(word)}(?!\w)") for each in secrets if (word := (each or "").strip())]
 
@@ -56,7 +55,7 @@ def configure_logs(flags: Flags, environ: Mapping[str, str]) -> None:
 
     def line(when: datetime, level: str, text: str, extra: Mapping[str, Any]) -> bytes:
         time, source = when.isoformat(timespec="milliseconds"), extra.get("source", "launcher")
-        if not flags.json_output:
+        if not options.json_output:
             return f"{time} {level:<7} {source}: {text}".encode(errors="replace")
         level = "WARN" if level == "WARNING" else level
         fields = {name: hide(value) for name, value in extra.get("fields", {}).items()}
@@ -72,15 +71,11 @@ def configure_logs(flags: Flags, environ: Mapping[str, str]) -> None:
 
 
 def parse_record(line: str) -> Record | None:
-    """Read a line of loguru's JSON, as our children write it, or of `tracing`'s, as TGI's router does."""
+    """Read a child's log line: loguru's JSON from ours, or that of Rust's `tracing` from TGI's router."""
     try:
         data = json.loads(line)
-        if "facts" in data:  # for the launcher alone
-            return Record("", "", dict(data["facts"]), True)
-        if "record" in data:
-            record = data["record"]
-            level, fields = _LEVELS[record["level"]["name"]], dict(record.get("fields", {}))
-            return Record(level, data["text"].rstrip(), record.get("extra", {}), True, fields)
-        return Record(_LEVELS[data["level"]], str(data.get("fields", data).get("message", "")), {}, False)
+        if record := data.get("record"):
+            return Record(_LEVELS[record["level"]["name"]], data["text"].rstrip(), dict(record.get("fields", {})))
+        return Record(_LEVELS[data["level"]], str(data.get("fields", data).get("message", "")), {})
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

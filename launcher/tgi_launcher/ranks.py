@@ -4,37 +4,35 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from tgi_backends.common.channel import Status
+from tgi_backends.options.option import Program
+from tgi_backends.options.schema import Options
 from tgi_launcher import addresses, commands
-from tgi_launcher.children import Supervisor
+from tgi_launcher.children import Child
 from tgi_launcher.errors import Fault
-from tgi_launcher.flags import Flags
 from tgi_launcher.model_files import ModelFiles
-from tgi_launcher.stalls import Clock, Vitals, find_stalled
+from tgi_launcher.stalls import Clock, Liveness, find_stalled
+from tgi_launcher.supervisor import Supervisor
 
 
 class Ranks:
     def __init__(
         self,
-        flags: Flags,
+        options: Options,
         environ: Mapping[str, str],
         files: ModelFiles,
         prefix: Path,
         supervisor: Supervisor,
         clock: Clock,
     ) -> None:
-        self.facts: dict[str, Any] = {}  # the first rank's, which outlast it
-        self._flags = flags
-        self._environ = {**environ, **files.environ}
+        self.status: Status = {}  # what the first rank has reported, even after its end
+        self._options = replace(options, uds_path=str(prefix), world_size=options.num_shard)
+        self._environ = {**environ, **files.environ, "LIGHTSHARD_HEARTBEAT": str(clock.interval)}
         self._files = files
         self._supervisor = supervisor
         self._clock = clock
-        level = commands.child_log_level(environ)
-        self._command = commands.server_command(
-            "serve", files.path, uds_path=prefix, logger_level=level, json_output=True
-        )
-        self._ranks: list[Vitals] = []
+        self._ranks: list[Liveness] = []
 
     @property
     def started(self) -> bool:
@@ -46,27 +44,26 @@ class Ranks:
 
     @property
     def moved_at(self) -> float:
+        """When one of them last made progress."""
         return max((rank.moved_at for rank in self._ranks), default=0.0)
 
     def start(self, port: int | None) -> None:
-        """`port` is where the ranks of all hosts meet. Raises a LaunchError if the files have changed."""
+        """`port` is for the rendezvous of all hosts' ranks. Raises a LoadError if the files have changed."""
         self._files.require_unchanged()
-        environ = commands.server_environment(replace(self._flags, master_port=port), self._environ) | {
-            "WORLD_SIZE": str(self._flags.num_shard),
-            "LIGHTSHARD_HEARTBEAT": str(self._clock.interval),
-            "LIGHTSHARD_ROUTER_TRAITS": json.dumps(self.facts.get("router_traits", {})),
-        }
-        self._supervisor.error_shown = False
-        for rank in addresses.local_ranks(self._flags):
-            child = self._supervisor.start(f"rank {rank}", self._command, environ | {"RANK": str(rank)})
-            self._ranks.append(Vitals(child, self._clock))
-        self._ranks[0].child.facts = self.facts
+        traits = self.status.get("router_traits", {})
+        environ = self._environ | {"LIGHTSHARD_ROUTER_TRAITS": json.dumps(traits)}
+        for rank in addresses.local_ranks(self._options):
+            options = replace(self._options, rank=rank, master_port=port)
+            command = commands.server_command(Program.SERVE, options, environ, self._files.path)
+            child = Child(f"rank {rank}", command, commands.environment(Program.SERVE, options, environ))
+            self._ranks.append(Liveness(self._supervisor.watch(child), self._clock))
+        self.status = self._ranks[0].child.status
+        self.status["router_traits"] = traits
 
     def check(self) -> None:
         """Raises a Fault if one has ended or stalled."""
-        if ended := [rank.child for rank in self._ranks if not rank.child.running]:
-            # When one rank is killed, the others leave by themselves.
-            raise self._supervisor.failure(min(ended, key=lambda one: (one.process.returncode >= 0, not one.error)))
+        if not all(rank.child.running for rank in self._ranks):
+            raise self._supervisor.failure([rank.child for rank in self._ranks])
         for rank in self._ranks:
             rank.update()
         if stalled := find_stalled(self._ranks, self._clock):
@@ -76,6 +73,6 @@ class Ranks:
             )
 
     def kill(self) -> None:
-        """They hold nothing that is worth a gentler end."""
+        """With SIGKILL, since they have nothing to save."""
         ranks, self._ranks = self._ranks, []
         self._supervisor.kill(rank.child for rank in ranks)

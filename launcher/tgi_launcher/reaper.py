@@ -1,6 +1,7 @@
 """A process that outlives a killed launcher by a moment, to end its children and remove its files.
 
-It is run as a script, and imports nothing of ours.
+It reads the children's process groups from a pipe, and acts when the pipe closes. It is run as a script, and imports
+nothing of ours.
 """
 
 import contextlib
@@ -15,11 +16,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-_PATIENCE = 10  # seconds for killed ranks to close their sockets
+_CLOSE_TIMEOUT = 10  # seconds for killed ranks to close their sockets
 
 
 class Reaper:
-    """A context. However this process leaves it, `folder` and the dead among `sockets` are then removed."""
+    """A context. However the launcher ends, `folder` is removed, as are those `sockets` that nobody listens on."""
 
     def __init__(self, folder: Path, sockets: Iterable[Path]) -> None:
         command = [sys.executable, "-I", "-S", __file__, str(folder), *map(str, sockets)]
@@ -39,8 +40,8 @@ class Reaper:
         self._process.communicate()
         shutil.rmtree(self._folder, ignore_errors=True)  # in case the reaper was killed
 
-    def note(self, process_groups: Iterable[int]) -> None:
-        """These are the ones to kill, from now on."""
+    def note_groups(self, process_groups: Iterable[int]) -> None:
+        """Replace the list of groups that the reaper is to kill."""
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.write(f"{' '.join(map(str, process_groups))}\n".encode())
@@ -53,9 +54,9 @@ def _clean_up(folder: str, *sockets: str) -> None:
     for group in groups:
         with contextlib.suppress(OSError):
             os.killpg(int(group), signal.SIGKILL)
-    deadline = time.monotonic() + (_PATIENCE if groups else 0)
+    deadline = time.monotonic() + (_CLOSE_TIMEOUT if groups else 0)
     for path in map(Path, sockets):
-        while (status := _knock(path)) in (0, errno.EAGAIN) and time.monotonic() < deadline:
+        while (status := _try_connect(path)) in (0, errno.EAGAIN) and time.monotonic() < deadline:
             time.sleep(0.05)
         if status == errno.ECONNREFUSED and path.is_socket():
             with contextlib.suppress(OSError):
@@ -63,7 +64,7 @@ def _clean_up(folder: str, *sockets: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _knock(path: Path) -> int:
+def _try_connect(path: Path) -> int:
     with socket.socket(socket.AF_UNIX) as client:
         client.setblocking(False)
         return client.connect_ex(str(path))

@@ -1,4 +1,4 @@
-"""Flags are checked against each other, and those that depend on the machine are settled."""
+"""Options are checked against each other, and those that depend on the machine are settled."""
 
 import ipaddress
 import shutil
@@ -9,109 +9,60 @@ from pathlib import Path
 
 from loguru import logger
 
-from tgi_backends.common.errors import LoadError
-from tgi_backends.options.modes import known_modes
+from tgi_backends.options.command_line import limit_conflicts
+from tgi_backends.options.kvargs import Kvargs, kvargs_of
+from tgi_backends.options.option import NoEffect
+from tgi_backends.options.schema import OPTIONS, Options
 from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags, flag_name
-
-_TGI_MASTER_PORT = 29500
-_REFUSED = {"ngrok": "run the ngrok agent beside the server, pointed at --port"}
-_NO_EFFECT = {
-    "enable_prefill_logprobs": "prompt logprobs are always available",
-    "enable_cuda_graphs": "graphs are on by default; see --cuda-graphs",
-} | dict.fromkeys(
-    ("ngrok_authtoken", "ngrok_edge", "ngrok_domain", "ngrok_username", "ngrok_password"), "no tunnel is opened"
-)
 
 
-def resolve_flags(flags: Flags, environ: Mapping[str, str]) -> Flags:
-    """Afterwards `model_id` and `num_shard` are set, `hostname` is an address, and old names have become new ones."""
-    if not flags.model_id:
+def resolve_options(options: Options, environ: Mapping[str, str]) -> Options:
+    """Afterwards `model_id` and `num_shard` are set, and `hostname` is an IP address."""
+    if not options.model_id:
         raise LaunchError("--model-id (MODEL_ID) is required: name a folder, a GGUF file or a hub repository.")
-    for name, alternative in _REFUSED.items():
-        if getattr(flags, name):
-            raise LaunchError(f"{flag_name(name)} ({name.upper()}) is not supported: {alternative}.")
-    if (
-        None not in (flags.max_input_tokens, flags.max_input_length)
-        and flags.max_input_tokens != flags.max_input_length
-    ):
-        raise LaunchError("--max-input-tokens and --max-input-length are one limit, with two values: drop the second.")
-    if flags.tokenizer_config_path and not Path(flags.tokenizer_config_path).is_file():
-        raise LaunchError(f"--tokenizer-config-path: there is no file {flags.tokenizer_config_path}.")
-    usage_stats = "off" if flags.disable_usage_stats or flags.disable_crash_reports else flags.usage_stats
-    if usage_stats and usage_stats.lower() not in ("on", "off", "no-stack"):
-        raise LaunchError(f"--usage-stats must be on, off or no-stack, not {usage_stats!r}.")
-    flags = replace(
-        flags,
-        max_input_tokens=flags.max_input_tokens or flags.max_input_length,
-        num_shard=_shard_count(flags, environ),
-        master_port=flags.master_port or (_TGI_MASTER_PORT if flags.nnodes > 1 else None),
-        hostname=_address(flags.hostname),
-        cors_allow_origin=_origins(flags.cors_allow_origin or []) or None,
-        usage_stats=usage_stats and usage_stats.lower(),
-        router="none" if (flags.router or "").lower() == "none" else flags.router,
-    )
-    _check_mode(flags)
-    _check_limits(flags)
-    _check_nodes(flags)
-    note_ignored(flags, _NO_EFFECT)
-    if Path(flags.model_id or "").exists():
-        note_ignored(flags, {"revision": "the model is local"})
-    if flags.num_shard == 1:
-        note_ignored(flags, dict.fromkeys(("master_addr", "master_port"), "there is one shard"))
-    if not flags.otlp_endpoint:
-        note_ignored(flags, {"otlp_service_name": "there is no --otlp-endpoint"})
-    return flags
-
-
-def note_ignored(flags: Flags, reasons: Mapping[str, str]) -> None:
-    for name, reason in reasons.items():
-        if getattr(flags, name) != getattr(Flags, name):
-            logger.info("{} has no effect: {}", flag_name(name), reason)
-
-
-def _origins(values: list[str]) -> list[str]:
-    """Routers compare them exactly with what browsers send, which is in lower case and has no final slash."""
-    return [origin.lower().rstrip("/") for value in values for origin in value.replace(",", " ").split()]
-
-
-def _check_mode(flags: Flags) -> None:
-    """The shards get it as a variable, in which they would forgive a bad value."""
-    try:
-        known_modes(flags.mode)
-    except LoadError as error:
-        raise LaunchError(str(error)) from None
-
-
-def _check_limits(flags: Flags) -> None:
-    prompt, total, cache = flags.max_input_tokens, flags.max_total_tokens, flags.max_batch_total_tokens
-    if prompt and total and prompt >= total:
-        flag = "--max-input-length" if flags.max_input_length else "--max-input-tokens"
-        raise LaunchError(f"{flag} ({prompt}) must be less than --max-total-tokens ({total}), which includes output.")
-    if total and cache and total > cache:
-        raise LaunchError(f"--max-total-tokens ({total}) must be at most --max-batch-total-tokens ({cache}).")
-    if not flags.stall_timeout >= 0:
-        raise LaunchError("--stall-timeout must be a number of seconds, or 0 for never.")
-
-
-def _check_nodes(flags: Flags) -> None:
-    if flags.node_rank >= flags.nnodes:
-        raise LaunchError(f"--node-rank ({flags.node_rank}) counts from 0, so must be below --nnodes ({flags.nnodes}).")
-    if (flags.num_shard or 1) % flags.nnodes:
+    if options.ngrok:
+        raise LaunchError("--ngrok (NGROK) is not supported: run the ngrok agent beside the server, pointed at --port.")
+    if conflicts := limit_conflicts(options):
+        raise LaunchError(conflicts[0])
+    if options.tokenizer_config_path and not Path(options.tokenizer_config_path).is_file():
+        raise LaunchError(f"--tokenizer-config-path: there is no file {options.tokenizer_config_path}.")
+    if options.node_rank >= options.nnodes:
         raise LaunchError(
-            f"--num-shard ({flags.num_shard}) counts the shards of all hosts: "
-            f"set it to a multiple of --nnodes ({flags.nnodes})."
+            f"--node-rank ({options.node_rank}) counts from 0, so must be below --nnodes ({options.nnodes})."
         )
     try:
-        flags.master_addr.encode("idna")
+        options.master_addr.encode("idna")
     except UnicodeError:
-        raise LaunchError(f"{flags.master_addr} is not a host's name: choose another --master-addr.") from None
+        raise LaunchError(f"{options.master_addr} is not a host's name: choose another --master-addr.") from None
+    options = replace(
+        options,
+        num_shard=_shard_count(options, environ),
+        master_port=options.master_port or (Kvargs.master_port if options.nnodes > 1 else None),
+        hostname=_address(options.hostname),
+        router="none" if (options.router or "").lower() == "none" else options.router,
+    )
+    Kvargs.parse(kvargs_of(options))  # what the shards would refuse is refused before a long download
+    log_no_effect(options, NoEffect.ALWAYS)
+    if Path(options.model_id).exists():
+        log_no_effect(options, NoEffect.LOCAL_MODEL)
+    if options.num_shard == 1:
+        log_no_effect(options, NoEffect.ONE_SHARD)
+    if not options.otlp_endpoint:
+        log_no_effect(options, NoEffect.NO_COLLECTOR)
+    return options
 
 
-def _shard_count(flags: Flags, environ: Mapping[str, str]) -> int:
-    on_one = flags.sharded is False or (flags.kernels or "").lower() == "cpu"
-    count = flags.num_shard or flags.nnodes * (1 if on_one else max(1, _visible_gpus(environ)))
-    if flags.sharded and count < 2:
+def log_no_effect(options: Options, circumstance: NoEffect) -> None:
+    """Name each option that was set, and that does nothing in this circumstance."""
+    for option in OPTIONS.values():
+        if option.no_effect is circumstance and option.is_set(options):
+            logger.info("{} has {}", option.flag, option.no_effect_text.replace("`", ""))
+
+
+def _shard_count(options: Options, environ: Mapping[str, str]) -> int:
+    on_one = options.sharded is False or options.kernels == "cpu"
+    count = options.num_shard or options.nnodes * (1 if on_one else max(1, _visible_gpus(environ)))
+    if options.sharded and count < 2:
         raise LaunchError("--sharded true needs two shards or more: set --num-shard, or drop --sharded.")
     return count
 

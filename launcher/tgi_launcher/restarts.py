@@ -1,4 +1,4 @@
-"""How many faults are survived."""
+"""`--max-restarts`: how many faults are survived before the launcher gives up."""
 
 from loguru import logger
 
@@ -9,13 +9,13 @@ _WINDOW_MINUTES = 10
 
 class Restarts:
     def __init__(self, most: int) -> None:
-        # The window is of time in service, or a model that loads slowly and crashes at once would restart for ever.
+        # Faults age by time in service. By the clock, a model that loads slowly and crashes would restart for ever.
         self.served_seconds = 0.0
         self._most = most
-        self._recent: list[float] = []
+        self._recent: list[float] = []  # `served_seconds` at each fault
 
     def allow(self, fault: Fault, what: str) -> None:
-        """Log the fault and that `what` restarts, or raise."""
+        """Log the fault and that `what` restarts, or raise a LaunchError if it may not."""
         if not self._most or (fault.is_refusal and not self.served_seconds):
             raise LaunchError(str(fault))
         self._recent = [at for at in self._recent if self.served_seconds - at < 60 * _WINDOW_MINUTES]

@@ -10,59 +10,58 @@ from tgi_launcher.children import Child
 
 
 class Clock:
-    """Counts only the time that the launcher was there to see, so that a suspended host has no stall on waking."""
+    """Counts only the time in which the launcher ran, so that a host that wakes from suspension sees no stall."""
 
     def __init__(self, stall_timeout: float) -> None:
         self.timeout = stall_timeout or float("inf")
-        self.interval = min(max(self.timeout / 10, 0.05), 1.0)  # between heartbeats, and between looks at them
+        self.interval = min(max(self.timeout / 10, 0.05), 1.0)  # seconds between heartbeats, and between checks of them
         self.now = 0.0
         self._real = time.monotonic()
 
     def advance(self) -> float:
-        """Returns by how much."""
+        """Bring `now` up to date, and return the seconds that it gained."""
         before, self._real = self._real, time.monotonic()
         elapsed = min(self._real - before, 2 * self.interval)
         self.now += elapsed
         return elapsed
 
     def has_expired(self, since: float, timeouts: float = 1) -> bool:
+        """Whether that many stall timeouts have passed."""
         return self.now - since > timeouts * self.timeout + self.interval
 
 
-class Vitals:
-    """When a rank last gave each sign of life.
-
-    Its heartbeat says "moving", "waiting" (for other ranks), "busy", or "blocked": the thread that loads it has
-    stayed in one call, with collectives queued on its GPU.
-    """
+class Liveness:
+    """When a rank last gave each sign of life."""
 
     def __init__(self, child: Child, clock: Clock) -> None:
         self.child = child
-        self.heard_at = self.well_at = self.moved_at = clock.now
+        self.heard_at = clock.now  # any heartbeat
+        self.healthy_at = clock.now  # it made progress, or waited for other ranks
+        self.moved_at = clock.now  # it made progress
         self._clock = clock
         self._usage: object = None
         self._was_waiting = False
         self._looked_at = clock.now
 
     def update(self) -> None:
-        now, heartbeat = self._clock.now, self.child.facts.pop("heartbeat", None)
+        now, heartbeat = self._clock.now, self.child.status.pop("heartbeat", None)
         if heartbeat == "blocked" and not self.child.ready:
             heartbeat = "waiting"  # perhaps for a rank that is still compiling or tuning
         if heartbeat:
             self._was_waiting = heartbeat == "waiting"
-        # NCCL and CUDA spin while they wait, which must not pass for loading between two heartbeats either.
+        # A rank that waits in NCCL or CUDA uses CPU time, which `_is_loading` would take for progress.
         is_waiting = self._was_waiting and (heartbeat or not self._clock.has_expired(self.heard_at, 0.25))
         if not self.child.ready and not is_waiting and self._is_loading():
             heartbeat, self._was_waiting = "moving", False
         if heartbeat:
             self.heard_at = now
         if heartbeat in ("moving", "waiting"):
-            self.well_at = now
+            self.healthy_at = now
         if heartbeat == "moving":
             self.moved_at = now
 
     def _is_loading(self) -> bool:
-        """Seen from outside, since a long import can keep the heartbeat's thread from running."""
+        """Judged by its use of CPU and memory, since a long import can keep its heartbeat's thread from running."""
         if self._clock.now - self._looked_at < self._clock.interval:
             return False
         before, self._looked_at = self._usage, self._clock.now
@@ -72,7 +71,7 @@ class Vitals:
 
 
 def _usage(pid: int) -> object:
-    """What changes while a process works, but not through the timers of its libraries' threads."""
+    """Counters that change while a process works, but not when its libraries' background threads wake."""
     process = psutil.Process(pid)
     if not psutil.LINUX:
         return process.cpu_times()
@@ -83,14 +82,14 @@ def _usage(pid: int) -> object:
 
 
 def is_deadlock(moved_at: float, clock: Clock) -> bool:
-    """From when any host's rank last moved. It takes longer than a stall, so that a rank to blame is named first."""
+    """`moved_at` is the last progress on any host. This waits longer than `find_stalled`, which names a culprit."""
     return clock.has_expired(moved_at, 1.5)
 
 
-def find_stalled(ranks: Sequence[Vitals], clock: Clock) -> Child | None:
-    stalled = [rank for rank in ranks if clock.has_expired(rank.well_at)]
+def find_stalled(ranks: Sequence[Liveness], clock: Clock) -> Child | None:
+    stalled = [rank for rank in ranks if clock.has_expired(rank.healthy_at)]
     if not stalled:
         return None
     # On GPUs, a rank that waits for a frozen one looks busy. Only the frozen one has no heartbeat.
     silent = [rank for rank in ranks if clock.has_expired(rank.heard_at, 0.5)]
-    return min(silent or stalled, key=lambda rank: rank.well_at).child
+    return min(silent or stalled, key=lambda rank: rank.healthy_at).child

@@ -9,10 +9,14 @@ from pathlib import Path
 
 from loguru import logger
 
-from tgi_launcher.commands import ROUTER_SETTINGS, child_log_level, inherited, router_environment, to_arguments
+from tgi_backends.options.command_line import flags_for, to_arguments
+from tgi_backends.options.option import Program, flag_name
+from tgi_backends.options.schema import OPTIONS, Options
+from tgi_launcher.commands import environment, inherited
 from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags, flag_name
+from tgi_launcher.logs import log_level
 
+READY_TEXT = "Connected"  # how its log says that it serves
 _BLOCK = 16  # routers round a prompt up to this before they compare it with their budgets
 _DEFAULT_PREFILL_TOKENS = 4096
 # Dropping one of these would leave the server open, or change its answers.
@@ -22,13 +26,13 @@ _ESSENTIAL = ("api_key", "tokenizer_config_path")
 @dataclass(frozen=True)
 class TgiRouter:
     program: str
-    takes: frozenset[str]  # its flags, spelled as ours are in `Flags`
+    takes: frozenset[str]  # its flags, spelled as the fields of `Options` are
 
     @classmethod
-    def inspect(cls, flags: Flags, environ: Mapping[str, str]) -> "TgiRouter":
-        found = shutil.which(flags.router or "")
+    def inspect(cls, options: Options, environ: Mapping[str, str]) -> "TgiRouter":
+        found = shutil.which(options.router or "")
         if not found:
-            raise LaunchError(f"--router {flags.router} is not a program: name a text-generation-router, or `none`.")
+            raise LaunchError(f"--router {options.router} is not a program: name a text-generation-router, or `none`.")
         program = str(Path(found).absolute())
         try:
             result = subprocess.run(
@@ -42,26 +46,27 @@ class TgiRouter:
                 f"--router {program} does not answer --help as TGI's router does. {result.stderr}".strip()
             )
         for name in _ESSENTIAL:
-            if getattr(flags, name) and name not in takes:
+            if getattr(options, name) and name not in takes:
                 raise LaunchError(f"{program} has no {flag_name(name)}: use a newer router, or the built-in one.")
-        if "hostname" not in takes and flags.hostname != Flags.hostname:
+        if "hostname" not in takes and options.hostname != Options.hostname:
             raise LaunchError(f"{program} listens on every address: drop --hostname, or use a newer router.")
         return cls(program, takes)
 
-    def command(self, flags: Flags, socket: Path, tokenizer: str, capacity: int, longest: int) -> list[str]:
-        """`capacity` and `longest` are the shards', and stand in for the small defaults of old routers."""
-        total = flags.max_total_tokens or longest
-        prompt = flags.max_input_tokens or total - 1
-        values = {
-            name: getattr(flags, name) for name in (*ROUTER_SETTINGS, "waiting_served_ratio", "max_waiting_tokens")
-        }
-        values["tokenizer_config_path"] = flags.tokenizer_config_path and Path(flags.tokenizer_config_path).absolute()
-        values["prometheus_port"] = flags.prometheus_port if (flags.prometheus_port or "").isdigit() else None
+    def command(self, options: Options, socket: Path, tokenizer: str, capacity: int, longest: int) -> list[str]:
+        """The shards' KV `capacity` and `longest` sequence replace the small defaults of old routers."""
+        total = options.max_total_tokens or longest
+        prompt = options.max_input_tokens or total - 1
+        values = flags_for(Program.TGI_ROUTER, options)
+        values["tokenizer_config_path"] = (
+            options.tokenizer_config_path and Path(options.tokenizer_config_path).absolute()
+        )
+        values["prometheus_port"] = options.prometheus_port if (options.prometheus_port or "").isdigit() else None
         for name, value in values.items():
-            if name not in (*self.takes, "max_input_tokens") and getattr(flags, name) != getattr(Flags, name) and value:
+            # Older routers have the last two under other names.
+            if name not in (*self.takes, "max_input_tokens", "usage_stats") and OPTIONS[name].is_set(options) and value:
                 logger.info("{} has no effect on this router, which does not take it", flag_name(name))
-        if flags.max_batch_prefill_tokens and "max_batch_prefill_tokens" in self.takes:
-            given, raised = flags.max_batch_prefill_tokens, self._prefill_tokens(flags, prompt)
+        if options.max_batch_prefill_tokens and "max_batch_prefill_tokens" in self.takes:
+            given, raised = options.max_batch_prefill_tokens, self._prefill_tokens(options, prompt)
             if raised > given:
                 logger.info(
                     "--max-batch-prefill-tokens is {} for this router, which needs a whole prompt to fit", raised
@@ -73,30 +78,30 @@ class TgiRouter:
             "max_input_tokens": prompt,
             "max_input_length": None if "max_input_tokens" in self.takes else prompt,
             "max_total_tokens": total,
-            "max_batch_prefill_tokens": self._prefill_tokens(flags, prompt),
-            "usage_stats": flags.usage_stats or "off",
-            "disable_usage_stats": flags.usage_stats != "on",
+            "max_batch_prefill_tokens": self._prefill_tokens(options, prompt),
+            "usage_stats": options.usage_stats or "off",
+            "disable_usage_stats": options.usage_stats != "on",
         }
-        # Up to v0.9.3 the router does not ask the shards for their capacity. Those have no --ngrok-edge.
+        # Up to v0.9.3, routers do not ask the shards for their capacity. --ngrok-edge marks the later ones.
         if "ngrok_edge" not in self.takes:
-            values["max_batch_total_tokens"] = max(capacity, total, self._prefill_tokens(flags, prompt))
+            values["max_batch_total_tokens"] = max(capacity, total, self._prefill_tokens(options, prompt))
         if "max_batch_prefill_tokens" not in self.takes:
             values["max_batch_size"] = None  # v0.8.2 would derive its capacity from it; the shards keep the limit
         return [self.program, *to_arguments({name: value for name, value in values.items() if name in self.takes})]
 
-    def _prefill_tokens(self, flags: Flags, prompt: int) -> int:
+    def _prefill_tokens(self, options: Options, prompt: int) -> int:
         """Before v2.4.1, which added --payload-limit, a prompt over this budget may stay queued for ever."""
-        budget = flags.max_batch_prefill_tokens or _DEFAULT_PREFILL_TOKENS
+        budget = options.max_batch_prefill_tokens or _DEFAULT_PREFILL_TOKENS
         return budget if "payload_limit" in self.takes else max(budget, -(-prompt // _BLOCK) * _BLOCK)
 
 
-def tgi_router_environment(flags: Flags, environ: Mapping[str, str]) -> dict[str, str]:
+def tgi_router_environment(options: Options, environ: Mapping[str, str]) -> dict[str, str]:
     # Routers from v2.1.1 to v2.3.1 take their block size and prefix caching from these, not from the shards.
-    return router_environment(flags, environ) | {
+    return environment(Program.TGI_ROUTER, options, environ) | {
         "ATTENTION": "paged",
         "FLASH_DECODING": "0",
         "USE_PREFIX_CACHING": "0",
-        "LOG_LEVEL": child_log_level(environ).lower(),
+        "LOG_LEVEL": level.lower() if (level := log_level(environ)) in ("TRACE", "DEBUG") else "info",  # for READY_TEXT
     }
 
 
@@ -109,9 +114,9 @@ def needs_export(model_path: Path) -> bool:
     return not content.lstrip().startswith(b"{") or re.search(rb'"merges"\s*:\s*\[\s*\[', content) is not None
 
 
-def tokenizer_name(flags: Flags, folder: Path, workdir: Path) -> str:
+def tokenizer_name(options: Options, folder: Path, workdir: Path) -> str:
     """Routers show this name as the model's id, so `folder` gets a link of that name in their working directory."""
-    model = Path(flags.model_id or "")
+    model = Path(options.model_id)
     if model.is_absolute() and model == folder:
         return str(folder)
     name = Path(*(part for part in model.parts if part not in ("/", "..")))

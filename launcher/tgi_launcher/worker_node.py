@@ -1,4 +1,7 @@
-"""The launcher of a host other than node 0. It runs its ranks when node 0 says so, and reports their faults."""
+"""A worker node: any host but node 0, the head node. It runs its ranks when told to, and reports their faults.
+
+`worker_links.py` is the other end, and lists the messages.
+"""
 
 import socket
 import time
@@ -7,13 +10,14 @@ from typing import Any
 
 from loguru import logger
 
-from tgi_launcher.children import Supervisor
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.schema import Options
 from tgi_launcher.errors import Fault, Interrupted, LaunchError
-from tgi_launcher.flags import Flags
 from tgi_launcher.link import Link
 from tgi_launcher.ranks import Ranks
 from tgi_launcher.restarts import Restarts
 from tgi_launcher.stalls import Clock
+from tgi_launcher.supervisor import Supervisor
 
 _CONNECT_SECONDS = 2
 _RETRY_SECONDS = 0.5
@@ -21,40 +25,40 @@ _RETRY_SECONDS = 0.5
 
 class WorkerNode:
     def __init__(
-        self, flags: Flags, config: Mapping[str, str], ranks: Ranks, supervisor: Supervisor, clock: Clock
+        self, options: Options, config: Mapping[str, str], ranks: Ranks, supervisor: Supervisor, clock: Clock
     ) -> None:
-        self._flags = flags
+        self._options = options
         self._config = config
         self._ranks = ranks
         self._supervisor = supervisor
         self._clock = clock
-        self._restarts = Restarts(flags.max_restarts)
-        self._port: int | None = None  # of the ranks that it last started
+        self._restarts = Restarts(options.max_restarts)
+        self._port: int | None = None  # of the ranks' rendezvous, which tells one start from the next
         self._missing_since: float | None = None  # None until node 0 has first answered
-        self._announced = self._taken = False
+        self._announced = self._warned_of_duplicate = False
 
     def run(self) -> None:
         """Ends with Interrupted or a LaunchError."""
-        flags = self._flags
-        logger.info("Waiting for node 0 at {}:{}", flags.master_addr, flags.master_port)
+        options = self._options
+        logger.info("Waiting for node 0 at {}:{}", options.master_addr, options.master_port)
         while not self._supervisor.signalled:
             try:
-                connection = socket.create_connection((flags.master_addr, flags.master_port), _CONNECT_SECONDS)
-            except OSError:  # even its name may not be known yet
+                connection = socket.create_connection((options.master_addr, options.master_port), _CONNECT_SECONDS)
+            except OSError:  # node 0 is not up yet, and its name may not even resolve
                 pass
             else:
-                self._follow(Link(connection, self._supervisor, self._clock))
+                self._serve_head(Link(connection, self._supervisor, self._clock))
             if self._missing_since and time.monotonic() - self._missing_since > self._clock.timeout:
                 self._note_loss(f"Node 0 has not come back in {self._clock.timeout:g} s.")
-            self._supervisor.relay(_RETRY_SECONDS)
+            self._supervisor.poll(_RETRY_SECONDS)
         raise Interrupted
 
-    def _follow(self, link: Link) -> None:
+    def _serve_head(self, link: Link) -> None:
         """Returns when the link has closed."""
-        link.send("hello", node=self._flags.node_rank, config=self._config)
+        link.send("hello", node=self._options.node_rank, terms=self._config)
         joined, leave_by = False, None
         while link.is_open:
-            self._supervisor.relay(self._clock.interval)
+            self._supervisor.poll(self._clock.interval)
             self._restarts.served_seconds += self._clock.advance() * self._ranks.ready
             for message in link.receive():
                 joined |= message["kind"] != "taken"
@@ -63,8 +67,8 @@ class WorkerNode:
             if self._supervisor.signalled and not leave_by:
                 # The model cannot run without this node, so the whole server drains and stops.
                 link.send("leave")
-                leave_by = time.monotonic() + self._flags.graceful_termination_timeout
-            if leave_by and (self._supervisor.hurry or time.monotonic() > leave_by):
+                leave_by = time.monotonic() + self._options.graceful_termination_timeout
+            if leave_by and (self._supervisor.signalled_twice or time.monotonic() > leave_by):
                 raise Interrupted
         self._ranks.kill()
         if joined and not leave_by:
@@ -82,24 +86,25 @@ class WorkerNode:
             self._port, self._announced = port, False
             try:
                 self._ranks.start(port)
-            except LaunchError as error:  # node 0 then stops every node
+            except LoadError as error:  # node 0 then stops every node
                 link.send("fault", str(error), port=port, is_final=True)
-        elif kind == "taken" and not self._taken:
-            self._taken = True
-            logger.warning("Node 0 still has a node {}: check each --node-rank. Trying on.", self._flags.node_rank)
+        elif kind == "taken" and not self._warned_of_duplicate:
+            self._warned_of_duplicate = True
+            logger.warning(
+                "Node 0 already has a node {}: check each --node-rank. Still trying.", self._options.node_rank
+            )
 
     def _watch_ranks(self, link: Link) -> None:
         try:
             self._ranks.check()
         except Fault as fault:
-            link.send("fault", str(fault) or fault.cause, port=self._port, is_refusal=fault.is_refusal)
-            if str(fault):
-                logger.error("{}", fault)
+            link.send("fault", str(fault), port=self._port, is_refusal=fault.is_refusal)
+            logger.error("{}", fault)
             self._ranks.kill()
-        link.beat(moved=not self._clock.has_expired(self._ranks.moved_at, 0.5))
+        link.send_heartbeat(moved=not self._clock.has_expired(self._ranks.moved_at, 0.5))
         if self._ranks.ready and not self._announced:
-            self._announced = self._supervisor.serving = True
-            logger.info("Ready as node {} of {}", self._flags.node_rank, self._flags.nnodes)
+            self._announced = True
+            logger.info("Ready as node {} of {}", self._options.node_rank, self._options.nnodes)
 
     def _note_loss(self, message: str) -> None:
         self._restarts.allow(Fault(message), "the shards once it answers")

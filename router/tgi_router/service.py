@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import grpc
 
+from tgi_backends.options.schema import Options
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.backend.batcher import Batcher
 from tgi_router.backend.outages import Outages
 from tgi_router.backend.shard import Model, Stub
 from tgi_router.lanes import Lanes
-from tgi_router.settings import Settings
 from tgi_router.telemetry.metrics import Metrics
 from tgi_router.telemetry.tracing import Tracing
 
@@ -27,7 +27,7 @@ _BYTES_PER_TOKEN = 8
 class Service:
     def __init__(
         self,
-        settings: Settings,
+        settings: Options,
         model: Model,
         channel: grpc.aio.Channel,
         tokenizer: Tokenizer,

@@ -1,6 +1,4 @@
-"""What the operator chooses, and the limits that are fixed."""
-
-from dataclasses import dataclass, field
+"""The limits that no flag changes."""
 
 MAX_STOP_CHARACTERS = 1024
 MAX_GRAMMAR_CHARACTERS = 500_000
@@ -29,32 +27,3 @@ KEEP_ALIVE_SECONDS = 15.0
 
 class StartError(Exception):
     """The router cannot start. The message names the cause and the remedy."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    master_shard_uds_path: str
-    tokenizer_name: str
-    model_id: str
-    model_sha: str | None
-    hostname: str
-    port: int
-    max_concurrent_requests: int
-    max_best_of: int
-    max_stop_sequences: int
-    max_top_n_tokens: int
-    max_input_tokens: int | None
-    max_total_tokens: int | None
-    max_client_batch_size: int
-    max_batch_size: int | None
-    validation_workers: int
-    payload_limit: int
-    tokenizer_config_path: str | None
-    disable_grammar_support: bool
-    parse_control_tokens: bool
-    cors_allow_origin: list[str]
-    otlp_endpoint: str | None
-    otlp_service_name: str
-    compute_type: str | None
-    docker_label: str | None
-    api_key: str | None = field(repr=False)

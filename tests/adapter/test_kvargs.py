@@ -1,34 +1,36 @@
-from pathlib import Path
+"""The flags and variables of `serve` become kvargs."""
 
 import pytest
 
-from tgi_adapter.kvargs import Settings, build_kvargs
 from tgi_backends.common.errors import LoadError
-from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.options.command_line import Given
+from tgi_backends.options.kvargs import Kvargs, kvargs_of
+from tgi_backends.options.option import Program
 
 
 def build(environ=None, **flags):
-    return build_kvargs(Path("/models/m"), Settings(flags, environ or {}))
+    options = Given(Program.SERVE, {"model_id": "/models/m", **flags}, environ or {}).read()
+    return Kvargs.parse(kvargs_of(options) | {"world_size": options.world_size})
 
 
 def test_nothing_set_gives_one_rank_with_limits_to_be_fitted():
-    assert build() == {
-        "tp_rank": 0,
-        "world_size": 1,
-        "weight_dir": "/models/m",
-        "load_way": "HF",
-        "mode": [],
-        "max_total_token_num": None,
-        "max_seq_length": None,
-    }
+    built = build()
+    assert (built.tp_rank, built.world_size, built.weight_dir, built.mode) == (0, 1, "/models/m", ())
+    assert (built.max_total_token_num, built.max_seq_length) == (None, None)
 
 
 @pytest.mark.parametrize(
-    ("text", "modes"), [(None, []), ("", []), (" , ", []), ("['']", []), ("a", ["a"]), ("a, b,a", ["a", "b"])]
+    ("text", "modes"),
+    [(None, ()), ("", ()), (" , ", ()), ("['']", ()), ("ppl_fp16, ppl_int8kv,ppl_fp16", ("ppl_fp16", "ppl_int8kv"))],
 )
 def test_mode_is_one_string(text, modes):
-    assert build(mode=text)["mode"] == modes
-    assert build({"MODE": text or ""})["mode"] == modes
+    assert build(mode=text).mode == build({"MODE": text or ""}).mode == modes
+
+
+def test_variables_that_only_the_launcher_reads_are_left_alone():
+    """TGI's launcher leaves them set, and REVISION is the model's even when it has an adapter downloaded."""
+    for program in (Program.SERVE, Program.DOWNLOAD):
+        assert Given(program, {}, {"REVISION": "v2", "PORT": "tcp://host:80"}).read().revision is None
 
 
 def test_the_variables_of_tgis_launcher_reach_the_model():
@@ -48,7 +50,7 @@ def test_the_variables_of_tgis_launcher_reach_the_model():
         "DISABLE_CUSTOM_KERNELS": "True",
         "PREFIX_CACHING": "0",
     }
-    assert Kvargs.parse(build(environ, dtype="bfloat16", kv_cache_dtype="fp8_e5m2", speculate="3")) == Kvargs(
+    assert build(environ, dtype="bfloat16", kv_cache_dtype="fp8_e5m2", speculate="3") == Kvargs(
         weight_dir="/models/m",
         tp_rank=1,
         world_size=2,
@@ -72,18 +74,23 @@ def test_the_variables_of_tgis_launcher_reach_the_model():
 
 def test_values_as_people_type_them():
     environ = {"DTYPE": "BFloat16\r", "SPECULATE": "", "QUANTIZE": " ", "USE_PREFIX_CACHING": "No", "CUDA_GRAPHS": "0"}
-    assert build(environ) == build() | {"data_type": "bfloat16", "prefix_caching": False, "cuda_graphs": []}
+    assert build(environ) == Kvargs(
+        "/models/m", max_seq_length=None, data_type="bfloat16", prefix_caching=False, cuda_graphs=()
+    )
 
 
 def test_a_flag_wins_over_its_variable_even_when_empty():
     kvargs = build({"MODE": "triton_int8kv", "MAX_TOTAL_TOKENS": "64"}, mode="", max_total_tokens="128")
-    assert (kvargs["mode"], kvargs["max_seq_length"]) == ([], 128)
+    assert (kvargs.mode, kvargs.max_seq_length) == ((), 128)
 
 
 @pytest.mark.parametrize(
     ("environ", "message"),
     [
-        ({"MAX_TOTAL_TOKENS": "4k"}, r"--max-total-tokens \(MAX_TOTAL_TOKENS\) must be a whole number, not '4k'"),
+        (
+            {"MAX_TOTAL_TOKENS": "4k"},
+            r"--max-total-tokens \(from MAX_TOTAL_TOKENS\) must be a whole number.*, not '4k'",
+        ),
         ({"RANK": "first"}, "RANK must be a whole number"),
         ({"CUDA_GRAPHS": "all"}, "--cuda-graphs .* batch sizes"),
         ({"PREFIX_CACHING": "maybe"}, "true or false"),

@@ -8,7 +8,9 @@ from loguru import logger
 from tests.launcher.running import LLAMA
 from tgi_adapter.summary import log_summary
 from tgi_backends.models import TpPartModel
+from tgi_backends.options.kvargs import kvargs_of
 from tgi_backends.options.modes import idle_mode_notes, read_mode_variable
+from tgi_backends.options.schema import Options
 
 IDLE = [
     "ppl_fp16",
@@ -19,12 +21,11 @@ IDLE = [
 ]
 
 
-def summary(max_input_tokens=None, **given):
-    given |= {"weight_dir": LLAMA, "device": "cpu", "data_type": "float32"}
-    given |= {"max_total_token_num": 8192, "max_seq_length": 100}
-    model, lines = TpPartModel(given), []
+def summary(**given):
+    options = Options(model_id=str(LLAMA), dtype="float32", max_batch_total_tokens=8192, max_total_tokens=100, **given)
+    model, lines = TpPartModel(kvargs_of(options) | {"device": "cpu"}), []
     sink = logger.add(lambda message: lines.append(message.record["message"]))
-    log_summary(model, given, max_input_tokens)
+    log_summary(model, options)
     logger.remove(sink)
     return lines
 
@@ -33,7 +34,7 @@ def test_flags_that_hold_leave_only_the_limits():
     config = json.loads((LLAMA / "config.json").read_text())
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     size = 8192 * config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head * 4
-    assert summary(60, max_step_tokens=512, max_req_num=8) == [
+    assert summary(max_input_tokens=60, max_batch_prefill_tokens=512, max_batch_size=8) == [
         "Limits: 60 input tokens and 100 total tokens a request, 512 tokens a step, 8 requests running at once",
         f"KV cache: 8192 tokens, {size / 2**20:.1f} MiB",
         "Adapters: none",
@@ -44,9 +45,9 @@ def test_flags_that_hold_leave_only_the_limits():
     ("given", "told"),
     [
         ({}, []),
-        ({"max_step_tokens": 4096}, ["--max-batch-prefill-tokens 4096 is lowered to 512"]),
-        ({"max_req_num": 1000}, ["--max-batch-size 1000 is lowered to 256"]),
-        ({"max_req_num": 64, "max_step_tokens": 32}, ["--max-batch-size 64 is lowered to 32"]),
+        ({"max_batch_prefill_tokens": 4096}, ["--max-batch-prefill-tokens 4096 is lowered to 512"]),
+        ({"max_batch_size": 1000}, ["--max-batch-size 1000 is lowered to 256"]),
+        ({"max_batch_size": 64, "max_batch_prefill_tokens": 32}, ["--max-batch-size 64 is lowered to 32"]),
     ],
 )
 def test_lowered_flags_say_so(given, told):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.containers.engine import docker
 from tests.containers.model import CASE, LLAMA, assert_answers, fill_cache
-from tgi_launcher.parsing import VARIABLES
+from tgi_launcher.commands import LAUNCHER_VARIABLES
 
 SHARED_ENV = """\ufeff# For every service of the stack
 MODEL_ID=/model
@@ -46,7 +46,7 @@ def test_hostname_left_as_the_containers_id(written_for_tgi):
 
 
 def test_variables_that_compose_leaves_empty(written_for_tgi):
-    names = [*VARIABLES.values(), "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT"]
+    names = [*LAUNCHER_VARIABLES, "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT"]
     names += ["LOG_LEVEL", "CUDA_VISIBLE_DEVICES", "PREFIX_CACHING", "ATTENTION", "OMP_NUM_THREADS", "SM_NUM_GPUS"]
     with written_for_tgi(environment={name: "${NOT_SET:-}" for name in names if name != "PORT"}) as stack:
         assert_answers(stack.up().wait_until_healthy())

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tgi_launcher.parsing import parse_flags
+from tgi_launcher.cli import parse_command_line
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 STACKS = sorted(path.name for path in DEPLOY.glob("compose.*.yaml"))
@@ -51,4 +51,4 @@ def test_the_api_takes_a_key_and_our_services_are_not_root(stack):
 def test_the_gpu_stack_asks_for_a_shard_per_gpu():
     spec = service("compose.gpu.yaml", "server")
     (devices,) = spec["deploy"]["resources"]["reservations"]["devices"]
-    assert parse_flags([], spec["environment"]).num_shard == devices["count"] == 2
+    assert parse_command_line([], spec["environment"]).read().num_shard == devices["count"] == 2

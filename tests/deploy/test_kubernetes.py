@@ -4,7 +4,7 @@ import yaml
 
 from tests.deploy.test_compose import DEPLOY
 from tests.router.test_faults import scripted
-from tgi_launcher.parsing import parse_flags
+from tgi_launcher.cli import parse_command_line
 
 DEPLOYMENT, SERVICE, BUDGET = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
 POD = DEPLOYMENT["spec"]["template"]
@@ -13,7 +13,7 @@ PROBES = [CONTAINER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readines
 
 
 def test_ports_labels_and_the_grace_period_fit_the_launcher():
-    flags = parse_flags([], {each["name"]: each["value"] for each in CONTAINER["env"]})
+    flags = parse_command_line([], {each["name"]: each["value"] for each in CONTAINER["env"]}).read()
     ports = {each["name"]: each["containerPort"] for each in CONTAINER["ports"]}
     assert {ports[probe["port"]] for probe in PROBES} == {ports[SERVICE["spec"]["ports"][0]["targetPort"]], flags.port}
     assert SERVICE["spec"]["selector"] == BUDGET["spec"]["selector"]["matchLabels"] == POD["metadata"]["labels"]

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from tests.deploy.test_compose import DEPLOY
-from tgi_launcher.parsing import parse_flags
-from tgi_launcher.resolve import resolve_flags
+from tgi_launcher.cli import parse_command_line
+from tgi_launcher.resolve import resolve_options
 
 SET, SERVICE, POLICY = yaml.safe_load_all((DEPLOY / "kubernetes-nodes.yaml").read_text())
 GROUP = SET["spec"]["leaderWorkerTemplate"]
@@ -23,7 +23,9 @@ FROM_THE_CONTROLLER = {
 
 def flags_of(pod):
     values = {each["name"]: each.get("value", "10.0.0.1") for each in pod["spec"]["containers"][0]["env"]}
-    return resolve_flags(parse_flags([], {name: FROM_THE_CONTROLLER.get(v, v) for name, v in values.items()}), {})
+    return resolve_options(
+        parse_command_line([], {name: FROM_THE_CONTROLLER.get(v, v) for name, v in values.items()}).read(), {}
+    )
 
 
 def test_the_pods_form_one_server_and_only_the_head_gets_requests():

@@ -5,18 +5,19 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import fields
 
 from tests.fuzz.damage import NUMBERS, TEXTS, damaged_value
-from tgi_adapter.kvargs import MODEL_SETTINGS, Settings, build_kvargs
 from tgi_backends.common.errors import LoadError
-from tgi_backends.options.kvargs import MODES, Kvargs, normalise_mode
-from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags, flag_name
-from tgi_launcher.parsing import parse_flags
-from tgi_launcher.resolve import resolve_flags
+from tgi_backends.options.command_line import Given
+from tgi_backends.options.kvargs import Kvargs, kvargs_of
+from tgi_backends.options.modes import MODES, normalise_mode
+from tgi_backends.options.option import Program, flag_name
+from tgi_backends.options.schema import OPTIONS
+from tgi_launcher.cli import parse_command_line
+from tgi_launcher.resolve import resolve_options
 
 # No command line or variable can hold a NUL, and bytes that are not UTF-8 arrive as low surrogates.
 ARGUMENTS = [text.replace("\ud800", "\udc80") for text in TEXTS if "\0" not in text]
 ARGUMENTS += [*map(str, NUMBERS), "inf", "0.5", "-", "--", "-p", "linear", "cpu", "eetq", "a@b=c", "[::1]", *MODES[:2]]
-NAMES = [each.name for each in fields(Flags)]
+NAMES = [name for name, each in OPTIONS.items() if Program.LAUNCHER in each.takers.flag]
 
 
 def launcher_flags(dice, folder):
@@ -26,15 +27,15 @@ def launcher_flags(dice, folder):
         flag = flag_name(name)
         argv += dice.pick([[flag, value], [f"{flag}={value}"], [flag], [], [], [flag, value], [value]])
         environ |= {name.upper(): value} if dice.below(2) else {}
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), suppress(LaunchError, SystemExit):
-        resolve_flags(parse_flags(argv, environ), environ)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), suppress(LoadError, SystemExit):
+        resolve_options(parse_command_line(argv, environ).read(), environ)
 
 
 def shard_settings(dice, folder):
-    names = [*MODEL_SETTINGS, "rank", "world_size", "trust_remote_code"]
+    names = [name for name, each in OPTIONS.items() if Program.SERVE in each.takers.variable]
     given = {dice.pick(names).upper(): dice.pick(ARGUMENTS) for _ in range(dice.below(4))}
     with suppress(LoadError):
-        Kvargs.parse(build_kvargs(folder, Settings({}, given)))
+        Kvargs.parse(kvargs_of(Given(Program.SERVE, {"model_id": str(folder)}, given).read()))
 
 
 def model_kvargs(dice, folder):

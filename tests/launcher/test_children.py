@@ -1,5 +1,7 @@
-"""What the operator is told when a child ends. Shell scripts stand in for the children."""
+"""What children report, and what the operator is told when they end. Shell scripts stand in for them."""
 
+import json
+import os
 import subprocess
 import sys
 
@@ -7,34 +9,59 @@ import pytest
 
 SUPERVISE = """
 import os, sys
-from tgi_launcher.children import Supervisor
-from tgi_launcher.flags import Flags
+from tgi_backends.options.schema import Options
+from tgi_launcher.children import Child
 from tgi_launcher.logs import configure_logs
+from tgi_launcher.supervisor import Supervisor
 
-configure_logs(Flags(), {})
+configure_logs(Options(), {})
 with Supervisor() as supervisor:
-    for name, script in zip(sys.argv[1::2], sys.argv[2::2]):
-        child = supervisor.run(name, ["sh", "-c", "ulimit -c 0; " + script], os.environ)
-    print(supervisor.failure(child))
+    scripts = zip(sys.argv[1::2], sys.argv[2::2])
+    group = [Child(name, ["sh", "-c", "ulimit -c 0; " + script], os.environ) for name, script in scripts]
+    for child in group:
+        supervisor.watch(child).process.wait()
+    print(supervisor.failure(group), f"ready={group[0].ready}")
 """
-NO_MEMORY = """echo '{"text": "no memory", "record": {"level": {"name": "ERROR"}}}'; exit 1"""
 
 
-def error(text):
-    """As TGI's router logs one, which it may survive."""
+def logs(text):
+    """An error as TGI's router logs one, which it may survive."""
     return f"""echo '{{"level": "ERROR", "message": "{text}"}}'; """
+
+
+def reports(**status):
+    return f"echo '{json.dumps(status)}' > /dev/fd/$LIGHTSHARD_CHANNEL; "
+
+
+def fails(error, at):
+    return reports(error=error, failed_at=at) + "exit 1"
 
 
 @pytest.mark.parametrize(
     ("children", "told"),
     [
-        (["router", error("no tokenizer") + error("bad limits") + "exit 1"], ["no tokenizer", "bad limits"]),
-        (["router", error("no tokenizer") + "echo Error: Warmup; exit 1"], ["no tokenizer", "Error: Warmup"]),
-        (["router", error("no tokenizer"), "rank 0", NO_MEMORY, "rank 1", NO_MEMORY], ["no memory"]),
+        (["router", logs("no tokenizer") + logs("bad limits") + "exit 1"], ["no tokenizer", "bad limits"]),
+        (["router", logs("no tokenizer") + "echo Error: Warmup; exit 1"], ["no tokenizer", "Error: Warmup"]),
+        (["rank 0", fails("lost a peer", 2), "rank 1", fails("no memory", 1)], ["Rank 1: no memory", "Rank"]),
+        (["rank 0", fails("lost a peer", 1), "rank 1", "kill -SEGV $$"], ["rank 1 process was killed by SIGSEGV"]),
         (["rank 0", "echo NCCL timed out >&2; kill -ABRT $$"], ["SIGABRT", "NCCL timed out"]),
         (["rank 0", "kill -40 $$"], ["killed by signal 40"]),
+        (["rank 0", reports(ready=True) + "printf '{' > /dev/fd/$LIGHTSHARD_CHANNEL"], ["status 0", "ready=True"]),
+        (["router", logs("Connected") + """echo '{"ready": true}'"""], ["ready=False"]),  # a log is only a log
     ],
 )
 def test_the_cause_of_an_end_is_told_once(children, told):
     log = subprocess.check_output([sys.executable, "-c", SUPERVISE, *children], text=True, timeout=60)
     assert [log.count(text) for text in told] == [1] * len(told), log
+
+
+def test_a_fatal_error_goes_to_our_launcher_or_else_to_the_log():
+    command = [sys.executable, "-m", "tgi_adapter", "serve", "m", "--dtype", "int3", "--json-output"]
+    readable, writable = os.pipe()
+    environ = os.environ | {"LIGHTSHARD_CHANNEL": str(writable)}
+    ours = subprocess.run(command, env=environ, pass_fds=[writable], capture_output=True, timeout=60)
+    os.close(writable)
+    with os.fdopen(readable) as channel:
+        error = json.load(channel)["error"]
+    assert (ours.returncode, ours.stdout, "--dtype" in error) == (1, b"", True)
+    assert json.loads(subprocess.run(command, capture_output=True, timeout=60).stdout)["text"].strip() == error

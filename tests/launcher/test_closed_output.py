@@ -80,7 +80,7 @@ sys.exit(1)
     "setup",
     [
         "from tgi_router.telemetry.logs import configure_logs; configure_logs('INFO')",
-        "from tgi_launcher.logs import Flags, configure_logs; configure_logs(Flags(), {})",
+        "from tgi_launcher.logs import Options, configure_logs; configure_logs(Options(), {})",
     ],
     ids=["router", "launcher"],
 )

@@ -1,19 +1,23 @@
 """Flags and variables, from the command line to what each child is given."""
 
 import re
-from dataclasses import fields
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from loguru import logger
 
-from tgi_adapter.kvargs import Settings, build_kvargs
+from tgi_backends.common.errors import LoadError
+from tgi_backends.options.command_line import Given, parse_flags
+from tgi_backends.options.kvargs import Kvargs, kvargs_of
+from tgi_backends.options.manual import with_current_table
+from tgi_backends.options.option import Program, UsageError
+from tgi_backends.options.schema import OPTIONS, Options
 from tgi_launcher import commands
-from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags, flag_name
+from tgi_launcher.cli import parse_command_line
 from tgi_launcher.logs import configure_logs, log_level, parse_record
-from tgi_launcher.parsing import build_command, parse_flags, read_router_variable
-from tgi_launcher.resolve import resolve_flags
+from tgi_launcher.resolve import resolve_options
 
 # Those of TGI v3.3.7, of earlier releases and of the LightLLM fork, each with a value that it takes there.
 TGI_FLAGS = """
@@ -33,8 +37,23 @@ TGI_FLAGS = """
 """.split()  # noqa: SIM905
 
 
+def parse(argv, environ):
+    return parse_command_line(argv, environ).read()
+
+
 def resolve(*argv, **environ):
-    return resolve_flags(parse_flags(["--model-id", "m", *argv], environ), environ)
+    return resolve_options(parse(["--model-id", "m", *argv], environ), environ)
+
+
+def handed_over(program, options, environ):
+    """The options as a child of the launcher reads them."""
+    if program is Program.ROUTER:
+        command = commands.router_command(options, Path("m"), Path("s"), environ)
+    else:
+        command = commands.server_command(program, options, environ)
+    first = next(index for index, word in enumerate(command) if word.startswith("--"))
+    flags = parse_flags(program, "child", "", command[first:])
+    return Given(program, flags, commands.environment(program, options, environ)).read()
 
 
 @pytest.fixture
@@ -49,53 +68,59 @@ def messages():
 def test_each_of_tgis_flags_is_taken_and_equals_its_variable(entry):
     flag, _, value = entry.partition("=")
     name = flag.replace("-", "_")
-    parsed = parse_flags([f"--{flag}", *[value] * bool(value)], {})
-    assert str(getattr(parsed, name)).lower() in (value or "true", f"['{value}']")
-    assert parsed == parse_flags([f"--{entry}"], {}) == parse_flags([], {name.upper(): value or "true"})
+    parsed = parse([f"--{flag}", *[value] * bool(value)], {})
+    assert OPTIONS[name].kind.write(getattr(parsed, name)).lower() == (value or "true")
+    assert parsed == parse([f"--{entry}"], {}) == parse([], {name.upper(): value or "true"})
 
 
 def test_short_flags():
-    assert parse_flags(["-p", "81", "-g", "3", "-e"], {}) == Flags(port=81, graceful_termination_timeout=3, env=True)
+    assert parse(["-p", "81", "-g", "3", "-e"], {}) == Options(port=81, graceful_termination_timeout=3, env=True)
 
 
 @pytest.mark.parametrize(
     ("word", "value"), [("1", True), ("Yes", True), ("ON\r", True), ("0", False), ("FALSE", False)]
 )
 def test_booleans_in_any_usual_spelling(word, value):
-    expected = Flags(json_output=value, sharded=value)
-    assert parse_flags([], {"JSON_OUTPUT": word, "SHARDED": word}) == expected
-    assert parse_flags(["--sharded", word, f"--json-output={word}"], {"JSON_OUTPUT": "true"}) == expected
+    expected = Options(json_output=value, sharded=value)
+    assert parse([], {"JSON_OUTPUT": word, "SHARDED": word}) == expected
+    assert parse(["--sharded", word, f"--json-output={word}"], {"JSON_OUTPUT": "true"}) == expected
 
 
 def test_empty_means_unset():
-    assert parse_flags([], {each.name.upper(): " " for each in fields(Flags)}) == Flags()
-    assert parse_flags(["--mode", "", "--num-shard=", "--revision", ""], {"MODE": "triton_int8kv"}) == Flags()
+    assert parse([], {name.upper(): " " for name in OPTIONS}) == Options()
+    assert parse(["--mode", "", "--num-shard=", "--revision", ""], {"MODE": "triton_int8kv"}) == Options()
 
 
 def test_a_flag_wins_over_its_variable_and_that_over_sagemakers():
     environ = {"HF_MODEL_ID": "a", "SM_NUM_GPUS": "4", "NUM_SHARD": "2", "PORT": "80", "ENV": "prod", "VERSION": "1"}
-    assert parse_flags(["--port", "81"], environ) == Flags(model_id="a", num_shard=2, port=81)
+    assert parse(["--port", "81"], environ) == Options(model_id="a", num_shard=2, port=81)
 
 
 @pytest.mark.parametrize("variable", ["MAX_BEST_OF", "SM_NUM_GPUS"])
-def test_an_unparsable_variable_is_named(capsys, variable):
-    with pytest.raises(SystemExit, match="2"):
-        parse_flags([], {variable: "many"})
-    assert f"from {variable}" in capsys.readouterr().err
+def test_an_unparsable_variable_is_named(variable):
+    with pytest.raises(UsageError, match=f"from {variable}"):
+        parse([], {variable: "many"})
 
 
 @pytest.mark.parametrize("following", ["--json-output", "--port=81", "-e"])
-def test_a_flag_is_never_taken_for_a_missing_value(capsys, following):
-    with pytest.raises(SystemExit, match="2"):
-        parse_flags(["--api-key", following], {})
-    assert "--api-key needs a value" in capsys.readouterr().err
-    assert parse_flags(["--api-key", "--k3y"], {}).api_key == "--k3y"
+def test_a_flag_is_never_taken_for_a_missing_value(following):
+    with pytest.raises(UsageError, match="--api-key needs a value"):
+        parse(["--api-key", following], {})
+    assert parse(["--api-key", "--k3y"], {}).api_key == "--k3y"
+
+
+@pytest.mark.parametrize(("argv", "status"), [("--help", 0), ("--port 70000", 2), ("--typo", 2), ("--dtype int3", 1)])
+def test_help_and_bad_flags_are_answered_without_torch(argv, status):
+    command = [sys.executable, "-X", "importtime", "-m", "tgi_launcher", "--json-output", *argv.split()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, bool(re.search(r"\| +torch$", result.stderr, re.MULTILINE))) == (status, False)
+    assert result.stdout.startswith(["Usage", '{"timestamp"', ""][status])
 
 
 def test_origins_are_read_as_browsers_send_them():
     written = "https://A.example/,http://b.example:81"
     for flags in (resolve("--cors-allow-origin", written), resolve(CORS_ALLOW_ORIGIN=written)):
-        assert flags.cors_allow_origin == ["https://a.example", "http://b.example:81"]
+        assert flags.cors_allow_origin == ("https://a.example", "http://b.example:81")
 
 
 @pytest.mark.parametrize(
@@ -141,17 +166,18 @@ def test_hostname(name, address):
         ("--max-input-length 8 --max-total-tokens 8", "--max-input-length .* less than --max-total-tokens"),
         ("--max-total-tokens 9 --max-batch-total-tokens 8", "at most --max-batch-total-tokens"),
         ("--tokenizer-config-path /absent.json", "no file /absent.json"),
+        ("--mode triton_int8kv --kv-cache-dtype fp8_e5m2", "int8 KV cache"),
         ("--usage-stats loud", "on, off or no-stack"),
     ],
 )
 def test_refusals_name_the_flag(argv, message):
-    with pytest.raises(LaunchError, match=message):
+    with pytest.raises(LoadError, match=message):
         resolve(*argv.split())
 
 
 def test_harmless_flags_say_so_once(messages):
     resolve("--enable-cuda-graphs", "--ngrok-edge", "e")
-    assert [line.split()[0] for line in messages] == ["--enable-cuda-graphs", "--ngrok-edge"]
+    assert [line.split()[0] for line in messages] == ["--ngrok-edge", "--enable-cuda-graphs"]
 
 
 def test_flags_that_others_make_idle_say_so(messages, tmp_path):
@@ -167,51 +193,55 @@ def test_model_flags_become_kvargs_and_overridden_variables_do_not():
     argv = "--mode= --dtype float32 --max-total-tokens 64 --max-batch-total-tokens 99 --max-batch-prefill-tokens 7"
     argv += " --max-batch-size 3 --speculate 2 --kv-cache-dtype fp8_e5m2 --cuda-graphs 0 --cuda-memory-fraction 0.5"
     argv += " --rope-scaling dynamic --rope-factor 2 --watermark-gamma 0.3 --watermark-delta 0 --disable-custom-kernels"
-    child = commands.server_environment(resolve(*argv.split(), **environ), environ)
-    assert build_kvargs(Path("m"), Settings({}, child)) == {
-        "tp_rank": 0,
-        "world_size": 1,
-        "weight_dir": "m",
-        "load_way": "HF",
-        "master_addr": "localhost",
-        "nnodes": 1,
-        "mode": [],
-        "data_type": "float32",
-        "max_seq_length": 64,
-        "max_total_token_num": 99,
-        "max_step_tokens": 7,
-        "max_req_num": 3,
-        "speculate": 2,
-        "kv_cache_dtype": "fp8_e5m2",
-        "cuda_graphs": [],
-        "mem_fraction": 0.5,
-        "rope_scaling": "dynamic",
-        "rope_factor": 2.0,
-        "watermark_gamma": 0.3,
-        "watermark_delta": 0.0,
-        "kernels": "reference",
-        "prefix_caching": False,
-    }
+    argv += " --quantize eetq --trust-remote-code"
+    child = handed_over(Program.SERVE, resolve(*argv.split(), **environ), environ)
+    assert Kvargs.parse(kvargs_of(child) | {"weight_dir": "m"}) == Kvargs(
+        "m",
+        data_type="float32",
+        max_seq_length=64,
+        max_total_token_num=99,
+        max_step_tokens=7,
+        max_req_num=3,
+        speculate=2,
+        kv_cache_dtype="fp8_e5m2",
+        cuda_graphs=(),
+        mem_fraction=0.5,
+        rope_scaling="dynamic",
+        rope_factor=2.0,
+        watermark_gamma=0.3,
+        watermark_delta=0.0,
+        kernels="reference",
+        prefix_caching=False,
+        quantize="eetq",
+        trust_remote_code=True,
+    )
+    variables = {"TRUST_REMOTE_CODE": "1", "HF_MODEL_QUANTIZE": "eetq"}
+    child = handed_over(Program.SERVE, resolve("--trust-remote-code=no", "--quantize=", **variables), variables)
+    assert (child.trust_remote_code, child.quantize) == (False, None)
 
 
-def test_quantisation_adapters_and_remote_code_reach_the_shards_as_variables():
-    flags = resolve("--quantize", "eetq", "--lora-adapters", "a,b=/b", "--trust-remote-code")
-    expected = {"QUANTIZE": "eetq", "LORA_ADAPTERS": "a,b=/b", "TRUST_REMOTE_CODE": "True"}
-    assert commands.server_environment(flags, {}).items() >= expected.items()
-    assert not commands.server_environment(resolve("--trust-remote-code=no"), expected).keys() & expected
+@pytest.mark.parametrize("program", [Program.SERVE, Program.CHECK, Program.DOWNLOAD, Program.EXPORT, Program.ROUTER])
+def test_a_child_reads_back_each_option_that_it_takes(program):
+    options = parse([f"--{entry}" for entry in TGI_FLAGS] + ["--cors-allow-origin=http://b"], {})
+    taken = [name for name, each in OPTIONS.items() if program in each.takers.flag | each.takers.variable]
+    names = [name for name in taken if OPTIONS[name].is_set(options) and name != "tokenizer_name"]
+    child = handed_over(program, options, {})
+    assert "revision" in names or "api_key" in names
+    assert [getattr(child, name) for name in names] == [getattr(options, name) for name in names]
 
 
 def test_the_key_reaches_only_the_router_and_not_as_an_argument():
     environ = {"API_KEY": "s3cret"}
     flags = resolve(**environ)
-    assert commands.router_environment(flags, environ)["API_KEY"] == "s3cret"
-    others = commands.router_command(flags, Path("m"), Path("s"), environ), commands.server_environment(flags, environ)
+    assert commands.environment(Program.ROUTER, flags, environ)["API_KEY"] == "s3cret"
+    others = [commands.router_command(flags, Path("m"), Path("s"), environ)]
+    others += [commands.environment(Program.SERVE, flags, environ)]
     assert "s3cret" not in repr((flags, others))
 
 
 @pytest.mark.parametrize("json_output", [False, True])
 def test_secrets_are_taken_out_of_the_log(capfd, json_output):
-    configure_logs(Flags(api_key='k"e.y', json_output=json_output), {"HF_API_TOKEN": "hf_abc\r"})
+    configure_logs(Options(api_key='k"e.y', json_output=json_output), {"HF_API_TOKEN": "hf_abc\r"})
     logger.info("{}", 'Bearer k"e.y, token=hf_abc at http://user:pass@host/ <red>{0}')
     logger.remove()
     assert "Bearer ***, token=*** at http://***@host/ <red>{0}" in capfd.readouterr().out
@@ -229,11 +259,10 @@ def test_other_lines_are_not_records(line):
     assert parse_record(line) is None
 
 
-def test_the_manual_has_every_flag_with_its_default_and_help():
-    text = (Path(__file__).parents[2] / "docs/flags.md").read_text()
-    documented = re.findall(r"^\| `(--[a-z-]+)` \| (.*?) ?\| (.*) \|$", text, re.MULTILINE)
-    defaults = {each.name: f"`{each.default}`" if each.default else "" for each in fields(Flags)}
-    assert documented == [(flag_name(each.name), defaults[each.name], each.help) for each in build_command().params]
+def test_the_manual_is_current():
+    page = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    assert page == with_current_table(page), "Run `make format`."
+    assert "| `--max-best-of` | `2` | The largest `best_of`. | |" in page
 
 
 @pytest.mark.parametrize(
@@ -241,11 +270,13 @@ def test_the_manual_has_every_flag_with_its_default_and_help():
     [([], {"PORT": "80"}, 8080), ([], {"SAGEMAKER_BIND_TO_PORT": "9001"}, 9001), (["-p", "81"], {}, 81)],
 )
 def test_serve_listens_where_sagemaker_asks(argv, environ, port):
-    assert parse_flags(["serve", *argv], environ | {"HF_MODEL_ID": "m"}) == Flags(model_id="m", port=port)
+    assert parse(["serve", *argv], environ | {"HF_MODEL_ID": "m"}) == Options(model_id="m", port=port)
 
 
 def test_only_another_programs_router_variable_is_dropped():
-    for value in ("", "None", "/opt/missing", "./router", "text-generation-router", "sh"):
-        assert read_router_variable(value) == (value, None)
+    for value in ("None", "/opt/missing", "./router", "text-generation-router", "sh"):
+        given = parse_command_line([], {"ROUTER": value})
+        assert (given.read().router, given.warnings) == (value, [])
     for value in ("openrouter", "http://gateway:4000"):
-        assert read_router_variable(value) == ("", f"ROUTER={value!r} names no program, and is ignored.")
+        given = parse_command_line([], {"ROUTER": value})
+        assert (given.read().router, given.warnings) == (None, [f"ROUTER={value!r} names no program, and is ignored."])

@@ -60,10 +60,10 @@ def test_a_stream_outlasts_a_cut_cable_and_a_frozen_remote_rank(hosts):
             second = stack.enter_context(Faulty(LLAMA, *flags, "--node-rank", 1))
         stack.enter_context(on(hosts[0]))
         first = stack.enter_context(Faulty(LLAMA, *flags)).wait_for_log("Ready at")
-        for junk in (b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "hello", "text": "", "node": 1, "config": {}}\n'):
-            with socket.create_connection((FIRST, 29500), timeout=60) as stranger:
-                stranger.sendall(junk)
-                stranger.makefile("rb").read()
+        for junk in (b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "hello", "text": "", "node": 1, "terms": {}}\n'):
+            with socket.create_connection((FIRST, 29500), timeout=60) as client:
+                client.sendall(junk)
+                client.makefile("rb").read()
         first.assert_answers(CASE)
 
         (answer,) = first.start_together(first.rank(0), [generation(CASE)], steps=3)

@@ -11,7 +11,7 @@ from tgi_backends.layers.activity import Activity
 from tgi_launcher import stalls
 
 TIMEOUT = 10
-LOOKS_PER_HEARTBEAT = 4
+CHECKS_PER_HEARTBEAT = 4
 
 
 def verdict(monkeypatch, heartbeats, ready):
@@ -19,12 +19,12 @@ def verdict(monkeypatch, heartbeats, ready):
     cpu_seconds = itertools.count()
     monkeypatch.setattr(stalls, "_usage", lambda pid: next(cpu_seconds))
     clock = stalls.Clock(TIMEOUT)
-    children = [SimpleNamespace(ready=ready, facts={}, process=SimpleNamespace(pid=0)) for _ in heartbeats]
-    ranks = [stalls.Vitals(child, clock) for child in children]
-    for look in range(3 * TIMEOUT * LOOKS_PER_HEARTBEAT):
-        clock.now += clock.interval / LOOKS_PER_HEARTBEAT
+    children = [SimpleNamespace(ready=ready, status={}, process=SimpleNamespace(pid=0)) for _ in heartbeats]
+    ranks = [stalls.Liveness(child, clock) for child in children]
+    for check in range(3 * TIMEOUT * CHECKS_PER_HEARTBEAT):
+        clock.now += clock.interval / CHECKS_PER_HEARTBEAT
         for rank, said in zip(ranks, heartbeats, strict=True):
-            rank.child.facts["heartbeat"] = None if look % LOOKS_PER_HEARTBEAT else said
+            rank.child.status["heartbeat"] = None if check % CHECKS_PER_HEARTBEAT else said
             rank.update()
         if stalled := stalls.find_stalled(ranks, clock):
             return f"rank {[child is stalled for child in children].index(True)}"
@@ -54,14 +54,14 @@ def test_who_counts_as_stalled(monkeypatch, heartbeats, ready, stalled):
 def test_a_thread_that_stays_in_one_call_is_blocked_once_collectives_are_queued(monkeypatch):
     activity = Activity()
     monkeypatch.setattr(heartbeat, "ACTIVITY", activity)
-    watch = heartbeat.Watch(1, threading.current_thread())
+    monitor = heartbeat.ActivityMonitor(1, threading.current_thread())
 
     def stay():
-        return [watch.look() for _ in range(3)]
+        return [monitor.sample() for _ in range(3)]
 
     assert stay() == ["busy"] * 3  # as while it reads weights from a slow disk
     activity.queues_collectives = True
     assert stay() == ["busy", "blocked", "blocked"]
-    assert [watch.look(), watch.look()] == ["busy", "busy"]  # two calls
+    assert [monitor.sample(), monitor.sample()] == ["busy", "busy"]  # two calls
     activity.idle = True
     assert stay() == ["moving"] * 3

@@ -6,8 +6,8 @@ import pytest
 
 from tests.launcher.running import LLAMA
 from tests.support.fixtures import FIXTURES
+from tgi_backends.options.schema import Options
 from tgi_launcher.errors import LaunchError
-from tgi_launcher.flags import Flags
 from tgi_launcher.tgi_router import TgiRouter, needs_export, tgi_router_environment, tokenizer_name
 
 COMMON = "max-concurrent-requests max-best-of max-stop-sequences max-total-tokens max-batch-total-tokens port "
@@ -29,7 +29,7 @@ def arguments(tmp_path):
             "#!/bin/sh\n" + "".join(f"echo '  --{flag} <X>'\n" for flag in HELP.get(release, "").split())
         )
         program.chmod(0o755)
-        flags = Flags(router=str(program), **values)
+        flags = Options(router=str(program), **values)
         command = TgiRouter.inspect(flags, {}).command(flags, Path("/s-0"), "name", capacity=9000, longest=8190)
         assert {word[2:] for word in command if word.startswith("--")} <= set(HELP[release].split())
         return " ".join(command[1:]) + " "
@@ -72,7 +72,7 @@ def test_another_program_is_refused(arguments):
 
 def test_the_environment_has_what_v2_3_needs_and_no_variable_that_clap_would_reject():
     given = {"ATTENTION": "flashinfer", "TRUST_REMOTE_CODE": "1", "REVISION": "", "MESSAGES_API_ENABLED": "true"}
-    assert tgi_router_environment(Flags(), given) == {
+    assert tgi_router_environment(Options(), given) == {
         "ATTENTION": "paged",
         "FLASH_DECODING": "0",
         "USE_PREFIX_CACHING": "0",
@@ -100,5 +100,5 @@ def test_which_tokenizers_are_exported(tmp_path):
     ],
 )
 def test_the_routers_name_for_the_model_stays_close_to_its_id(tmp_path, model_id, name):
-    assert tokenizer_name(Flags(model_id=model_id), LLAMA, tmp_path) == name
+    assert tokenizer_name(Options(model_id=model_id), LLAMA, tmp_path) == name
     assert (tmp_path / name / "tokenizer.json").is_file()

@@ -15,8 +15,8 @@ import httpx
 
 from tests.launcher.running import LLAMA, Launcher, Running
 from tests.support.fixtures import cases
+from tgi_backends.options.schema import Options
 from tgi_backends.text.export import export_tokenizer
-from tgi_launcher.flags import Flags
 from tgi_launcher.tgi_router import TgiRouter, tgi_router_environment
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v3 import generate_pb2 as v3
@@ -68,7 +68,7 @@ def main(program, output):
         server = grpc.server(ThreadPoolExecutor(4), [recorder])
         server.add_insecure_port(f"unix://{proxy}")
         server.start()
-        flags = Flags(
+        flags = Options(
             router=program, hostname="127.0.0.1", port=shards.port, max_input_tokens=512, max_batch_prefill_tokens=64
         )
         export_tokenizer(LLAMA, tokenizer := shards.tmp / "tokenizer")

@@ -13,7 +13,7 @@ from tests.launcher.running import BIN, LLAMA, Launcher
 from tests.routers.programs import programs
 from tests.support.fixtures import FIXTURES, SMOLLM, cases
 from tests.support.server import free_port
-from tgi_launcher.flags import Flags
+from tgi_backends.options.schema import Options
 from tgi_launcher.tgi_router import TgiRouter
 
 FLAGS = ("--num-shard", 2, "--dtype", "float32", "--max-total-tokens", 1024, "--max-batch-prefill-tokens", 128)
@@ -89,7 +89,7 @@ def test_the_router_counts_tokens_with_the_exported_tokenizer(router, model):
 
 @pytest.mark.parametrize("router", programs("TGI_ROUTER"))
 def test_grammars_work_and_a_bad_one_spares_a_running_stream(router):
-    if "disable_grammar_support" not in TgiRouter.inspect(Flags(router=str(router)), os.environ).takes:
+    if "disable_grammar_support" not in TgiRouter.inspect(Options(router=str(router)), os.environ).takes:
         pytest.skip("this router has no grammars")
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     bad = {"inputs": "a", "parameters": {"max_new_tokens": 5, "grammar": {"type": "regex", "value": "(["}}}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from loguru import logger
 
+from tgi_backends.common.channel import report_fatal
 from tgi_backends.engine.engine import Engine
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.families import load_model
@@ -34,7 +34,7 @@ class Rank:
                 self.model.step(StepPlan.decode(words))
                 ACTIVITY.steps += 1
         except RuntimeError as error:  # which is all that a collective says of a lost peer
-            logger.error("Stopping, after a failed step or the loss of another shard: {}", error)
+            report_fatal(f"Stopping, after a failed step or the loss of another shard: {error}")
             return False
         return True
 

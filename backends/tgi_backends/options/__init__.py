@@ -1,1 +1,1 @@
-"""What a user can set: flags, variables and kvargs."""
+"""What a user can set: flags, variables and kvargs. Each option is declared once, in `schema.py`."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tgi_backends.common.errors import LoadError
+from tgi_backends.options.kinds import Kind
 from tgi_backends.options.schemes import GROUP_MODE, WEIGHT_MODES
 
 # In order of precedence: the first that is given decides the format of the KV cache.
@@ -27,12 +28,15 @@ def normalise_mode(value: str | Iterable[str | None] | None) -> list[str]:
     return list(dict.fromkeys(re.findall(r"""[^\s,\[\]'"]+""", text.lower())))
 
 
-def known_modes(value: Any) -> tuple[str, ...]:
+def _known_modes(value: Any) -> tuple[str, ...]:
     modes = normalise_mode(value)
     for mode in modes:
         if mode not in _NAMED and not GROUP_MODE.fullmatch(mode):
             raise LoadError(f"Unknown --mode {mode!r}. Leave it empty or choose from: {', '.join(_NAMED)}.")
     return tuple(modes)
+
+
+MODE_LIST = Kind("LightLLM's modes", _known_modes, "LIST", lambda modes: ",".join(sorted(modes)))
 
 
 def read_mode_variable(text: str) -> tuple[str, str | None]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.settings import Settings
+from tgi_backends.options.kinds import WORD, choice
 
 Scheme = Literal["int8", "int4", "fp8"]
 
@@ -37,21 +37,27 @@ ALTERNATIVES = (
 )
 
 
-def read_quantize(given: Settings, modes: Sequence[str]) -> str | None:
-    """The value of `--quantize`, which must agree with `--mode`."""
-    if given.word("quantize") == "exl2":
-        given.refuse("quantize", f"EXL2 files are not supported. Instead, {ALTERNATIVES}")
-    quantize: str | None = given.choice("quantize", (*AT_LOAD, *STORED))
+def _read_quantize(value: object) -> str:
+    if WORD.read(value) == "exl2":
+        raise LoadError(f"--quantize exl2: EXL2 files are not supported. Instead, {ALTERNATIVES}.")
+    return str(_NAMES.read(value))
+
+
+_NAMES = choice(*AT_LOAD, *STORED)
+QUANTIZE = _NAMES._replace(read=_read_quantize)
+
+
+def check_scheme(quantize: str | None, modes: Sequence[str]) -> None:
+    """`--quantize` and `--mode` must ask for the same weights."""
     asked = {f"--mode {mode}": WEIGHT_MODES[mode] for mode in modes if mode in WEIGHT_MODES}
     kinds = set(asked.values())
     if len(kinds) > 1:
         raise LoadError(f"{' and '.join(asked)} ask for different weights. Leave out all but one.")
     if kinds and quantize and {AT_LOAD.get(quantize)} != kinds:
-        given.refuse("quantize", f"{next(iter(asked))} asks for different weights, so leave out one of the two")
+        raise LoadError(f"--quantize {quantize} and {next(iter(asked))} ask for different weights. Leave out one.")
     size = next(filter(GROUP_MODE.fullmatch, modes), None)
     if size and not kinds and not quantize:
         raise LoadError(f"--mode {size} is a group size for quantised weights. Add triton_int4weight, or leave it out.")
-    return quantize
 
 
 def chosen_scheme(quantize: str | None, modes: Sequence[str]) -> Scheme | None:

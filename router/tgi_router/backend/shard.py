@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import grpc
 
+from tgi_backends.options.schema import Options
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_proto.v3.generate_pb2_grpc import TextGenerationServiceStub as Stub
-from tgi_router.settings import Settings, StartError
+from tgi_router.settings import StartError
 
 T = TypeVar("T")
 
@@ -60,7 +61,7 @@ class Model:
     restarts: Restarts = field(default_factory=Restarts)
 
 
-def open_channel(settings: Settings) -> grpc.aio.Channel:
+def open_channel(settings: Options) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"unix:{settings.master_shard_uds_path}", options=_OPTIONS)
 
 
@@ -79,7 +80,7 @@ async def outlast_losses(calls: Callable[[], Awaitable[T]]) -> T:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def warm_up(stub: Stub, settings: Settings) -> Model:
+async def warm_up(stub: Stub, settings: Options) -> Model:
     """Waits for the shard as long as it takes to load."""
     limits = pb.WarmupRequest(max_input_tokens=settings.max_input_tokens, max_total_tokens=settings.max_total_tokens)
 

@@ -16,14 +16,16 @@ from types import FrameType
 import uvicorn
 from loguru import logger
 
+from tgi_backends.common.channel import tell_launcher
 from tgi_backends.hub import identity
+from tgi_backends.options.schema import Options
 from tgi_backends.text.chat import load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.app import create_app
 from tgi_router.backend.shard import Stub, open_channel, warm_up
 from tgi_router.http.connections import LimitedConnection, Room
 from tgi_router.service import Service
-from tgi_router.settings import IDLE_CONNECTION_SECONDS, SPARE_CONNECTIONS, Settings, StartError
+from tgi_router.settings import IDLE_CONNECTION_SECONDS, SPARE_CONNECTIONS, StartError
 from tgi_router.telemetry.tracing import Tracing
 
 _BACKLOG = 2048
@@ -40,13 +42,14 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         logger.info("Connected: serving on {}", self._address)
+        tell_launcher(ready=True)
         await self._signalled.wait()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self._signalled.set)
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Options) -> None:
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(settings))
         tracing = Tracing(settings.otlp_endpoint, settings.otlp_service_name) if settings.otlp_endpoint else None
@@ -83,7 +86,7 @@ async def serve(settings: Settings) -> None:
         await _Server(config, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}").serve([listener])
 
 
-def _bind(settings: Settings) -> socket.socket:
+def _bind(settings: Options) -> socket.socket:
     host = settings.hostname.strip().strip("[]")
     try:
         address = ipaddress.ip_address("127.0.0.1" if host.lower() == "localhost" else host)
@@ -99,7 +102,7 @@ def _bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def _cannot_listen(settings: Settings, error: Exception) -> StartError:
+def _cannot_listen(settings: Options, error: Exception) -> StartError:
     return StartError(
         f"Cannot listen on {settings.hostname} port {settings.port} ({error}): choose another --port or --hostname."
     )

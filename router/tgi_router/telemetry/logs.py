@@ -11,25 +11,20 @@ from tgi_backends.common.streams import LogSink
 if TYPE_CHECKING:
     from loguru import Message
 
-_ALIASES = {"WARN": "WARNING", "OFF": "CRITICAL"}
-
 
 class _Forward(logging.Handler):
+    """Passes on what libraries log through `logging`."""
+
     def emit(self, record: logging.LogRecord) -> None:
         level = "ERROR" if record.levelno >= logging.ERROR else "WARNING"
         logger.opt(exception=record.exc_info).log(level, "{}", record.getMessage())
 
 
 def configure_logs(level: str) -> None:
-    name = level.strip().upper()
-    try:
-        threshold = logger.level(_ALIASES.get(name, name)).name
-    except ValueError:
-        threshold = "INFO"
     logger.remove()
     sink = LogSink(_render, lambda text: _line("WARNING", text, {}))
     # `diagnose` would print variables, and so prompts and the key.
-    logger.add(sink, level=threshold, format="{message}", backtrace=False, diagnose=False)
+    logger.add(sink, level=level, format="{message}", backtrace=False, diagnose=False)
     logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)
 
 

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.backends.checkpoints.folders import refusal
-from tgi_backends.options.kvargs import MODES, Kvargs, normalise_mode
+from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.options.modes import MODES, normalise_mode
 
 
 def parse(**given):
