@@ -30,8 +30,8 @@ UNLISTED = [
 ]
 # The launcher looks at these only once it has a model. Each run costs a second, so harmless ones ride along.
 LATE_VARIABLES = [
-    f"MODEL_ID={MODEL} QUANTIZE=nonsense REVISION=x HOSTNAME=nonsense OTLP_ENDPOINT=http://127.0.0.1:1",
-    f"HF_MODEL_ID={MODEL} HF_MODEL_QUANTIZE=nonsense HF_MODEL_REVISION=x",
+    f"MODEL_ID={MODEL} QUANTIZE=awq REVISION=x HOSTNAME=nonsense OTLP_ENDPOINT=http://127.0.0.1:1",
+    f"HF_MODEL_ID={MODEL} HF_MODEL_QUANTIZE=awq HF_MODEL_REVISION=x",
     *(f"MODEL_ID={MODEL} {name}=nonsense" for name in ("MODE", "KV_CACHE_DTYPE", "ROPE_SCALING", "LORA_ADAPTERS")),
     f"MODEL_ID={MODEL} TOKENIZER_CONFIG_PATH=./absent",
     f"MODEL_ID={MODEL} WEIGHTS_CACHE_OVERRIDE=./absent",
