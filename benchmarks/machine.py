@@ -10,6 +10,7 @@ from tgi_backends.checkpoints.checkpoint import open_checkpoint
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
 from tgi_backends.ops.cpu import default_threads, machine_limits
 from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.shares import share_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class ModelCost:
     @classmethod
     def of(cls, model: Path) -> "ModelCost":
         checkpoint = open_checkpoint(Kvargs(str(model)))
-        share = checkpoint.share(0, 1)
+        share = share_of(checkpoint, 0, 1)
         head = checkpoint.slice("head" if "head" in checkpoint.weights else "embed", share)
         layers = [checkpoint.slice(role, share) for role in checkpoint.weights if role.startswith("layers.")]
         quantised = any(part.dtype not in FLOAT_TYPES.values() for part in layers)

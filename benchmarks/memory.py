@@ -97,7 +97,7 @@ def beacon() -> str:
     capacity, positions, rows = model.runner.capacity, model.config.max_positions, []
     for length in (positions // 8, *(positions * times for times in (1, 2, 4, 10))):
         pool = SlotPool(capacity.slots, shares_prefixes=False)
-        scheduler = Scheduler(model.config, pool, Budget(capacity.step_rows, 1, 1), Pacer(model.config, 1, [1]))
+        scheduler = Scheduler(pool, Budget(capacity.step_rows, 1, 1), Pacer(model.spec, 1, [1]))
         sequence = sequence_for_request(
             model,
             Request(0, tuple(range(3, 13)) * (length // 10) + (3,) * (length % 10), SamplingParams(max_new_tokens=1)),
@@ -107,7 +107,9 @@ def beacon() -> str:
         while not sequence.in_flight:
             model.runner.run(scheduler.schedule()[0])
             peak = max(peak, pool.size - pool.available)
-        rows.append([length, f"{length / positions:g}x", sequence.ratio, peak])
+        rows.append(
+            [length, f"{length / positions:g}x", model.config.beacon and model.config.beacon.ratio(length), peak]
+        )
     return table(["Prompt tokens", "Of the base model's positions", "Ratio", "Most slots in use"], rows)
 
 

@@ -12,7 +12,7 @@ import gguf
 import safetensors
 import torch  # noqa: F401 (or the first .bin file would seem to take all of its time and memory)
 
-import tgi_backends.checkpoints
+import tgi_backends.architectures
 import tgi_backends.text
 from tests.backends.checkpoints.folders import FIXTURES, kvargs
 from tests.backends.checkpoints.gguf_files import FIXTURE, read_fixture
@@ -22,6 +22,7 @@ from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.stored import BLOCKS
 from tgi_backends.common.errors import LoadError
 from tgi_backends.planning.check import check_model
+from tgi_backends.planning.shares import share_of
 from tgi_backends.text.chat import TemplateError, load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 
@@ -73,7 +74,7 @@ def read_weights(folder):
     if not report.problems:
         checkpoint = open_checkpoint(kvargs(folder))
         for role in checkpoint.weights:
-            part = checkpoint.slice(role, checkpoint.share(0, 1))
+            part = checkpoint.slice(role, share_of(checkpoint, 0, 1))
             part.read(part.rows - 1, part.rows)
 
 
@@ -124,7 +125,7 @@ def index_file(dice, folder):
 def config_file(dice, folder):
     fixture = dice.pick(["llama3-tied", "qwen2-moe", "beacon-llama", "mistral-embedding", "baichuan-7b"])
     more = {"quantization_config": dice.pick(QUANTISATIONS)} if dice.below(3) == 0 else {}
-    content = damaged_json(dice, FIXTURES / fixture / "config.json", words(tgi_backends.checkpoints), **more)
+    content = damaged_json(dice, FIXTURES / fixture / "config.json", words(tgi_backends.architectures), **more)
     with model_with(folder, fixture, "config.json", content):
         read_weights(folder)
 

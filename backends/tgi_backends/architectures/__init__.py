@@ -1,1 +1,1 @@
-"""Each family declares its config mapping and its tensors. `registry` lists them."""
+"""One file for each family: config keys in, a spec and tensor names out. `registry` lists them."""

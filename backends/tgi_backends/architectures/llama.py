@@ -1,39 +1,19 @@
 """Llama 1 to 3.x, with or without Activation Beacon."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
-from tgi_backends.architectures import blocks
-from tgi_backends.common.settings import Settings
+from tgi_backends.architectures.parts.config import Config
+from tgi_backends.architectures.parts.family import Family
 from tgi_backends.specs.beacon import read_beacon
-from tgi_backends.specs.model import ModelConfig
-from tgi_backends.specs.weights import Weights, WeightSpec
+from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
-def configure(settings: Settings) -> ModelConfig:
-    config = blocks.decoder_config(settings, "llama", positions=2048)
-    if not settings.has("beacon_window"):
-        return config
-    return replace(config, variant="beacon", beacon=read_beacon(settings, config))
+def describe(config: Config) -> ModelSpec:
+    attention = config.attention(biased=config.attention_biases())
+    spec = config.model(LayerSpec(attention, config.mlp(biased=config.flag("mlp_bias")), config.rms_norm()))
+    if not config.has("beacon_window"):
+        return spec
+    return replace(spec, variant="beacon", cache_policy=read_beacon(config, spec))
 
 
-def weights(config: ModelConfig, settings: Settings, stored: Collection[str]) -> Weights:
-    layer = blocks.attention(config, biased="qkvo" if settings.flag("attention_bias") else "")
-    layer |= blocks.mlp(config, biased=settings.flag("mlp_bias"))
-    if config.beacon is None:
-        return blocks.decoder(config, lambda _: layer)
-    layer |= _beacon_twins(layer, config.beacon.twins)
-    embedding = WeightSpec("model.beacon_embed_tokens.weight", (1, config.hidden_size))
-    return blocks.decoder(config, lambda _: layer) | {"beacon_embed": embedding}
-
-
-def _beacon_twins(layer: Weights, twins: frozenset[str]) -> Weights:
-    projections = twins | {"up", "down"} if "mlp" in twins else twins
-    return {
-        f"beacon.{role}": replace(spec, name=spec.name.replace(".", ".beacon_", 1))
-        for role, spec in layer.items()
-        if role.removesuffix(".bias") in projections
-    }
-
-
-FAMILY = blocks.Family("Llama", configure, weights)
+FAMILY = Family("Llama", describe, {"max_position_embeddings": 2048})

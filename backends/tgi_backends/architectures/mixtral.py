@@ -1,29 +1,30 @@
 """Mixtral: every layer is sparse, and the chosen experts' weights sum to one."""
 
-from collections.abc import Collection
-from dataclasses import replace
-
-from tgi_backends.architectures import blocks
-from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import ModelConfig
-from tgi_backends.specs.weights import Weights
+from tgi_backends.architectures.parts.config import Config
+from tgi_backends.architectures.parts.family import Family
+from tgi_backends.architectures.parts.names import LLAMA, STACKED_EXPERTS
+from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
-def configure(settings: Settings) -> ModelConfig:
-    settings = settings.with_defaults(num_key_value_heads=8, rope_theta=1e6)
-    config = blocks.decoder_config(settings, "mixtral", positions=131072, eps=1e-5)
-    moe = blocks.moe_config(settings, config.layers, experts=8, top_k=2, expert_size=config.intermediate_size)
+def describe(config: Config) -> ModelSpec:
+    moe = config.experts(normalise_top_k=True)
     if moe is None:
-        settings.refuse("num_local_experts", "set it to at least 1")
-    return replace(blocks.with_windows(config, settings), moe=replace(moe, normalise_top_k=True))
+        config.refuse("num_local_experts", "set it to at least 1")
+    return config.model(config.windowed_layers(LayerSpec(config.attention(), moe, config.rms_norm())))
 
 
-def weights(config: ModelConfig, settings: Settings, stored: Collection[str]) -> Weights:
-    if any(name.endswith(".mlp.gate.weight") for name in stored):  # the names inside transformers 5
-        experts = blocks.experts(config, stored)
-    else:
-        experts = blocks.experts(config, stored, "block_sparse_moe.", {"gate": "w1", "up": "w3", "down": "w2"})
-    return blocks.decoder(config, lambda _: blocks.attention(config) | experts)
-
-
-FAMILY = blocks.Family("Mixtral", configure, weights)
+DEFAULTS = {
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-5,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+NAMES = LLAMA.but(
+    router="block_sparse_moe.gate",
+    experts_gate="block_sparse_moe.experts.{}.w1",
+    experts_up="block_sparse_moe.experts.{}.w3",
+    experts_down="block_sparse_moe.experts.{}.w2",
+)
+FAMILY = Family("Mixtral", describe, DEFAULTS, (NAMES, LLAMA.but(**STACKED_EXPERTS), LLAMA))

@@ -1,56 +1,76 @@
-"""From a config to its family."""
+"""From a config to its family and its spec."""
 
 from dataclasses import replace
+from importlib import import_module
 
-from tgi_backends.architectures import baichuan, llama, mistral, mixtral, qwen2, qwen2_moe, qwen3, qwen3_moe
-from tgi_backends.architectures.blocks import Family
+from tgi_backends.architectures.parts.config import Config
+from tgi_backends.architectures.parts.family import Family
+from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import ModelConfig, Task
+from tgi_backends.specs.model import ModelSpec, Task
 
-# By `model_type`.
-FAMILIES: dict[str, Family] = {
-    "baichuan": baichuan.FAMILY,
-    "llama": llama.FAMILY,
-    "mistral": mistral.FAMILY,
-    "mixtral": mixtral.FAMILY,
-    "qwen2": qwen2.FAMILY,
-    "qwen2_moe": qwen2_moe.FAMILY,
-    "qwen3": qwen3.FAMILY,
-    "qwen3_moe": qwen3_moe.FAMILY,
+# Each is a `model_type`, and the name of its file.
+_MODEL_TYPES = ("baichuan", "gemma2", "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+FAMILIES: dict[str, Family] = {name: import_module(f"{__package__}.{name}").FAMILY for name in _MODEL_TYPES}
+
+_TASKS: dict[str, Task] = {
+    "ForCausalLM": "generate",
+    "LMHeadModel": "generate",
+    "Model": "embed",
+    "EmbeddingModel": "embed",
 }
-_TASKS: dict[str, Task] = {"ForCausalLM": "generate", "Model": "embed", "EmbeddingModel": "embed"}
 _CLASSES = {
     (family.class_prefix + suffix).lower(): (name, task)
     for name, family in FAMILIES.items()
     for suffix, task in _TASKS.items()
 }
+# Keys that change the arithmetic in some family, each with the value at which it does not. Another family's config
+# that sets one describes some other model, so it must not pass unread.
+_NEUTRAL_VALUES = {
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_multiplier"), None),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), 1),
+    **dict.fromkeys(("partial_rotary_factor", "rotary_pct"), 1),
+    **dict.fromkeys(("alibi", "parallel_attn", "use_parallel_residual", "use_qk_norm", "qk_layernorm"), False),
+}
 
 
 def has_family(settings: Settings) -> bool:
-    """A config that names no type at all counts, so that `configure` says what is missing."""
-    classes = [str(name).strip().lower() for name in settings.items("architectures")]
-    if not settings.has("model_type"):
-        return True
-    has_other_code = classes and settings.section("auto_map").has("AutoModelForCausalLM")
-    return settings.word("model_type") in FAMILIES and (not has_other_code or any(name in _CLASSES for name in classes))
+    """Whether our own layers are to serve it. A config that is merely wrong counts, so that `describe` says why."""
+    try:
+        describe(settings)
+    except LoadError as error:
+        return not isinstance(error, Inexpressible)
+    return True
 
 
-def configure(settings: Settings) -> ModelConfig:
+def describe(settings: Settings) -> ModelSpec:
+    """Raises Inexpressible for a model that no family can express."""
+    model_type, task = _identify(settings)
+    if not settings.flag("is_causal", True):
+        settings.refuse("is_causal", "only models with causal attention are supported")
+    family = FAMILIES[model_type]
+    config = Config(settings, model_type, family.defaults)
+    spec = family.describe(config)
+    if settings.has("beacon_window") and (not spec.cache_policy.compresses_from or task == "embed"):
+        settings.refuse("beacon_window", "Activation Beacon is supported only for Llama models that generate text")
+    for key, neutral in _NEUTRAL_VALUES.items():
+        if key not in config.keys_read and settings.has(key) and settings.values[key] != neutral:
+            settings.refuse(key, f"our {family.class_prefix} has no such option", Inexpressible)
+    return replace(spec, task=task)
+
+
+def _identify(settings: Settings) -> tuple[str, Task]:
     classes = [str(name).strip().lower() for name in settings.items("architectures")]
     implied, task = next((_CLASSES[name] for name in classes if name in _CLASSES), ("", _TASKS["ForCausalLM"]))
     model_type = settings.word("model_type", implied)
+    if not model_type:
+        key = "architectures" if classes else "model_type"
+        settings.refuse(key, f"this architecture is not supported. Choose a model of type {', '.join(FAMILIES)}")
     if model_type not in FAMILIES:
-        key = "architectures" if classes and not model_type else "model_type"
-        named = f" ({settings.items('architectures')[0]})" if classes and model_type else ""
-        settings.refuse(key, f"this architecture{named} is not supported. Choose a model of type {', '.join(FAMILIES)}")
-    family = FAMILIES[model_type]
+        settings.refuse("model_type", "it has no family here", Inexpressible)
     if classes and not implied:
-        known = ", ".join(family.class_prefix + suffix for suffix in _TASKS)
+        if settings.section("auto_map").has("AutoModelForCausalLM"):
+            settings.refuse("architectures", "this class comes with code of its own", Inexpressible)
+        known = ", ".join(FAMILIES[model_type].class_prefix + suffix for suffix in _TASKS)
         settings.refuse("architectures", f"only {known} are supported. If it computes what one does, name that one")
-    if not settings.flag("is_causal", True):
-        settings.refuse("is_causal", "only models with causal attention are supported")
-
-    config = family.configure(settings)
-    if settings.has("beacon_window") and (config.beacon is None or task == "embed"):
-        settings.refuse("beacon_window", "Activation Beacon is supported only for Llama models that generate text")
-    return replace(config, task=task)
+    return model_type, task

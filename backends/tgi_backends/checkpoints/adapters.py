@@ -17,7 +17,7 @@ from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, some_of
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.model import ModelSpec
 from tgi_backends.specs.weights import Share, WeightSpec
 
 _MERGE = "merge the adapter into the model's weights and serve those"
@@ -55,9 +55,9 @@ class Factors:
 Adapter = Mapping[str, Factors]  # by role
 
 
-def read_adapter(name: str, folder: str, config: ModelConfig, base: Mapping[str, StoredTensor]) -> Adapter:
-    if config.beacon or config.task != "generate":
-        raise LoadError(f"--lora-adapters does not work with Activation Beacon or embedding models: {_MERGE}.")
+def read_adapter(name: str, folder: str, model: ModelSpec, base: Mapping[str, StoredTensor]) -> Adapter:
+    if model.cache_policy.compresses_from or model.task != "generate":
+        raise LoadError(f"--lora-adapters does not work with a compressed KV cache or an embedding model: {_MERGE}.")
     path = as_path(folder)
     weights = next((path / file for file in ADAPTER_WEIGHTS if is_present(path / file)), None)
     if weights is None or not is_present(path / ADAPTER_CONFIG):
@@ -70,7 +70,7 @@ def read_adapter(name: str, folder: str, config: ModelConfig, base: Mapping[str,
     stored = read_weight_files([weights])
     tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
     # By the family's own names, which a GGUF file or a quantised checkpoint does not keep.
-    specs = FAMILIES[config.family].weights(config, Settings({}, ""), ())
+    specs = FAMILIES[model.family].spellings[0].locate(model)
     adaptable = {role: spec for role, spec in specs.items() if _ADAPTABLE_ROLE.fullmatch(role)}
     pairs = _pair_factors(weights, tensors, {_module(spec) for spec in adaptable.values()}, base)
     return {

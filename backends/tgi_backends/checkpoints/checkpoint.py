@@ -1,5 +1,6 @@
 """A model's config and its tensors, whatever they are stored in."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tgi_backends.architectures.registry import FAMILIES, configure, has_family
-from tgi_backends.architectures.rope import override_rope
+from tgi_backends.architectures.parts.names import best_match
+from tgi_backends.architectures.parts.rope import override_rope
+from tgi_backends.architectures.registry import FAMILIES, describe
 from tgi_backends.checkpoints.adapters import Adapter, read_adapter
-from tgi_backends.checkpoints.gguf_model import gguf_config, gguf_weights
+from tgi_backends.checkpoints.gguf_model import gguf_spec, gguf_weights
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.quantised.at_load import block_format
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
@@ -21,15 +23,17 @@ from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.stored import BLOCKS, SIZES, StoredTensor
+from tgi_backends.checkpoints.sources.transposed import Transposed
 from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
 from tgi_backends.checkpoints.verification import Findings, compare
-from tgi_backends.common.errors import LoadError
+from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.options.schemes import Scheme
-from tgi_backends.specs.model import DtypeName, ModelConfig
-from tgi_backends.specs.weights import Axis, Share, Weights, WeightSpec, divide
+from tgi_backends.specs.config import ModelConfig, summarise
+from tgi_backends.specs.model import DtypeName, ModelSpec
+from tgi_backends.specs.weights import Share, WeightSpec
 
 _ROWS_PER_COMPARISON = 256
 _STORED_DTYPES: dict[str, DtypeName] = {"F32": "float32", "BF16": "bfloat16"}
@@ -40,45 +44,47 @@ Tensors = Mapping[str, StoredTensor]
 @dataclass(frozen=True)
 class Checkpoint:
     origin: str  # how errors name it
-    config: ModelConfig
+    spec: ModelSpec
     weights: Mapping[str, WeightSpec]  # by role
     tensors: Tensors  # by stored name
+    settings: Settings  # what the spec was read from
     scheme: Scheme | None = None  # what float matrices are rounded to while they load
     quantisation: str | None = None  # that, or how they are stored, in words
     adapter_folders: tuple[tuple[str, str], ...] = ()
+    no_family: str | None = None  # why transformers computes it, if it does
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return summarise(self.spec, self.settings.integer("intermediate_size", 0))
 
     @cached_property
     def adapters(self) -> list[Adapter]:
-        return [read_adapter(name, folder, self.config, self.tensors) for name, folder in self.adapter_folders]
+        return [read_adapter(name, folder, self.spec, self.tensors) for name, folder in self.adapter_folders]
 
     @cached_property
     def findings(self) -> Findings:
-        return compare(self.config, self.weights, self.tensors)
+        return compare(self.spec, self.weights, self.tensors)
 
     def verify_load(self) -> None:
         """Raise a LoadError unless the tensors are exactly those that the config calls for."""
         if problems := self.findings.problems(self.origin):
             raise LoadError(" ".join(problems))
 
-    def share(self, rank: int, world_size: int) -> Share:
-        block_sizes: dict[Axis, int] = {}
-        for role, spec in self.weights.items():
-            if spec.columns_by and (tensor := self.tensors.get(spec.name)):
-                if isinstance(tensor, CodedTensor):
-                    size = tensor.block_size
-                else:
-                    size = SIZES.get(self._rounded_to(role) or tensor.dtype, (1,))[0]
-                block_sizes[spec.columns_by] = max(block_sizes.get(spec.columns_by, 1), size)
-        return divide(self.config, rank, world_size, block_sizes)
+    def block_size(self, role: str) -> int:
+        """How many of a weight's columns are quantised together."""
+        tensor = self.tensors.get(self.weights[role].name)
+        if isinstance(tensor, CodedTensor):
+            return tensor.block_size
+        return SIZES.get(self._rounded_to(role) or tensor.dtype, (1,))[0] if tensor else 1
 
     def slice(self, role: str, share: Share) -> TensorSlice | CodedSlice:
         if self.findings.missing or self.findings.misshapen or self.findings.unusable:
             self.verify_load()
-        spec = self.weights[role]
-        tensor, head_dim = self.tensors[spec.name], self.config.head_dim
+        weight = self.weights[role]
+        tensor, head_dim = self.tensors[weight.name], self.spec.attention.head_dim
         if isinstance(tensor, CodedTensor):
-            return CodedSlice(tensor, *spans_of(spec, share, head_dim))
-        return TensorSlice(tensor, spec, share, head_dim, self._rounded_to(role))
+            return CodedSlice(tensor, *spans_of(weight, share, head_dim))
+        return TensorSlice(tensor, weight, share, head_dim, self._rounded_to(role))
 
     def _rounded_to(self, role: str) -> str | None:
         return self.scheme and block_format(self.scheme, role, self.weights[role])
@@ -90,35 +96,48 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | No
     A tied model may store a head all the same, which is used if it differs from the embedding.
     With `quick` they are taken to be equal, which is enough for an estimate of memory.
     """
-    return replace(_open_model(kvargs, quick, stored), adapter_folders=kvargs.lora_adapters)
-
-
-def _open_model(kvargs: Kvargs, quick: bool, stored: Tensors | None) -> Checkpoint:
     path = as_path(kvargs.weight_dir)
-    if gguf_path := find_gguf(path):
-        if kvargs.weight_dict:
-            raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {gguf_path} is a GGUF file.")
-        file = read_gguf(gguf_path)
-        config = _with_overrides(gguf_config(gguf_path, file), kvargs)
-        return _assemble(str(gguf_path), config, gguf_weights(config, file), file.tensors, kvargs, quick)
+    gguf_path = find_gguf(path)
+    checkpoint = _open_gguf(gguf_path, kvargs) if gguf_path else _open_folder(path, kvargs, stored)
+    if checkpoint.no_family:
+        return _settle_types(checkpoint, kvargs)
+    return replace(_settle_types(_settle_head(checkpoint, quick), kvargs), adapter_folders=kvargs.lora_adapters)
 
+
+def _open_gguf(path: Path, kvargs: Kvargs) -> Checkpoint:
+    if kvargs.weight_dict:
+        raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {path} is a GGUF file.")
+    file = read_gguf(path)
+    spec = _with_overrides(gguf_spec(path, file), kvargs)
+    return Checkpoint(str(path), spec, gguf_weights(spec, file), file.tensors, Settings({}, str(path)))
+
+
+def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoint:
     settings = read_settings(path)
-    if not has_family(settings):
-        config = transformers_spec(settings, kvargs)
+    try:
+        spec = _with_overrides(describe(settings), kvargs)
+    except Inexpressible as reason:
+        spec = transformers_spec(settings, kvargs, reason)
         weights, floats = float_weights(read_folder(path) if stored is None else dict(stored))
-        config = replace(config, stored_dtype=_commonest_dtype(config, weights, floats))
-        return Checkpoint(str(path), config, weights, floats)
-    config = _with_overrides(configure(settings), kvargs)
+        return Checkpoint(str(path), spec, weights, floats, settings, no_family=str(reason))
     if _pools_last_token(path):
-        config = replace(config, task="embed")
+        spec = replace(spec, task="embed")
     quantisation = declared_settings(settings, path)
-    if (tensors := stored) is None:
-        tensors = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
-    weights = FAMILIES[config.family].weights(config, settings, tensors.keys())
-    if not any(name.startswith("model.layers.") for name in tensors) and "norm.weight" in tensors:
-        weights = {role: replace(spec, name=spec.name.removeprefix("model.")) for role, spec in weights.items()}
+    if stored is None:
+        stored = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
     origin = "weight_dict" if kvargs.weight_dict else str(path)
-    return _assemble(origin, config, weights, gather_matrices(quantisation, weights, tensors, origin), kvargs, quick)
+    # A quantised matrix is stored in parts, under other suffixes than ".weight".
+    names, weights = best_match(FAMILIES[spec.family].spellings, spec, {*stored, *map(_as_weight, stored)})
+    tensors = gather_matrices(quantisation, weights, stored, origin)
+    for name in {weight.name for weight in weights.values() if weight.transposed} & tensors.keys():
+        if not isinstance(tensors[name], CodedTensor):
+            tensors[name] = Transposed(tensors[name])
+    used = {name: tensor for name, tensor in tensors.items() if not re.search(names.unused, name)}
+    return Checkpoint(origin, spec, weights, used, settings)
+
+
+def _as_weight(name: str) -> str:
+    return name.rpartition(".")[0] + ".weight"
 
 
 def read_settings(folder: Path) -> Settings:
@@ -144,35 +163,37 @@ def _pools_last_token(folder: Path) -> bool:
     return bool(pooling.values)
 
 
-def _with_overrides(config: ModelConfig, kvargs: Kvargs) -> ModelConfig:
-    return replace(override_rope(config, kvargs), vocab_size=kvargs.vocab_size or config.vocab_size)
+def _with_overrides(spec: ModelSpec, kvargs: Kvargs) -> ModelSpec:
+    return replace(override_rope(spec, kvargs), vocab_size=kvargs.vocab_size or spec.vocab_size)
 
 
-def _assemble(
-    origin: str, config: ModelConfig, weights: Weights, tensors: Tensors, kvargs: Kvargs, quick: bool
-) -> Checkpoint:
+def _settle_head(checkpoint: Checkpoint, quick: bool) -> Checkpoint:
+    spec, weights, tensors = checkpoint.spec, dict(checkpoint.weights), dict(checkpoint.tensors)
     embed, head = weights["embed"], weights["head"]
-    if config.tied_head and head.name in tensors:
+    if spec.tied_head and head.name in tensors:
         if embed.name not in tensors:  # of two tied tensors, safetensors may keep either
             weights["embed"] = head
         elif not _are_equal(tensors[embed.name], tensors[head.name], quick):
-            config = replace(config, tied_head=False)
-    if config.tied_head or config.task == "embed":
+            spec = replace(spec, tied_head=False)
+    if spec.tied_head or spec.task == "embed":
         del weights["head"]
-
-    stored_dtype = _commonest_dtype(config, weights, tensors)
-    scheme, quantisation = settle_scheme(kvargs, tensors, origin)
-    if scheme and stored_dtype == "float32":  # which would make the kernels widen every weight at every step
-        stored_dtype = "float16"
-    return Checkpoint(origin, replace(config, stored_dtype=stored_dtype), weights, tensors, scheme, quantisation)
+        if weights["embed"] is not head:
+            tensors.pop(head.name, None)
+    return replace(checkpoint, spec=spec, weights=weights, tensors=tensors)
 
 
-def _commonest_dtype(config: ModelConfig, weights: Weights, tensors: Tensors) -> DtypeName:
+def _settle_types(checkpoint: Checkpoint, kvargs: Kvargs) -> Checkpoint:
+    tensors = checkpoint.tensors
     sizes: Counter[DtypeName] = Counter()
-    for name in {spec.name for spec in weights.values()} & tensors.keys():
+    for name in {weight.name for weight in checkpoint.weights.values()} & tensors.keys():
         if not isinstance(tensors[name], CodedTensor):
             sizes[_STORED_DTYPES.get(tensors[name].dtype, "float16")] += tensors[name].size
-    return max(sorted(sizes), key=sizes.__getitem__, default=config.stored_dtype)
+    dtype = max(sorted(sizes), key=sizes.__getitem__, default=checkpoint.spec.stored_dtype)
+    scheme, quantisation = settle_scheme(kvargs, tensors, checkpoint.origin)
+    if scheme and dtype == "float32":  # which would make the kernels widen every weight at every step
+        dtype = "float16"
+    spec = replace(checkpoint.spec, stored_dtype=dtype)
+    return replace(checkpoint, spec=spec, scheme=scheme, quantisation=quantisation)
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor, quick: bool) -> bool:

@@ -1,4 +1,4 @@
-"""From a GGUF file's metadata and tensor names to a family's config and weights."""
+"""From a GGUF file's metadata and tensor names to a family's spec and weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tgi_backends.architectures.blocks import with_biases
-from tgi_backends.architectures.registry import FAMILIES, configure
+from tgi_backends.architectures.parts.names import Names
+from tgi_backends.architectures.registry import describe
 from tgi_backends.checkpoints.sources.gguf_file import GgufFile
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.roles import with_biases
 from tgi_backends.specs.weights import Weights
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -30,25 +31,22 @@ _CONFIG_KEYS = {
     "rope_theta": "rope.freq_base",
     "vocab_size": "vocab_size",
 }
-_TENSOR_NAMES = {
-    "embed": "token_embd",
-    "norm": "output_norm",
-    "head": "output",
-    "attention_norm": "attn_norm",
-    "mlp_norm": "ffn_norm",
-    "q": "attn_q",
-    "k": "attn_k",
-    "v": "attn_v",
-    "o": "attn_output",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-}
+_NAMES = Names(
+    {
+        "embed": "token_embd",
+        "layers": "blk",
+        "norm": "output_norm",
+        "head": "output",
+        "attention_norm": "attn_norm",
+        "mlp_norm": "ffn_norm",
+        "o": "attn_output",
+        **{role: f"attn_{role}" for role in ("q", "k", "v", "q_norm", "k_norm")},
+        **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
+    }
+)
 
 
-def gguf_config(path: Path, file: GgufFile) -> ModelConfig:
+def gguf_spec(path: Path, file: GgufFile) -> ModelSpec:
     metadata = Settings(file.metadata, str(path))
     architecture = metadata.word("general.architecture")
     if architecture not in _ARCHITECTURES:
@@ -66,28 +64,27 @@ def gguf_config(path: Path, file: GgufFile) -> ModelConfig:
     values["vocab_size"] = values["vocab_size"] or len(metadata.items("tokenizer.ggml.tokens"))
     values["tie_word_embeddings"] = "output.weight" not in file.tensors
     values |= {"model_type": architecture, "rope_scaling": _rope_scaling(metadata, prefix + "rope.")}
-    config = configure(Settings(values, str(path), labels))
+    spec = describe(Settings(values, str(path), labels))
+    head_dim = spec.attention.head_dim
     for key in (prefix + "rope.dimension_count", prefix + "attention.value_length"):
-        if metadata.integer(key, config.head_dim) != config.head_dim:
-            metadata.refuse(key, f"only models where it is the head size, {config.head_dim}, are supported")
+        if metadata.integer(key, head_dim) != head_dim:
+            metadata.refuse(key, f"only models where it is the head size, {head_dim}, are supported")
 
-    assert config.rope
     if ROPE_DIVISORS in file.tensors:
-        divisors = _divisors(path, file.tensors[ROPE_DIVISORS], config.head_dim // 2)
-        config = replace(config, rope=replace(config.rope, divisors=divisors))
-    return replace(config, task="embed" if pooling else "generate")
+        rope = replace(spec.ropes[0], divisors=_divisors(path, file.tensors[ROPE_DIVISORS], head_dim // 2))
+        spec = spec.map_layers(lambda layer: layer.with_attention(positions=rope))
+    return replace(spec, task="embed" if pooling else "generate")
 
 
-def gguf_weights(config: ModelConfig, file: GgufFile) -> Weights:
-    weights: Weights = {}
-    for role, spec in FAMILIES[config.family].weights(config, Settings({}, ""), ()).items():
-        *layer, part = role.removesuffix(".bias").split(".")
-        stem = (f"blk.{layer[1]}." if layer else "") + _TENSOR_NAMES[part]
-        name = stem + (".bias" if role.endswith(".bias") else ".weight")
-        own = {role: replace(spec, name=name, paired_rows=config.family == "llama" and part in ("q", "k"))}
-        # No key announces biases: a projection has one if the file does.
-        weights |= with_biases(own, own if layer and len(spec.shape) == 2 and f"{stem}.bias" in file.tensors else ())
-    return weights
+def gguf_weights(spec: ModelSpec, file: GgufFile) -> Weights:
+    weights = {
+        role: replace(weight, paired_rows=spec.family == "llama" and role.endswith((".q", ".k")))
+        for role, weight in _NAMES.locate(spec).items()
+    }
+    # No key announces biases: a projection has one if the file does.
+    projections = (role for role, weight in weights.items() if role.startswith("layers.") and len(weight.shape) == 2)
+    biased = [role for role in projections if weights[role].name.removesuffix("weight") + "bias" in file.tensors]
+    return with_biases(weights, biased)
 
 
 def _rope_scaling(metadata: Settings, prefix: str) -> dict[str, Any] | None:

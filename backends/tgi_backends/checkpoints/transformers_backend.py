@@ -12,11 +12,12 @@ from typing import Any
 from tgi_backends.architectures.registry import FAMILIES, has_family
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
-from tgi_backends.common.errors import LoadError
+from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.files import is_present, read_json
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
-from tgi_backends.specs.model import ModelConfig, RopeConfig
+from tgi_backends.specs.model import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, NormSpec
+from tgi_backends.specs.positions import Learned, Rope
 from tgi_backends.specs.weights import Weights, WeightSpec
 
 FAMILY = "transformers"
@@ -24,6 +25,7 @@ _OTHER_SENSES = ("vision_config", "visual", "vision_tower", "mm_vision_tower", "
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length", "context_length")
 _LEARNED_POSITIONS = ("opt", "gpt_neo", "biogpt")  # besides those that have `n_positions`
 _UNSTATED_LENGTH = 2048
+_MOST_LAYERS = 1024
 
 
 def needs_transformers(model: Path) -> bool:
@@ -31,10 +33,13 @@ def needs_transformers(model: Path) -> bool:
     return find_gguf(model) is None and is_present(path) and not has_family(Settings(read_json(path), str(path)))
 
 
-def transformers_spec(settings: Settings, kvargs: Kvargs) -> ModelConfig:
-    """What the engine and the memory estimate need to know."""
-    _refuse_options(settings, kvargs)
-    config, _ = transformers_classes(settings, kvargs.trust_remote_code)
+def transformers_spec(settings: Settings, kvargs: Kvargs, reason: Inexpressible) -> ModelSpec:
+    """Only what the engine and the memory estimate need to know. `reason` is why no family serves it."""
+    try:
+        _refuse_options(settings, kvargs)
+        config, _ = transformers_classes(settings, kvargs.trust_remote_code)
+    except LoadError as error:
+        raise LoadError(f"{reason} {error}" if settings.word("model_type") in FAMILIES else str(error)) from None
 
     def number(*keys: str, default: int) -> int:
         values = (getattr(config, key, None) for key in keys)
@@ -43,22 +48,22 @@ def transformers_spec(settings: Settings, kvargs: Kvargs) -> ModelConfig:
     hidden_size, heads = number("hidden_size", "d_model", default=1), number("num_attention_heads", default=1)
     positions = number(*_LENGTH_KEYS, default=_UNSTATED_LENGTH)
     has_table = hasattr(config, "n_positions") or settings.word("model_type") in _LEARNED_POSITIONS
-    if has_table and (kvargs.max_seq_length or 0) > positions:
-        settings.refuse("model_type", f"it has only {positions} positions. Set --max-total-tokens to that or less")
-    return ModelConfig(
-        family=FAMILY,
-        variant=settings.word("model_type"),
-        hidden_size=hidden_size,
-        layers=number("num_hidden_layers", "num_layers", "n_layers", default=1),
+    attention = AttentionSpec(
         heads=heads,
         kv_heads=min(number("num_key_value_heads", default=1 if getattr(config, "multi_query", 0) else heads), heads),
         head_dim=number("head_dim", default=max(hidden_size // heads, 1)),
-        intermediate_size=number("intermediate_size", default=4 * hidden_size),
+        positions=_length_dependence(config, positions) or (Learned(positions) if has_table else None),
+        scale=1,
+    )
+    layer = LayerSpec(attention, MlpSpec(number("intermediate_size", default=4 * hidden_size)), NormSpec(0))
+    return ModelSpec(
+        family=FAMILY,
+        variant=settings.word("model_type"),
+        hidden_size=hidden_size,
         vocab_size=number("vocab_size", default=0) or settings.integer("vocab_size"),
         max_positions=positions,
-        norm_eps=0,
-        stored_dtype="float16",  # until the tensors say otherwise
-        rope=_length_dependence(config, positions),
+        layers=(layer,) * min(number("num_hidden_layers", "num_layers", "n_layers", default=1), _MOST_LAYERS),
+        final_norm=layer.norm,
     )
 
 
@@ -153,11 +158,11 @@ def _refuse_options(settings: Settings, kvargs: Kvargs) -> None:
         settings.refuse("model_type", f"it has no family here, so it cannot have {option}. Leave that out")
 
 
-def _length_dependence(config: Any, positions: int) -> RopeConfig | None:
+def _length_dependence(config: Any, positions: int) -> Rope | None:
     """The model turns its own keys. The prefix cache need only know past which length the angles change."""
     rope = getattr(config, "rope_parameters", None)
     kind = rope.get("rope_type") if isinstance(rope, dict) else None
     if not isinstance(rope, dict) or kind not in ("dynamic", "longrope"):
         return None
     original = rope.get("original_max_position_embeddings") if kind == "longrope" else None
-    return RopeConfig(scaling="longrope", original_positions=original or positions)
+    return Rope(scaling="longrope", original_positions=original or positions)

@@ -4,16 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tgi_backends.architectures.blocks import is_sparse
 from tgi_backends.checkpoints.gguf_model import ROPE_DIVISORS
 from tgi_backends.checkpoints.quantised.coded import CodedTensor
 from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
 from tgi_backends.common.files import some_of
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.model import MlpSpec, ModelSpec
 from tgi_backends.specs.weights import WeightSpec
 
 _ROTARY_BUFFER = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
-_HEADS = ("lm_head.weight", "output.weight")
 _NOT_FOR_EMBEDDING = re.compile(r"projector|^(model\.)?vision_tower|(^|\.)lm_head\.")
 _SPARSE_PART = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.mlp\.(?:gate|experts|shared_expert|shared_expert_gate)\.")
 
@@ -36,12 +34,12 @@ class Findings:
         return [f"{origin} {what}: {some_of(names)}. {remedy}." for names, what, remedy in kinds if names]
 
 
-def compare(config: ModelConfig, weights: Mapping[str, WeightSpec], tensors: Mapping[str, StoredTensor]) -> Findings:
-    shapes = {spec.name: spec.stored_shape for spec in weights.values()}
+def compare(spec: ModelSpec, weights: Mapping[str, WeightSpec], tensors: Mapping[str, StoredTensor]) -> Findings:
+    shapes = {weight.name: weight.stored_shape for weight in weights.values()}
     found = {name: tensors[name] for name in shapes if name in tensors}
     return Findings(
         missing=[name for name in shapes if name not in tensors],
-        surplus=[name for name in tensors if name not in shapes and not _is_harmless(config, name)],
+        surplus=[name for name in tensors if name not in shapes and not _is_harmless(spec, name)],
         misshapen=[
             f"{name} is {list(tensor.shape)} instead of {list(shapes[name])}"
             for name, tensor in found.items()
@@ -55,13 +53,13 @@ def _is_usable(tensor: StoredTensor) -> bool:
     return isinstance(tensor, CodedTensor) or (tensor.dtype in BLOCKS and tensor.columns % BLOCKS[tensor.dtype][0] == 0)
 
 
-def _is_harmless(config: ModelConfig, name: str) -> bool:
-    if _ROTARY_BUFFER.search(name) or name in _HEADS:  # a head that is not in use is tied, or the model embeds
+def _is_harmless(spec: ModelSpec, name: str) -> bool:
+    if _ROTARY_BUFFER.search(name):
         return True
     if name == ROPE_DIVISORS:
-        return bool(config.rope and config.rope.divisors)
-    if config.task == "embed" and _NOT_FOR_EMBEDDING.search(name):
+        return any(rope.divisors for rope in spec.ropes)
+    if spec.task == "embed" and _NOT_FOR_EMBEDDING.search(name):
         return True
     # A layer that the config makes dense may still carry the experts that it was trained with.
-    part = _SPARSE_PART.match(name) if config.family.endswith("_moe") else None
-    return part is not None and int(part[1]) < config.layers and not is_sparse(config, int(part[1]))
+    part = _SPARSE_PART.match(name) if spec.family.endswith("_moe") else None
+    return part is not None and int(part[1]) < len(spec.layers) and isinstance(spec.layers[int(part[1])].mlp, MlpSpec)

@@ -7,3 +7,7 @@ class LoadError(ValueError):
 
 class RequestError(ValueError):
     """One request cannot be served as it is. The message is for its sender."""
+
+
+class Inexpressible(LoadError):
+    """A config is valid, but no family of ours computes it. The transformers back end is tried instead."""

@@ -18,7 +18,7 @@ class Settings:
         """`origin` and `labels` are how errors name the mapping and its keys."""
         self.values = values
         self.origin = origin
-        self._labels = labels or {}
+        self.labels = labels or {}
 
     def has(self, key: str) -> bool:
         value = self.values.get(key)
@@ -30,11 +30,11 @@ class Settings:
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """Fill in keys that are absent, leaving an explicit null as it is."""
-        return Settings({**defaults, **self.values}, self.origin, self._labels)
+        return Settings({**defaults, **self.values}, self.origin, self.labels)
 
-    def refuse(self, key: str, reason: str) -> NoReturn:
+    def refuse(self, key: str, reason: str, error: type[LoadError] = LoadError) -> NoReturn:
         state = f"is {reprlib.repr(self.values[key])}" if self.has(key) else "is missing"
-        raise LoadError(f"{self._labels.get(key, key)} in {self.origin} {state}: {reason}.")
+        raise error(f"{self.labels.get(key, key)} in {self.origin} {state}: {reason}.")
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 40) -> int:
         if default is not None and not self.has(key):

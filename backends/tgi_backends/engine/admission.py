@@ -7,13 +7,12 @@ from collections.abc import Sequence as Tokens
 
 from tgi_backends.engine.requests import Request, RequestError
 from tgi_backends.engine.sequence import Sequence
-from tgi_backends.layers.positions import length_threshold
 from tgi_backends.models.tppart import TpPartModel
-from tgi_backends.specs.beacon import choose_ratio, peak_entries
+from tgi_backends.specs.cache import peak_cache_length
 
 
 def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
-    if model.config.task != "generate":
+    if model.spec.task != "generate":
         raise RequestError("This model computes embeddings and cannot generate text. Use /embed or /v1/embeddings.")
     if request.adapter_id and request.adapter_id not in model.adapter_ids:
         choices = f"choose from {', '.join(model.adapter_ids)}" if model.adapter_ids else "load it with --lora-adapters"
@@ -33,7 +32,7 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
 
 
 def sequence_for_embedding(model: TpPartModel, key: Hashable, tokens: Tokens[int]) -> Sequence:
-    if model.config.task != "embed":
+    if model.spec.task != "embed":
         raise RequestError("This model generates text and cannot compute embeddings. Serve an embedding model.")
     # The embedding counts as one generated token, but needs no position, hence the one extra.
     sequence = _sequence(model, key, tokens, model.limits.max_seq_length + 1, adapter_id=None)
@@ -46,14 +45,13 @@ def _sequence(model: TpPartModel, key: Hashable, prompt: Tokens[int], longest: i
     if not prompt:
         raise RequestError("The prompt has no tokens. Send some text.")
     _check_ids(model, prompt, "The prompt")
-    config = model.config
-    ratio = choose_ratio(config, len(prompt))
-    # The last token is never fed. A mild ratio may fill the pool before the longest sequence is reached.
-    longest = bisect_right(range(longest), model.limits.slots, key=lambda fed: peak_entries(config, fed, ratio))
-    stretched = len(prompt) > (length_threshold(config.rope) or math.inf)
+    rate = model.spec.cache_policy.rate(len(prompt))
+    # The last token is never fed. Mild compression may fill the pool before the longest sequence is reached.
+    longest = bisect_right(range(longest), model.limits.slots, key=lambda fed: peak_cache_length(fed, rate))
+    stretched = len(prompt) > model.spec.stable_length
     adapter = model.adapter_ids.index(adapter_id) + 1 if adapter_id else 0
     scope = (adapter, len(prompt) if stretched else 0)
-    return Sequence(key, list(prompt), len(prompt), longest, ratio, scope, adapter)
+    return Sequence(key, list(prompt), len(prompt), longest, rate, scope, adapter)
 
 
 def _check_room(sequence: Sequence) -> None:

@@ -21,7 +21,6 @@ from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Out
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.tppart import TpPartModel
-from tgi_backends.specs.beacon import longest_sequence
 from tgi_backends.text.tokenizer import Tokenizer
 
 _PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up
@@ -183,14 +182,14 @@ class Engine:
 
 
 def _describe(model: TpPartModel) -> EngineInfo:
-    config, limits, ops = model.config, model.limits, model.runner.decoder.ops
-    tokens_per_slot = longest_sequence(config) / config.max_positions
+    spec, limits, ops = model.spec, model.limits, model.runner.decoder.ops
+    tokens_per_slot = spec.longest_sequence / spec.max_positions
     return EngineInfo(
         dtype=str(ops.dtype),
         device_type=ops.device.type,
         kernels=ops.name,
-        task=config.task,
-        vocab_size=config.vocab_size,
+        task=spec.task,
+        vocab_size=spec.vocab_size,
         capacity=max(int(limits.slots * tokens_per_slot), limits.max_seq_length),
         max_seq_length=limits.max_seq_length,
         speculate=model.kvargs.speculate,

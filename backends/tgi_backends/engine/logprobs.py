@@ -19,7 +19,7 @@ class Logprobs:
         self._device, self._most_rows = runner.uploads.device, runner.capacity.output_rows
         self._indices = Mirror(runner.uploads, 4 * self._most_rows + 8)
         rows = min(_ROWS_AT_ONCE, self._most_rows)
-        self._logits, self._logprobs = torch.empty(2, rows, runner.decoder.config.vocab_size, device=self._device)
+        self._logits, self._logprobs = torch.empty(2, rows, runner.decoder.spec.vocab_size, device=self._device)
         self._scores = torch.empty(self._most_rows, 1, device=self._device)
         self._allocate_top(_USUAL_TOP_N + _MOST_TIES)
 

@@ -54,18 +54,16 @@ class StepLoop:
         kvargs, capacity, device = model.kvargs, runner.capacity, runner.decoder.ops.device.type
         budget = Budget(capacity.step_rows, capacity.output_rows, min(capacity.sequences, capacity.output_rows))
         self._pacer = pacer = _make_pacer(runner)
-        shares_prefixes = kvargs.prefix_caching and not model.config.beacon
+        shares_prefixes = kvargs.prefix_caching and not model.spec.cache_policy.compresses_from
         self.counts, self.step_times = Counts(), StepTimes()
-        self._new_scheduler = lambda: Scheduler(
-            model.config, SlotPool(capacity.slots, shares_prefixes), budget, pacer, self.counts
-        )
+        self._new_scheduler = lambda: Scheduler(SlotPool(capacity.slots, shares_prefixes), budget, pacer, self.counts)
         self.scheduler = self._new_scheduler()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
         self._sampler = Sampler(runner, LogitsProcessors(model, eos_ids, budget.sequences), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
-        self._embeds = model.config.task == "embed"
+        self._embeds = model.spec.task == "embed"
         self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
         self._paused: list[Sequence] = []  # too far ahead of their readers
         self._queued: QueuedStep | None = None
@@ -291,7 +289,7 @@ class StepLoop:
 def _make_pacer(runner: Runner) -> Pacer:
     seconds, fewest = _PACES["cuda" if runner.decoder.ops.device.type == "cuda" else "cpu"]
     sizes = runner.buckets.tokens if runner.buckets else range(fewest, runner.capacity.step_rows + 1, 8)
-    return Pacer(runner.decoder.config, seconds, [fewest, *(size for size in sizes if size > fewest)])
+    return Pacer(runner.decoder.spec, seconds, [fewest, *(size for size in sizes if size > fewest)])
 
 
 def _describe(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.model import MlpSpec, ModelSpec
 
 
 class Pacer:
@@ -12,12 +12,12 @@ class Pacer:
     A token deep in a long sequence attends to more, so it costs more than one: see `cost`.
     """
 
-    def __init__(self, config: ModelConfig, seconds: float, sizes: Sequence[int]) -> None:
+    def __init__(self, spec: ModelSpec, seconds: float, sizes: Sequence[int]) -> None:
         """`sizes` are the token counts that steps run best at. Prompts get the smallest however slow steps are."""
         self._seconds = seconds
         self._sizes = sizes
         self._tokens = float(sizes[0])
-        self._depth = _depth_where_attention_equals_matmuls(config)
+        self._depth = _depth_where_attention_equals_matmuls(spec)
 
     def cost(self, position: int) -> float:
         return 1 + position / self._depth
@@ -34,9 +34,10 @@ class Pacer:
         self._tokens = fitting if seconds > self._seconds else max(self._tokens, fitting)
 
 
-def _depth_where_attention_equals_matmuls(config: ModelConfig) -> float:
+def _depth_where_attention_equals_matmuls(spec: ModelSpec) -> float:
     """Counts multiplications, and takes attention's to be half as fast."""
-    moe = config.moe
-    mlp = moe.experts_per_token * moe.expert_size + moe.shared_expert_size if moe else config.intermediate_size
-    weights = config.hidden_size * (2 * (config.heads + config.kv_heads) * config.head_dim + 3 * mlp)
-    return max(weights / (4 * config.heads * config.head_dim or 1), 512)
+    attention, mlp = spec.attention, spec.layers[-1].mlp
+    used = [mlp] if isinstance(mlp, MlpSpec) else [mlp.expert] * mlp.experts_per_token + [mlp.shared]
+    columns = 2 * (attention.heads + attention.kv_heads) * attention.head_dim
+    columns += sum((2 + each.gated) * each.size for each in used if each)
+    return max(spec.hidden_size * columns / (4 * attention.heads * attention.head_dim), 512)

@@ -10,19 +10,17 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
 from tgi_backends.engine.waiting import WaitingQueue, by_rank, may_displace
-from tgi_backends.specs.beacon import peak_entries
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.cache import peak_cache_length
 
 # Slots left for each running sequence when another is admitted, so that it is not pre-empted at once.
 _HEADROOM = 8
 
 
 class Queues:
-    def __init__(self, config: ModelConfig, pool: SlotPool, places: int, counts: Counts) -> None:
+    def __init__(self, pool: SlotPool, places: int, counts: Counts) -> None:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # by rank
         self.most_running: int | None = None  # for a while, fewer than there are places
-        self._config = config
         self._pool = pool
         self._counts = counts
         self._table_rows = list(reversed(range(places)))
@@ -106,7 +104,7 @@ class Queues:
         sequence.cached_tokens = sequence.shared
 
     def _peak(self, sequence: Sequence) -> int:
-        return peak_entries(self._config, len(sequence.tokens), sequence.ratio)
+        return peak_cache_length(len(sequence.tokens), sequence.compression)
 
     def _promised(self, sequence: Sequence) -> int:
         """The slots set aside for the rest of its prompt, and a few for its output."""

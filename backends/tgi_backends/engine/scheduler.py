@@ -15,7 +15,6 @@ from tgi_backends.engine.queues import Queues
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan
-from tgi_backends.specs.model import ModelConfig
 
 _FIRST_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
 _SHORT_STEPS = 3  # a prompt is short if it can end within so many steps
@@ -42,14 +41,11 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(
-        self, config: ModelConfig, pool: SlotPool, budget: Budget, pacer: Pacer, counts: Counts | None = None
-    ) -> None:
+    def __init__(self, pool: SlotPool, budget: Budget, pacer: Pacer, counts: Counts | None = None) -> None:
         self.pool = pool
         self.counts = counts or Counts()
-        self.queues = Queues(config, pool, budget.sequences, self.counts)
+        self.queues = Queues(pool, budget.sequences, self.counts)
         self.waiting, self.running = self.queues.waiting, self.queues.running
-        self._window = config.beacon.window if config.beacon else 0
         self._budget = budget
         self._pacer = pacer
         # Of the step being planned.
@@ -92,7 +88,7 @@ class Scheduler:
             known = len(sequence.tokens)
             if sequence.paused or known + sequence.in_flight >= sequence.longest:
                 continue
-            is_plain = not (sequence.ratio or sequence.drafter or sequence.scores_prompt)
+            is_plain = not (sequence.compression or sequence.drafter or sequence.scores_prompt)
             if is_plain and sequence.prompt_length <= sequence.fed >= known - 1 and sequence.fed < len(sequence.slots):
                 decoding.append(sequence)
             elif sequence.fed >= known - 1:
@@ -184,7 +180,8 @@ class Scheduler:
         return self.queues.grow(sequence, sequence.entries + int(most))
 
     def _window_room(self, sequence: Sequence) -> float:
-        return sequence.compressed + self._window - sequence.entries if sequence.ratio else math.inf
+        rate = sequence.compression
+        return sequence.compressed + rate.window - sequence.entries if rate else math.inf
 
     def _open_window(self, sequence: Sequence) -> bool:
         """Compress its cache if that is due. False if it was pre-empted instead."""
@@ -226,12 +223,13 @@ class Scheduler:
             self.pool.publish(sequence)
 
     def _compress(self, sequence: Sequence) -> bool:
-        beacons = self._window // sequence.ratio
-        if not self.queues.grow(sequence, sequence.entries + beacons):
+        assert sequence.compression
+        window, kept = sequence.compression
+        if not self.queues.grow(sequence, sequence.entries + kept):
             return False
         assert sequence.table_row is not None
-        slots = sequence.slots[sequence.entries : sequence.entries + beacons]
-        self._plan.compressions.append(Compression(sequence.table_row, sequence.compressed, sequence.ratio, slots))
+        slots = sequence.slots[sequence.entries : sequence.entries + kept]
+        self._plan.compressions.append(Compression(sequence.table_row, sequence.compressed, window, slots))
         self.pool.drop(sequence, sequence.compressed, sequence.entries)
-        sequence.entries = sequence.compressed = sequence.compressed + beacons
+        sequence.entries = sequence.compressed = sequence.compressed + kept
         return True

@@ -6,6 +6,7 @@ from itertools import count
 
 from tgi_backends.engine.prefix_cache import Node
 from tgi_backends.engine.speculation import Drafter
+from tgi_backends.specs.cache import CompressionRate
 
 
 @dataclass(eq=False, slots=True)
@@ -14,7 +15,7 @@ class Sequence:
     tokens: list[int]  # the prompt and the output that the host has read
     prompt_length: int
     longest: int  # no token is sampled past this length
-    ratio: int = 0  # Activation Beacon's; 0 never compresses
+    compression: CompressionRate | None = None  # of its KV cache, under the model's cache policy
     # Sequences share cache entries only if this is equal: it holds all else that the entries depend on.
     cache_scope: Hashable = None
     adapter: int = 0  # 0 is the base model

@@ -29,7 +29,7 @@ def load_updates(builder: Builder, *roles: str) -> Updates | None:
     for role in roles if builder.adapters else ():
         for number, adapter in enumerate(builder.adapters, 1):
             if factors := adapter.get(role):
-                down, up = map(_read, factors.slices(builder.share, builder.config.head_dim))
+                down, up = map(_read, factors.slices(builder.share, builder.spec.attention.head_dim))
                 updates.append(LowRank(number, first_output, down, up * factors.scale))
         first_output += builder.rows(role).rows if len(roles) > 1 else 0
     return Updates(builder.ops, builder.ops.pack_low_rank(updates)) if updates else None

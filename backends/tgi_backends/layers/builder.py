@@ -10,9 +10,11 @@ from torch.nn import functional
 
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.layers.parallel import Group
-from tgi_backends.ops.interface import Ops, WeightRows
+from tgi_backends.ops.interface import Norm, Ops, WeightRows
 from tgi_backends.ops.reference import as_floats
 from tgi_backends.ops.rounding import rounded
+from tgi_backends.planning.shares import share_of
+from tgi_backends.specs.model import Activation, NormSpec
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -21,8 +23,8 @@ class Builder:
     """Weights are asked for by role, such as "layers.0.q"; the checkpoint knows their names and their split."""
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops[Any, Any], group: Group, step_rows: int) -> None:
-        self.config = checkpoint.config
-        self.shares = [checkpoint.share(rank, group.size) for rank in range(group.size)]
+        self.spec = checkpoint.spec
+        self.shares = [share_of(checkpoint, rank, group.size) for rank in range(group.size)]
         self.share = self.shares[group.rank]
         self.ops = ops
         self.adapters = checkpoint.adapters
@@ -51,14 +53,17 @@ class Builder:
         stored = self.rows(role)
         return stored.read(0, stored.rows).flatten().to(self.ops.device, torch.float32)
 
-    def matrix(self, *roles: str) -> Any:
-        return self.ops.pack([self.rows(role) for role in roles], self._bias(roles))
+    def norm(self, role: str, spec: NormSpec) -> Norm:
+        return Norm(self.vector(role) + spec.offset, spec.eps, self._bias([role]), spec.centred)
 
-    def gated_matrix(self, gate: str, up: str) -> Any:
-        return self.ops.pack_gated(self.rows(gate), self.rows(up), self._bias([gate, up]))
+    def matrix(self, *roles: str, activation: Activation | None = None) -> Any:
+        return self.ops.pack([self.rows(role) for role in roles], self._bias(roles), activation)
+
+    def gated_matrix(self, gate: str, up: str, activation: Activation) -> Any:
+        return self.ops.pack_gated(self.rows(gate), self.rows(up), self._bias([gate, up]), activation)
 
     def summed_matrix(self, role: str) -> Any:
-        """A matrix that is split by columns. Its matmuls are summed over ranks, so only one adds the bias."""
+        """A matrix that is split by columns. Its results are summed over ranks, so only one adds the bias."""
         return self.ops.pack([self.rows(role)], self._bias([role]) if self._is_first else None)
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None, rows: int | None = None) -> Tensor:

@@ -7,33 +7,37 @@ from torch import Tensor
 
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
-from tgi_backends.specs.model import MoeConfig
+from tgi_backends.specs.model import MlpSpec, MoeSpec
 
 
 class Mlp:
-    def __init__(self, builder: Builder, role: Callable[[str], str]) -> None:
-        self._ops = builder.ops
+    def __init__(self, builder: Builder, spec: MlpSpec, role: Callable[[str], str]) -> None:
+        self._ops = ops = builder.ops
+        self._activation = spec.activation
         self._inner, self._own_inner = builder.input_of(role("down"), "inner")
-        self._gate_up_updates = load_updates(builder, role("gate"), role("up"))
+        inputs = (role("gate"), role("up")) if spec.gated else (role("up"),)
+        self._up_updates = load_updates(builder, *inputs)
         self._down_updates = load_updates(builder, role("down"))
-        if self._gate_up_updates:  # they come between the matmul and the gate, which then cannot be fused
-            self._gate_up = builder.matrix(role("gate"), role("up"))
-            self._ungated = builder.buffer("ungated", 2 * self._own_inner.shape[1])
+        if self._up_updates:  # LoRA comes between the matmul and the activation, which then cannot be fused
+            self._up = builder.matrix(*inputs)
+            self._before_activation = builder.buffer("before activation", len(inputs) * self._own_inner.shape[1])
+        elif spec.gated:
+            self._up, self._fused = builder.gated_matrix(role("gate"), role("up"), spec.activation), ops.gated_linear
         else:
-            self._gate_up = builder.gated_matrix(role("gate"), role("up"))
+            self._up, self._fused = builder.matrix(role("up"), activation=spec.activation), ops.linear
         self._down = builder.summed_matrix(role("down"))
 
     def forward(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
-        ops, rows = self._ops, x.shape[0]
-        inner = self._own_inner[:rows]
-        if self._gate_up_updates:
-            ungated = self._ungated[:rows]
-            ops.linear(x, self._gate_up, ungated)
-            self._gate_up_updates.add(x, adapters, ungated)
-            ops.silu_multiply(ungated, inner)
+        ops, tokens = self._ops, x.shape[0]
+        inner = self._own_inner[:tokens]
+        if self._up_updates:
+            before = self._before_activation[:tokens]
+            ops.linear(x, self._up, before)
+            self._up_updates.add(x, adapters, before)
+            ops.activate(before, self._activation, inner)
         else:
-            ops.gated_linear(x, self._gate_up, inner)
-        ops.linear(self._inner[:rows], self._down, out)
+            self._fused(x, self._up, inner)
+        ops.linear(self._inner[:tokens], self._down, out)
         if self._down_updates:
             self._down_updates.add(inner, adapters, out)
 
@@ -41,7 +45,7 @@ class Mlp:
 class SparseMlp:
     """Every rank holds a slice of every expert, so the load is even whatever the router picks."""
 
-    def __init__(self, builder: Builder, role: Callable[[str], str], moe: MoeConfig) -> None:
+    def __init__(self, builder: Builder, moe: MoeSpec, role: Callable[[str], str]) -> None:
         self._ops = builder.ops
         self._moe = moe
         self._router = builder.matrix(role("router"))
@@ -51,7 +55,7 @@ class SparseMlp:
             for name in ("gate", "up", "down")
         )
         self._experts = self._ops.pack_experts(gates, ups, downs)
-        self._shared = SharedExpert(builder, role) if moe.shared_expert_size else None
+        self._shared = SharedExpert(builder, moe.shared, lambda name: role(f"shared.{name}")) if moe.shared else None
 
     def forward(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
         moe, router_logits = self._moe, self._router_logits[: x.shape[0]]
@@ -62,12 +66,12 @@ class SparseMlp:
 
 
 class SharedExpert:
-    def __init__(self, builder: Builder, role: Callable[[str], str]) -> None:
+    def __init__(self, builder: Builder, spec: MlpSpec, role: Callable[[str], str]) -> None:
         self._ops = builder.ops
-        self._mlp = Mlp(builder, lambda name: role(f"shared.{name}"))
-        self._gate = builder.matrix(role("shared_gate"))
+        self._mlp = Mlp(builder, spec, role)
+        self._gate = builder.matrix(role("router"))
         self._gate_logits = builder.buffer("shared gate", 1, torch.float32)
-        self._result = builder.buffer("shared", builder.config.hidden_size)
+        self._result = builder.buffer("shared", builder.spec.hidden_size)
 
     def add_to(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
         result, gate_logits = self._result[: x.shape[0]], self._gate_logits[: x.shape[0]]

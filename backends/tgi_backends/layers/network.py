@@ -6,20 +6,22 @@ from typing import Any
 
 from torch import Tensor
 
-from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.parallel import Group
+from tgi_backends.layers.positions import Angles
 from tgi_backends.ops.interface import Heads, KvCache, Ops, Step
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.positions import Rope
 
 
 class Network(ABC):
-    config: ModelConfig
+    spec: ModelSpec
     ops: Ops[Any, Any]
     group: Group
     cached_heads: list[Heads]  # of each KV cache that `forward` takes
+    ropes: Sequence[Rope] = ()  # whose angles `forward` takes
     adapter_count: int = 0
     outputs: Tensor  # what `forward` leaves for each output row: logits, or for an embedding model the final state
 
     @abstractmethod
-    def forward(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+    def forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
         """Reads the step only through `ops`, so that the pass can be replayed."""

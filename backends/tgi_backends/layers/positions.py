@@ -1,15 +1,21 @@
 """How a token's position enters attention: RoPE's angles or ALiBi's slopes."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tgi_backends.specs.model import RopeConfig
+from tgi_backends.ops.interface import Ops
+from tgi_backends.specs.positions import Rope
 
 _TABLE_ROWS_AT_ONCE = 4096
 # On a CPU, small enough for the allowances that the KV cache leaves free. On a GPU, the table is counted.
 _MOST_TABLE_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
+
+# For each rotation that a model uses, the cosines and sines of a step's tokens.
+Angles = Mapping[Rope, Tensor]
 
 
 def alibi_slopes(heads: int) -> Tensor:
@@ -20,15 +26,10 @@ def alibi_slopes(heads: int) -> Tensor:
     return torch.tensor([2.0**-exponent for exponent in exponents])
 
 
-def length_threshold(rope: RopeConfig | None) -> int | None:
-    """The sequence length past which the angles depend on that length, if they ever do."""
-    return rope.original_positions if rope and rope.scaling in ("dynamic", "longrope") else None
-
-
 class Rotary:
     """Computes each step's cosines and sines, in float32 as the models' own code does."""
 
-    def __init__(self, rope: RopeConfig, head_size: int, device: torch.device) -> None:
+    def __init__(self, rope: Rope, head_size: int, device: torch.device) -> None:
         self._rope = rope
         self._size = head_size
         exponents = torch.arange(0, head_size, 2).float() / head_size
@@ -47,7 +48,7 @@ class Rotary:
     def table(self, length: int) -> Tensor | None:
         """What `fill` gives for each position below `length`, or None if that is large or depends on the prompt."""
         most_bytes = _MOST_TABLE_BYTES["cuda" if self._frequencies.is_cuda else "cpu"]
-        if length > (length_threshold(self._rope) or length) or 4 * length * self._size > most_bytes:
+        if length > self._rope.stable_length or 4 * length * self._size > most_bytes:
             return None
         positions = torch.arange(length, device=self._frequencies.device)
         table = self._frequencies.new_empty(length, self._size)
@@ -56,8 +57,8 @@ class Rotary:
         return table
 
     def _frequencies_at(self, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-        rope, threshold = self._rope, length_threshold(self._rope)
-        if threshold is None:
+        rope, threshold = self._rope, self._rope.stable_length
+        if threshold == math.inf:
             return self._frequencies
         lengths = torch.maximum(positions + 1, prompt_lengths)[:, None]
         if rope.scaling == "longrope":
@@ -66,7 +67,30 @@ class Rotary:
         return 1 / (rope.theta * stretch ** (self._size / (self._size - 2))) ** self._exponents
 
 
-def _scaled(rope: RopeConfig, plain: Tensor) -> Tensor:
+class StepAngles:
+    """Gives each step its angles: from a table where one is possible, and otherwise computed afresh."""
+
+    def __init__(self, ropes: Sequence[Rope], head_size: int, ops: Ops[Any, Any], tokens: int, longest: int) -> None:
+        self._ops = ops
+        self._rotaries = {rope: Rotary(rope, head_size, ops.device) for rope in ropes}
+        self._tables = {rope: rotary.table(longest) for rope, rotary in self._rotaries.items()}
+        self._buffers = {rope: torch.empty(tokens, head_size, device=ops.device) for rope in ropes}
+        self._computed = [(self._rotaries[rope], self._buffers[rope]) for rope in ropes if self._tables[rope] is None]
+
+    def prepare(self, positions: Tensor, prompt_lengths: Tensor) -> None:
+        """The part that calls torch, and so comes before a recorded pass."""
+        for rotary, buffer in self._computed:
+            rotary.fill(positions, prompt_lengths, buffer[: len(positions)])
+
+    def look_up(self, positions: Tensor) -> Angles:
+        angles = {rope: buffer[: len(positions)] for rope, buffer in self._buffers.items()}
+        for rope, table in self._tables.items():
+            if table is not None:
+                self._ops.take_rows(table, positions, angles[rope])
+        return angles
+
+
+def _scaled(rope: Rope, plain: Tensor) -> Tensor:
     if rope.divisors:
         plain = plain / torch.tensor(rope.divisors)
     if rope.scaling == "linear":
@@ -81,7 +105,7 @@ def _scaled(rope: RopeConfig, plain: Tensor) -> Tensor:
     return kept * plain + (1 - kept) * plain / rope.factor
 
 
-def _yarn_ramp(rope: RopeConfig, size: int) -> Tensor:
+def _yarn_ramp(rope: Rope, size: int) -> Tensor:
     low, high = (
         size * math.log(rope.original_positions / (2 * math.pi * turns)) / (2 * math.log(rope.theta))
         for turns in (rope.beta_fast, rope.beta_slow)

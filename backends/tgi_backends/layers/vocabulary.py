@@ -6,6 +6,7 @@ from torch import Tensor
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.parallel import Group
+from tgi_backends.ops.interface import Step
 
 
 class Embedding:
@@ -14,24 +15,36 @@ class Embedding:
         self._ops = builder.ops
         self._group = group
         self._first_id = builder.share.vocab.start
+        # The models' own code rounds it to their type, and they were trained with that value.
+        self._scale = torch.tensor(builder.spec.embedding_scale, dtype=self._ops.dtype).item()
+        self._positions = builder.matrix("positions.embed") if builder.spec.learned_positions else None
 
-    def forward(self, token_ids: Tensor, out: Tensor) -> None:
-        self._ops.embed(token_ids, self.matrix, self._first_id, out)
+    def forward(self, step: Step, out: Tensor, scratch: Tensor) -> Tensor | None:
+        """Returns what is still to be added to `out`, which the first norm does for free."""
+        self._ops.embed(step.token_ids, self.matrix, self._first_id, out)
         self._group.all_reduce(out)
+        if self._scale != 1:
+            self._ops.scale(out, self._scale)
+        if self._positions is None:
+            return None
+        assert step.positions is not None
+        self._ops.embed(step.positions, self._positions, 0, scratch)
+        return scratch
 
 
 class Head:
     def __init__(self, builder: Builder, group: Group, embedding: Embedding, rows: int) -> None:
-        config = builder.config
+        spec = builder.spec
         self._ops = builder.ops
         self._group = group
         self._shares = [share.vocab for share in builder.shares]
-        if config.tied_head:
+        if spec.tied_head:
             self._matrix = embedding.matrix
         else:
-            self._matrix = self._ops.pack([builder.rows("head", unit_length=config.norm_head)])
+            self._matrix = self._ops.pack([builder.rows("head", unit_length=spec.norm_head)])
+        self._soft_cap = spec.logit_soft_cap
         self._updates = load_updates(builder, "head")
-        self.logits = builder.buffer("logits", config.vocab_size, torch.float32, rows)
+        self.logits = builder.buffer("logits", spec.vocab_size, torch.float32, rows)
         if group.size > 1:
             widest = max(map(len, self._shares))
             self._own = builder.buffer("own logits", widest, torch.float32, rows)
@@ -45,5 +58,7 @@ class Head:
         self._ops.logits(x, self._matrix, logits)
         if self._updates:
             self._updates.add(x, adapters, logits)
+        if self._soft_cap:
+            self._ops.scale(logits, 1, self._soft_cap)
         if group.size > 1:
             group.gather_columns(own, self._shares, [part[:rows] for part in self._gathered], self.logits[:rows])

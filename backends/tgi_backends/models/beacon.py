@@ -1,53 +1,80 @@
-"""Activation Beacon's pass, which turns a full window of cache entries into a few.
+"""Activation Beacon's pass, which turns a full window of cached tokens into a few beacons.
 
-Each beacon runs as a one-row sequence over its own list of slots, so the attention kernels need no special mask.
+Each beacon runs as a one-token sequence over its own list of slots, so the attention kernels need no special mask.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from tgi_backends.layers.attention import Rotation
-from tgi_backends.layers.decoder import Decoder
-from tgi_backends.layers.positions import Rotary
-from tgi_backends.models.plan import Compression
-from tgi_backends.models.transfer import Uploads
+from tgi_backends.layers.attention import Attention
+from tgi_backends.layers.builder import Builder
+from tgi_backends.layers.decoder import Decoder, Layer
+from tgi_backends.layers.mlp import Mlp
+from tgi_backends.layers.positions import Angles, Rotary
 from tgi_backends.ops.interface import KvCache, Step
-from tgi_backends.specs.model import BeaconConfig
+from tgi_backends.specs.beacon import BeaconPolicy
+from tgi_backends.specs.model import MlpSpec
 
 
-def compress(
-    decoder: Decoder,
-    caches: Sequence[KvCache],
-    slot_table: Tensor,
-    rotary: Rotary,
-    compression: Compression,
-    uploads: Uploads,
-    step_rows: int,
-) -> None:
-    beacon, device = decoder.config.beacon, decoder.ops.device
-    assert beacon
-    table_row, compressed, _, new_slots = compression
-    slots = slot_table.new_empty(len(new_slots))
-    uploads.copy(new_slots, slots)
-    entries = slot_table[table_row, : compressed + beacon.window]
-    for first in range(0, len(new_slots), step_rows):
-        beacons = torch.arange(first, min(first + step_rows, len(new_slots)), dtype=torch.int32, device=device)
-        step, positions = _describe(beacon, compression, entries, beacons, slots[first : first + step_rows])
-        angles = torch.empty(2, len(beacons), decoder.config.head_dim, device=device)
-        rotary.fill(positions, positions, angles[0])
-        rotary.fill(compressed + beacons, positions, angles[1])
-        decoder.ops.run(partial(decoder.forward_beacons, step, Rotation(angles[0], angles[1]), caches))
-    entries[compressed : compressed + len(new_slots)] = slots
+class BeaconCompressor:
+    def __init__(self, policy: BeaconPolicy, builder: Builder, decoder: Decoder) -> None:
+        self._policy, self._decoder = policy, decoder
+        (self._rope,) = decoder.ropes
+        self._head_dim = builder.spec.attention.head_dim
+        self._rotary = Rotary(self._rope, self._head_dim, builder.ops.device)
+        self._embedding = builder.matrix("beacon.embed")
+        self._stored_angles = builder.buffer("stored angles", self._head_dim, torch.float32)
+        self._layers = [self._load_twin(builder, index, layer) for index, layer in enumerate(decoder.layers)]
+
+    def compress(self, caches: Sequence[KvCache], cached: Tensor, compressed: int, slots: Tensor) -> None:
+        for first in range(0, len(slots), len(self._stored_angles)):
+            own = slots[first : first + len(self._stored_angles)]
+            beacons = torch.arange(first, first + len(own), dtype=torch.int32, device=own.device)
+            ratio = self._policy.window // len(slots)
+            step, positions = _describe(self._policy, compressed, ratio, cached, beacons, own)
+            angles = torch.empty(len(own), self._head_dim, device=own.device)
+            self._rotary.fill(positions, positions, angles)
+            self._rotary.fill(compressed + beacons, positions, self._stored_angles[: len(own)])
+            self._decoder.ops.run(partial(self._forward, step, {self._rope: angles}, caches))
+
+    def _forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
+        decoder = self._decoder
+        decoder.ops.embed(step.token_ids, self._embedding, 0, decoder.residual[: len(step.slots)])
+        decoder.run_layers(self._layers, step, angles, caches, None)
+
+    def _load_twin(self, builder: Builder, index: int, layer: Layer) -> Layer:
+        """The layer as beacons see it: with their own projection wherever the checkpoint has one."""
+
+        def role(name: str) -> str:
+            twin = f"layers.{index}.beacon.{name}"
+            return twin if builder.has(twin) else f"layers.{index}.{name}"
+
+        spec = builder.spec.layers[index]
+        assert isinstance(spec.mlp, MlpSpec)
+        attention = _BeaconAttention(builder, spec.attention, role)
+        attention.stored_angles = self._stored_angles
+        mlp = Mlp(builder, spec.mlp, role) if "mlp" in self._policy.twins else layer.mlp
+        return replace(layer, attention=attention, mlp=mlp)
+
+
+class _BeaconAttention(Attention):
+    """A beacon attends from the end of its span, but its key is kept at its place in the compressed cache."""
+
+    stored_angles: Tensor
+
+    def mix(self, x: Tensor, step: Step, angles: Angles, cache: KvCache, attends: bool = True) -> None:
+        super().mix(x, step, angles, cache, attends)
+        self._store(step, dict.fromkeys(angles, self.stored_angles[: len(x)]), cache)
 
 
 def _describe(
-    beacon: BeaconConfig, compression: Compression, entries: Tensor, beacons: Tensor, slots: Tensor
+    beacon: BeaconPolicy, compressed: int, ratio: int, cached: Tensor, beacons: Tensor, slots: Tensor
 ) -> tuple[Step, Tensor]:
     """A beacon sees the earlier windows' beacons, a span of this window, and itself. Also gives its position."""
-    _, compressed, ratio, _ = compression
     earlier = compressed if beacon.attend_previous else 0
     span_start = beacons * (ratio if beacon.attention == "segmentation" else 0)
     span_end = torch.full_like(beacons, beacon.window) if beacon.attention == "full-coverage" else (beacons + 1) * ratio
@@ -55,7 +82,7 @@ def _describe(
 
     columns = torch.arange(earlier + beacon.window + 1, device=beacons.device)
     source = torch.where(columns < earlier, columns, columns - earlier + compressed + span_start[:, None])
-    table = torch.where(columns < own_column[:, None], entries[source.clamp_max(len(entries) - 1)], slots[:, None])
+    table = torch.where(columns < own_column[:, None], cached[source.clamp_max(len(cached) - 1)], slots[:, None])
     row_starts = torch.arange(len(beacons) + 1, dtype=torch.int32, device=beacons.device)
     step = Step(
         token_ids=torch.zeros_like(beacons),

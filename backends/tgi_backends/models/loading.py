@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from loguru import logger
 
-from tgi_backends.checkpoints import transformers_backend
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
@@ -15,6 +14,7 @@ from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
+from tgi_backends.models.beacon import BeaconCompressor
 from tgi_backends.models.buckets import Buckets
 from tgi_backends.models.inputs import Capacity
 from tgi_backends.models.runner import Runner
@@ -22,13 +22,14 @@ from tgi_backends.ops.selection import select_device, select_ops
 from tgi_backends.ops.usage import Usage
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning import memory
-from tgi_backends.specs.beacon import longest_sequence
+from tgi_backends.planning.shares import share_of
+from tgi_backends.specs.beacon import BeaconPolicy
 
 # Rows of a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
 _STEP_ROWS = {"cpu": (512, 512), "cuda": (8192, 16384)}
 _OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 # Left free whatever the memory fraction, for what comes after the KV cache: the CUDA graphs, the sampler's buffers,
-# NCCL's and cuBLAS's needs under capture, and Activation Beacon's pass.
+# NCCL's and cuBLAS's needs under capture, and the compression of a KV cache.
 _RESERVED_BYTES = 1 << 30
 
 
@@ -48,13 +49,19 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
     step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
     output_rows = min(step_rows, _OUTPUT_ROWS[kind])
     decoder: Network
-    if checkpoint.config.family == transformers_backend.FAMILY:
+    compressor = None
+    if checkpoint.no_family:
         from tgi_backends.models.transformers_backend.loading import load_network
 
         decoder = load_network(checkpoint, kvargs, ops, group, output_rows)
     else:
-        decoder = Decoder(Builder(checkpoint, ops, group, step_rows), group, output_rows)
-    longest = kvargs.max_seq_length or longest_sequence(checkpoint.config)
+        builder = Builder(checkpoint, ops, group, step_rows)
+        decoder = Decoder(builder, group, output_rows)
+        if isinstance(policy := checkpoint.spec.cache_policy, BeaconPolicy):
+            compressor = BeaconCompressor(policy, builder, decoder)
+    longest = kvargs.max_seq_length or checkpoint.spec.longest_sequence
+    if checkpoint.spec.learned_positions:
+        longest = min(longest, checkpoint.spec.max_positions)
     capacity = Capacity(step_rows, kvargs.max_req_num, longest, step_rows, output_rows)
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
@@ -65,7 +72,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
             logger.warning("{}", note)
 
     capacity = replace(capacity, slots=limits.slots, entries=min(limits.max_seq_length, limits.slots))
-    runner = Runner(decoder, capacity, kvargs.kv_format, buckets)
+    runner = Runner(decoder, capacity, kvargs.kv_format, buckets, compressor)
     group.least(0)  # ranks load at different speeds, and only the host's group may wait for long
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
         runner.warm_up()
@@ -87,7 +94,7 @@ def _slots_that_fit_on_gpu(
 
     The kernels keep the scratch memory that they take meanwhile, and tuning may use what the cache will get.
     """
-    config, ops, group = decoder.config, decoder.ops, decoder.group
+    spec, ops, group = decoder.spec, decoder.ops, decoder.group
     runner = Runner(decoder, replace(capacity, slots=1, sequences=1), kvargs.kv_format, buckets)
     group.least(0)
     _rehearse(runner)
@@ -108,7 +115,7 @@ def _slots_that_fit_on_gpu(
     table_bytes = 4 * (capacity.sequences + capacity.output_rows) * capacity.entries
     room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
     dtype: Any = str(ops.dtype).removeprefix("torch.")
-    return int(room // memory.slot_bytes(config, checkpoint.share(group.rank, group.size), dtype, kvargs.kv_format))
+    return int(room // memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format))
 
 
 def _rehearse(runner: Runner) -> None:

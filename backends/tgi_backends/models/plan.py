@@ -12,11 +12,11 @@ LAST_SAMPLED = -1
 
 
 class Compression(NamedTuple):
-    """Replace the full window that follows `compressed` entries of a sequence with beacons in `slots`."""
+    """Replace the full window that follows a sequence's first `compressed` slots by a summary in `slots`."""
 
     table_row: int
     compressed: int
-    ratio: int
+    window: int
     slots: list[int]
 
 
@@ -97,7 +97,7 @@ class StepPlan:
             list(self.adapters.values()),
             *self.columns(),
             *([row, *slots] for row, slots in self.prefixes),
-            *([row, compressed, ratio, *slots] for row, compressed, ratio, slots in self.compressions),
+            *([row, compressed, window, *slots] for row, compressed, window, slots in self.compressions),
         ]
         return np.fromiter(chain([len(lists)], map(len, lists), *lists), np.int32)
 

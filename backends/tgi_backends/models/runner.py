@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
-from tgi_backends.layers.positions import Rotary
-from tgi_backends.models.beacon import compress
+from tgi_backends.layers.positions import StepAngles
 from tgi_backends.models.buckets import Buckets
 from tgi_backends.models.inputs import Capacity, Shape, StepInputs, Views
-from tgi_backends.models.plan import LAST_SAMPLED, SamplingBatch, StepPlan
+from tgi_backends.models.plan import LAST_SAMPLED, Compression, SamplingBatch, StepPlan
 from tgi_backends.models.sampling import DeviceSampler
 from tgi_backends.models.transfer import Downloads, Mirror, Uploads
+from tgi_backends.ops.interface import KvCache
 
 # Where capturing is cheap, steps up to this size are kept: recording a larger one is little beside running it.
 _MOST_CAPTURED_ROWS = 256
@@ -26,29 +26,44 @@ Pass = Callable[[], None]
 _Part = tuple[Callable[[Shape], Pass], Shape]  # what builds the pass of one graph, and for which sizes
 
 
+class Compressor(Protocol):
+    """The model's side of a cache policy that compresses."""
+
+    def compress(self, caches: Sequence[KvCache], cached: Tensor, compressed: int, slots: Tensor) -> None:
+        """Fill `slots` with a summary of the window that follows the first `compressed` of a sequence's slots."""
+
+
 class Runner:
     """With `buckets`, a step is padded and replayed: one graph if it only decodes, else a body and a head."""
 
-    def __init__(self, decoder: Network, capacity: Capacity, kv_format: str | None, buckets: Buckets | None) -> None:
+    def __init__(
+        self,
+        decoder: Network,
+        capacity: Capacity,
+        kv_format: str | None,
+        buckets: Buckets | None,
+        compressor: Compressor | None = None,
+    ) -> None:
+        self._compressor = compressor
         self.decoder = decoder
         self.capacity = capacity
         self.buckets = buckets
-        config, self._ops = decoder.config, decoder.ops
-        device, generates = self._ops.device, config.task == "generate"
+        spec, self._ops = decoder.spec, decoder.ops
+        device, generates = self._ops.device, spec.task == "generate"
         # Padding rows write to one slot and one table row past those in use.
         self.caches = [self._ops.allocate_cache(capacity.slots + 1, heads, kv_format) for heads in decoder.cached_heads]
         self.slot_table = torch.empty(capacity.sequences + 1, capacity.entries, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
         self.uploads = Uploads(device)
-        result_words = _RESULT_WORDS_PER_ROW if generates else config.hidden_size
+        result_words = _RESULT_WORDS_PER_ROW if generates else spec.hidden_size
         self.downloads = Downloads(device, capacity.output_rows * result_words)
         self.sampler = DeviceSampler(self._ops, self.uploads, decoder.outputs[: capacity.output_rows], self.last_tokens)
         self._samples = generates and decoder.group.rank == 0
         self._inputs = StepInputs(capacity, self.uploads, self.slot_table, bool(decoder.adapter_count))
         self._adapters = Mirror(self.uploads, capacity.sequences + 1)  # by table row
-        self._rotary = Rotary(config.rope, config.head_dim, device) if config.rope else None
-        self._angle_table = self._rotary.table(capacity.entries) if self._rotary else None
-        self._angles = torch.empty(capacity.step_rows, config.head_dim, device=device)
+        self._angles = StepAngles(
+            decoder.ropes, spec.attention.head_dim, self._ops, capacity.step_rows, capacity.entries
+        )
         self._sampled = torch.empty(capacity.step_rows, dtype=torch.int32, device=device)
         self._is_unread = torch.empty_like(self._sampled, dtype=torch.bool)
         # After a pass has emptied the processor's caches, each call into torch costs some 30 microseconds.
@@ -65,9 +80,7 @@ class Runner:
             self._adapters.host[list(plan.adapters)] = list(plan.adapters.values())
             self._adapters.send(min(plan.adapters), max(plan.adapters) + 1)
         for compression in plan.compressions:
-            assert isinstance(self.decoder, Decoder) and self._rotary
-            rows = self.capacity.step_rows
-            compress(self.decoder, self.caches, self.slot_table, self._rotary, compression, self.uploads, rows)
+            self._compress(compression)
         if plan.token_ids:
             if self.buckets and (shape := self.buckets.fit(plan)):
                 self._run_padded(plan, shape)
@@ -130,7 +143,7 @@ class Runner:
 
     def _exact_pass(self, shape: Shape) -> Pass:
         views = self._inputs.views(shape)
-        return lambda: self.decoder.forward(views.step, self._rotation(views), self.caches)
+        return lambda: self.decoder.forward(views.step, self._angles.look_up(views.positions), self.caches)
 
     def _run_padded(self, plan: StepPlan, shape: Shape) -> None:
         self._load_padded(plan, shape)
@@ -169,7 +182,7 @@ class Runner:
         def forward() -> None:
             self._store_slots(views)
             self._prepare_rows(views, feeds_back=True)
-            decoder.forward_body(views.step, self._rotation(views), self.caches)
+            decoder.forward_body(views.step, self._angles.look_up(views.positions), self.caches)
 
         return forward
 
@@ -191,8 +204,7 @@ class Runner:
     def _prepare_rows(self, views: Views, feeds_back: bool) -> None:
         """This calls torch, which a CUDA graph can capture and the C++ kernels' recording cannot."""
         step, rows = views.step, views.positions.shape[0]
-        if self._rotary and self._angle_table is None:
-            self._rotary.fill(views.positions, views.prompt_lengths, self._angles[:rows])
+        self._angles.prepare(views.positions, views.prompt_lengths)
         if step.adapters is not None:
             torch.index_select(self._adapters.tensor, 0, views.owners, out=step.adapters)
         if feeds_back:
@@ -207,8 +219,11 @@ class Runner:
         if step.adapters is not None and step.output_adapters is not None:
             torch.index_select(step.adapters, 0, step.output_rows, out=step.output_adapters)
 
-    def _rotation(self, views: Views) -> Rotation:
-        angles = self._angles[: len(views.positions)]
-        if self._angle_table is not None:
-            self._ops.take_rows(self._angle_table, views.positions, angles)
-        return Rotation(angles if self._rotary else None)
+    def _compress(self, compression: Compression) -> None:
+        assert self._compressor
+        table_row, compressed, window, new_slots = compression
+        slots = self.slot_table.new_empty(len(new_slots))
+        self.uploads.copy(new_slots, slots)
+        cached = self.slot_table[table_row, : compressed + window]
+        self._compressor.compress(self.caches, cached, compressed, slots)
+        cached[compressed : compressed + len(slots)] = slots

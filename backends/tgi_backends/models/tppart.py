@@ -26,6 +26,7 @@ class TpPartModel:
         """A caller that has opened the checkpoint of these kvargs passes it on."""
         self.kvargs = kvargs if isinstance(kvargs, Kvargs) else Kvargs.parse(kvargs)
         checkpoint = checkpoint or open_checkpoint(self.kvargs)
+        self.spec = checkpoint.spec
         self.config = config = checkpoint.config
         if not self.loads(checkpoint):
             found = f"{config.family} {config.variant}".strip()
@@ -109,8 +110,7 @@ class TpPartModel:
 
     def _check(self, tokens: list[int], table_rows: list[int], lengths: list[int], expected_tokens: int) -> None:
         longest = self.runner.capacity.entries
-        if self.config.beacon:
-            longest = min(longest, self.config.beacon.window)  # only the engine compresses
+        longest = min(longest, self.spec.cache_policy.compresses_from or longest)  # only the engine compresses
         if len(tokens) != expected_tokens:
             raise ValueError(f"input_ids has {len(tokens)} tokens, and b_seq_len calls for {expected_tokens}.")
         if not all(0 < length <= longest for length in lengths):

@@ -12,6 +12,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from tgi_backends.specs.model import Activation
+
 Matrix = TypeVar("Matrix")
 Experts = TypeVar("Experts")
 
@@ -66,6 +68,26 @@ class Heads:
     size: int
     group: int
     offset: int = 0  # above 0 when the rank's share begins inside a group
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or with `centred` LayerNorm."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centred: bool = False
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How query-key products become attention scores, in the order of these fields."""
+
+    scale: float
+    soft_cap: float | None = None  # cap * tanh(score / cap)
+    slopes: Tensor | None = None  # ALiBi's, float32, one for each query head
+    window: int | None = None  # a token sees itself and the `window - 1` before it
 
 
 @dataclass(frozen=True)
@@ -143,11 +165,15 @@ class Ops(ABC, Generic[Matrix, Experts]):
         return self
 
     @abstractmethod
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
+    def pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
         """Stack `parts`, whose formats may differ, for `linear` and `embed`. Floats become `self.dtype`."""
 
     @abstractmethod
-    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
+    def pack_gated(
+        self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Matrix:
         """Prepare two matrices for `gated_linear`. `bias` is the gate's followed by the other's."""
 
     @abstractmethod
@@ -176,12 +202,16 @@ class Ops(ABC, Generic[Matrix, Experts]):
         """out = x[rows]."""
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
-        """residual += delta, then out = RMSNorm(residual) * weight."""
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        """residual += delta, then out = norm(residual). With no `delta`, `out` may be `residual` itself."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        """x *= factor, then x = soft_cap * tanh(x / soft_cap). `x` may be float32 whatever the activations are."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """out = x @ matrix.T + bias. `out` may be float32 whatever the activations are."""
+        """out = activation(x @ matrix.T + bias). `out` may be float32 whatever the activations are."""
 
     def logits(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """`linear` for the last matmul of a pass, where rounding `x` would show most."""
@@ -189,15 +219,15 @@ class Ops(ABC, Generic[Matrix, Experts]):
 
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """out = silu(gate(x)) * up(x)."""
+        """out = activation(gate(x)) * up(x)."""
 
     @abstractmethod
     def add_low_rank(self, x: Tensor, adapters: Tensor, updates: Any, out: Tensor) -> None:
         """Add to each row of `out` the updates of its own entry of the int32 `adapters`."""
 
     @abstractmethod
-    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
-        """out = silu(the first half of each row) * the second half."""
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        """out = activation(x); or, if `x` is twice as wide, activation(its first half) * its second half."""
 
     @abstractmethod
     def mix_experts(
@@ -219,17 +249,8 @@ class Ops(ABC, Generic[Matrix, Experts]):
         """
 
     @abstractmethod
-    def attend(
-        self,
-        qkv: Tensor,
-        step: Step,
-        cache: KvCache,
-        heads: Heads,
-        slopes: Tensor | None,
-        window: int | None,
-        out: Tensor,
-    ) -> None:
-        """Causal attention of the queries of `qkv` over the cache, with float32 ALiBi `slopes` per query head."""
+    def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
+        """Causal attention of the queries of `qkv` over the cache."""
 
     @abstractmethod
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:

@@ -1,7 +1,8 @@
 """Every op in plain PyTorch: the oracle for the other implementations, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -10,13 +11,34 @@ from torch.nn import functional
 
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 from tgi_backends.ops import reference_sampling
-from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, LowRank, Ops, SamplingTensors, Step, WeightRows
+from tgi_backends.ops.interface import (
+    HeadNorm,
+    Heads,
+    KvCache,
+    LowRank,
+    Norm,
+    Ops,
+    SamplingTensors,
+    Scores,
+    Step,
+    WeightRows,
+)
 from tgi_backends.ops.widening import widen
+from tgi_backends.specs.model import Activation
 
 _QUERIES_PER_BLOCK = 256
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
 
 
 class Matrix(Protocol):
+    @property
+    def activation(self) -> Activation | None: ...
+
     def __len__(self) -> int: ...
 
     def rows(self, indices: Tensor) -> Tensor: ...
@@ -28,6 +50,7 @@ class Matrix(Protocol):
 class DenseMatrix:
     weight: Tensor
     bias: Tensor | None = None
+    activation: Activation | None = None
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -103,11 +126,16 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
 
     name = "reference"
 
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
-        return DenseMatrix(stack_dense(parts, self.dtype, self.device), None if bias is None else bias.to(self.dtype))
+    def pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
+        bias = None if bias is None else bias.to(self.dtype)
+        return DenseMatrix(stack_dense(parts, self.dtype, self.device), bias, activation)
 
-    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
-        return self.pack([gate, up], bias)
+    def pack_gated(
+        self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Matrix:
+        return self.pack([gate, up], bias, activation)
 
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
@@ -127,13 +155,19 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x[rows])
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         if delta is not None:
             residual += delta
-        out.copy_(rms_norm(residual, weight, eps))
+        x = residual.float()
+        x = rms_norm(x - x.mean(-1, keepdim=True) if norm.centred else x, norm.weight, norm.eps)
+        out.copy_(x if norm.bias is None else x + norm.bias)
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        x.copy_(_capped(x.float() * factor, soft_cap))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        out.copy_(matrix.multiply(x))
+        result = matrix.multiply(x)
+        out.copy_(ACTIVATIONS[matrix.activation](result) if matrix.activation else result)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(_gated(x, matrix))
@@ -143,9 +177,9 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             change = torch.where((adapters == update.adapter)[:, None], x.float() @ update.down.T @ update.up.T, 0)
             out[:, update.first_output : update.first_output + len(update.up)] += change
 
-    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up.chunk(2, dim=-1)
-        out.copy_(functional.silu(gate) * up)
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        activated = ACTIVATIONS[activation](x[:, : out.shape[1]])
+        out.copy_(activated if x.shape == out.shape else activated * x[:, out.shape[1] :])
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: list[Expert], top_k: int, normalise: bool, out: Tensor
@@ -175,18 +209,8 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         by_head[:, : heads.query] = queries
         write_cache(cache, slots, torch.cat([keys, values], dim=1))
 
-    def attend(
-        self,
-        qkv: Tensor,
-        step: Step,
-        cache: KvCache,
-        heads: Heads,
-        slopes: Tensor | None,
-        window: int | None,
-        out: Tensor,
-        score_cap: float | None = None,
-    ) -> None:
-        queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query].float() * heads.size**-0.5
+    def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
+        queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query].float() * scores.scale
         kv_head = (torch.arange(heads.query, device=self.device) + heads.offset) // heads.group
         starts = step.row_starts.tolist()
         for start, stop, length, table_row in zip(
@@ -200,13 +224,11 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             for first in range(start, stop, _QUERIES_PER_BLOCK):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
                 distance = indices[length - stop + rows.start : length - stop + rows.stop, None] - indices
-                scores = torch.einsum("qhd,khd->hqk", queries[rows], keys)
-                if score_cap:  # only models served through transformers have one
-                    scores = score_cap * (scores / score_cap).tanh()
-                if slopes is not None:
-                    scores -= slopes[:, None, None] * distance
-                scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
-                out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+                logits = _capped(torch.einsum("qhd,khd->hqk", queries[rows], keys), scores.soft_cap)
+                if scores.slopes is not None:
+                    logits -= scores.slopes[:, None, None] * distance
+                logits.masked_fill_((distance < 0) | (distance >= (scores.window or length)), -torch.inf)
+                out[rows] = torch.einsum("hqk,khd->qhd", logits.softmax(-1), values).flatten(1)
 
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         reference_sampling.sample(logits, params, token_ids, logprobs)
@@ -214,4 +236,8 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
 
 def _gated(x: Tensor, matrix: Matrix) -> Tensor:
     gate, up = matrix.multiply(x).chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    return ACTIVATIONS[matrix.activation or "silu"](gate) * up
+
+
+def _capped(x: Tensor, cap: float | None) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x

@@ -49,7 +49,7 @@ def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, exchange: Exc
     _refuse_wrong_device(kernels, device)
     if kernels == "triton":
         settle_kernel_cache()
-    dtype_name = _agree_on_dtype(kvargs, usage.config.stored_dtype, device, exchange)
+    dtype_name = _agree_on_dtype(kvargs, usage.spec.stored_dtype, device, exchange)
     dtype = getattr(torch, dtype_name)
     ops: Ops[Any, Any] = ReferenceOps(device, dtype)
     if kernels != "reference":

@@ -20,7 +20,9 @@ from tgi_backends.planning.memory import (
     rank_memory,
     readable_size,
 )
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.config import ModelConfig
+from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.positions import Alibi
 
 _MODEL_FIELDS = (
     "family",
@@ -41,6 +43,7 @@ class Report:
 
     kvargs: Kvargs
     config: ModelConfig | None = None
+    positions: str = ""
     findings: Findings | None = None
     quantisation: str | None = None
     device: str | None = None
@@ -73,10 +76,12 @@ class Report:
     def to_text(self) -> str:
         rows = [("Model", self.kvargs.weight_dir)]
         if config := self.config:
-            positions = f"RoPE ({config.rope.scaling})" if config.rope else "ALiBi"
             rows += [
                 ("Family", f"{config.family} {config.variant}".strip() + f", to {config.task}"),
-                ("Shape", f"{config.layers} layers, {config.heads} heads, {config.kv_heads} KV heads, {positions}"),
+                (
+                    "Shape",
+                    f"{config.layers} layers, {config.heads} heads, {config.kv_heads} KV heads, {self.positions}",
+                ),
                 ("Type", self.kvargs.data_type or config.stored_dtype),
             ]
         if self.quantisation:
@@ -107,13 +112,19 @@ def check_model(kvargs: Kvargs, stored: Tensors | None = None) -> Report:
     try:
         checkpoint = open_checkpoint(kvargs, quick=True, stored=stored)
         report.config, report.findings = checkpoint.config, checkpoint.findings
-        report.quantisation = checkpoint.quantisation
+        report.quantisation, report.positions = checkpoint.quantisation, _describe_positions(checkpoint.spec)
         report.problems += checkpoint.findings.problems(checkpoint.origin)
         if not report.problems:
             _check_memory(report, checkpoint, kvargs)
     except LoadError as error:
         report.problems.append(str(error))
     return report
+
+
+def _describe_positions(spec: ModelSpec) -> str:
+    if spec.ropes:
+        return f"RoPE ({spec.ropes[0].scaling})"
+    return "ALiBi" if spec.attention.positions == Alibi() else "learned positions" if spec.learned_positions else "-"
 
 
 def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> None:

@@ -3,15 +3,14 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from tgi_backends.checkpoints import transformers_backend
 from tgi_backends.checkpoints.adapters import adapter_size
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
 from tgi_backends.options.kvargs import Kvargs
-from tgi_backends.specs.beacon import entries_for_prompts, longest_sequence
-from tgi_backends.specs.model import DtypeName, ModelConfig
+from tgi_backends.planning.shares import share_of
+from tgi_backends.specs.model import DtypeName, ModelSpec
 from tgi_backends.specs.weights import Share
 
 _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
@@ -45,18 +44,18 @@ def readable_size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def slot_bytes(config: ModelConfig, share: Share, dtype: DtypeName, kv_format: str | None) -> int:
-    """One cache entry's keys and values on one rank, over all layers."""
-    head = config.head_dim if kv_format else bytes_of(FLOAT_TYPES[dtype], config.head_dim)
+def slot_bytes(spec: ModelSpec, share: Share, dtype: DtypeName, kv_format: str | None) -> int:
+    """What one token takes of the KV cache on one rank, over all layers."""
+    value = 1 if kv_format else bytes_of(FLOAT_TYPES[dtype], 1)
     scale = 4 if kv_format == "int8" else 0
-    return config.layers * 2 * len(share.kv_heads) * (head + scale)
+    return sum(2 * len(share.kv_heads) * (layer.cache.head_dim * value + scale) for layer in spec.layers)
 
 
 def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
-    config = checkpoint.config
-    dtype = kvargs.data_type or config.stored_dtype
-    share = checkpoint.share(rank, kvargs.world_size)
-    adapted = sum(adapter_size(adapter, share, config.head_dim) for adapter in checkpoint.adapters)
+    spec = checkpoint.spec
+    dtype = kvargs.data_type or spec.stored_dtype
+    share = share_of(checkpoint, rank, kvargs.world_size)
+    adapted = sum(adapter_size(adapter, share, spec.attention.head_dim) for adapter in checkpoint.adapters)
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)
@@ -64,9 +63,9 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
             weights += part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
         else:
             weights += part.rows * bytes_of(part.held_as, part.held_columns)
-    row = 3 * config.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * config.head_dim + len(share.mlp)
-    buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * config.vocab_size)
-    return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(config, share, dtype, kvargs.kv_format))
+    row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * spec.attention.head_dim + len(share.mlp)
+    buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * spec.vocab_size)
+    return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(spec, share, dtype, kvargs.kv_format))
 
 
 def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
@@ -85,7 +84,7 @@ def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = 
         remedies = ["free some memory", "serve a smaller model or a quantised GGUF file"]
         if smaller := _smaller_weights(checkpoint):
             remedies.insert(0, smaller)
-        if (kvargs.data_type or checkpoint.config.stored_dtype) == "float32":
+        if (kvargs.data_type or checkpoint.spec.stored_dtype) == "float32":
             remedies.insert(0, "set --dtype bfloat16")
         if kvargs.world_size > 1:
             remedies.insert(0, "lower --num-shard")
@@ -94,10 +93,10 @@ def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = 
             f"({readable_size(sum(rank.weights for rank in ranks))} of weights), and {readable_size(free)} "
             f"of memory is free. To make it fit, {', or '.join(remedies)}."
         )
-    config = checkpoint.config
-    needed = entries_for_prompts(config, kvargs.max_seq_length or longest_sequence(config))
+    spec = checkpoint.spec
+    needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length or spec.longest_sequence)
     pool = min(max(int(slots * _POOL_SHARE), _FEWEST_TOKENS), max(_AMPLE_SLOTS, 2 * needed))
-    return _fit(config, kvargs, slots, min(max(pool, needed), slots) if kvargs.max_seq_length else pool)
+    return _fit(spec, kvargs, slots, min(max(pool, needed), slots) if kvargs.max_seq_length else pool)
 
 
 def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Limits:
@@ -107,29 +106,32 @@ def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Li
             f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
             f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
         )
-    return _fit(checkpoint.config, kvargs, slots_that_fit, slots_that_fit)
+    return _fit(checkpoint.spec, kvargs, slots_that_fit, slots_that_fit)
 
 
 def _smaller_weights(checkpoint: Checkpoint) -> str | None:
     is_quantised = any(tensor.dtype not in FLOAT_TYPES.values() for tensor in checkpoint.tensors.values())
-    if is_quantised or checkpoint.config.family == transformers_backend.FAMILY:
+    if is_quantised or checkpoint.no_family:
         return None
     if checkpoint.scheme:
         return None if checkpoint.scheme == "int4" else "set --quantize bitsandbytes-nf4"
     return "set --quantize eetq"
 
 
-def _fit(config: ModelConfig, kvargs: Kvargs, most_slots: int, default_slots: int) -> Limits:
+def _fit(spec: ModelSpec, kvargs: Kvargs, most_slots: int, default_slots: int) -> Limits:
     slots = kvargs.max_total_token_num or default_slots
     if slots > most_slots:
         raise LoadError(
             f"--max-batch-total-tokens {slots} does not fit in memory, which has room for {most_slots} tokens of "
             "KV cache. Lower it, or leave it out to have it fitted."
         )
-    trained = longest_sequence(config)
+    trained = spec.longest_sequence
     wanted = kvargs.max_seq_length or trained
-    longest = bisect_right(range(1, wanted + 1), slots, key=lambda tokens: entries_for_prompts(config, tokens))
     notes = []
+    if spec.learned_positions and wanted > trained:
+        notes.append(f"Sequences are limited to {trained} tokens instead of {wanted}: the model has no more positions.")
+        wanted = trained
+    longest = bisect_right(range(1, wanted + 1), slots, key=spec.cache_policy.slots_for_prompts)
     if longest < wanted:
         if kvargs.max_seq_length and not kvargs.max_total_token_num:
             raise LoadError(

@@ -1,12 +1,14 @@
-"""Activation Beacon: its config, the choice of ratio, and the size of the cache.
+"""Activation Beacon: a cache policy that replaces each full window of tokens by a few summary tokens, its beacons."""
 
-The functions that take a `ModelConfig` also serve models without Beacon, whose ratio is always 0.
-"""
-
+import math
 import re
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import BeaconConfig, ModelConfig
+from tgi_backends.specs.cache import CachePolicy, CompressionRate, peak_cache_length
+from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.weights import Weights, WeightSpec
 
 _LATER_KEYS = ("beacon_pos", "beacon_attend_prev", "beacon_sink_size")
 # These make answers depend on earlier requests, so they are served as the authors evaluate: `adapt-1024`.
@@ -14,15 +16,63 @@ _TRAINING_MIXES = ("step-random", "instance-random", "mix-random", "sequence")
 _DEFAULT_HEADROOM = 1024
 
 
-def read_beacon(settings: Settings, config: ModelConfig) -> BeaconConfig:
+@dataclass(frozen=True)
+class BeaconPolicy(CachePolicy):
+    positions: int  # the model's, which the compressed cache must stay within
+    window: int
+    ratios: tuple[int, ...]  # of tokens to beacons, ascending; 0 keeps a window as it is
+    headroom: int  # tokens of output that the choice of ratio allows for
+    attention: Literal["step-expansion", "segmentation", "full-coverage"]
+    attend_previous: bool
+    twins: frozenset[str]  # the projections that beacons have their own of: "q", "k", "v", "o", "mlp"
+
+    @property
+    def compresses_from(self) -> int:
+        return self.window
+
+    def ratio(self, prompt_length: int) -> int:
+        """The mildest that holds the prompt and the headroom, or else the strongest."""
+        needed = max(prompt_length, self.window) + self.headroom
+        return next((ratio for ratio in self.ratios if self._capacity(ratio) >= needed), self.ratios[-1])
+
+    def rate(self, prompt_length: int) -> CompressionRate | None:
+        return self._rate(self.ratio(prompt_length))
+
+    def longest_sequence(self, positions: int) -> int:
+        return self._capacity(self.ratios[-1])
+
+    def slots_for_prompts(self, tokens: int) -> int:
+        """A shorter prompt may be compressed less, and so need more."""
+        chosen = self.ratio(tokens)
+        milder = {ratio: min(tokens, self._capacity(ratio)) for ratio in self.ratios if ratio < chosen}
+        return max(peak_cache_length(most, self._rate(ratio)) for ratio, most in (milder | {chosen: tokens}).items())
+
+    def own_weights(self, model: Weights) -> Weights:
+        projections = self.twins | {"up", "down"} if "mlp" in self.twins else self.twins
+        embedding = model["embed"]
+        weights = {"beacon.embed": WeightSpec(embedding.name.replace("embed", "beacon_embed"), (1, embedding.shape[1]))}
+        for role, spec in model.items():
+            if (part := re.fullmatch(r"(layers\.\d+)\.((\w+)(\.bias)?)", role)) and part[3] in projections:
+                name = re.sub(r"(\w+_proj)", r"beacon_\1", spec.name)
+                weights[f"{part[1]}.beacon.{part[2]}"] = replace(spec, name=name)
+        return weights
+
+    def _rate(self, ratio: int) -> CompressionRate | None:
+        return CompressionRate(self.window, self.window // ratio) if ratio else None
+
+    def _capacity(self, ratio: int) -> int:
+        return (self.positions - self.window) * ratio + self.window if ratio else self.positions
+
+
+def read_beacon(settings: Settings, spec: ModelSpec) -> BeaconPolicy:
     for key in filter(settings.has, _LATER_KEYS):
         settings.refuse(key, "it marks a later variant of Activation Beacon; only the first release is supported")
     if settings.has("retrieval_method"):
         settings.refuse("retrieval_method", "retrieval is not supported, so set it to null")
-    if config.rope and config.rope.scaling in ("dynamic", "longrope"):
+    if spec.stable_length < math.inf:
         key = settings.first_of("rope_scaling", "rope_parameters")
         settings.refuse(key, "Activation Beacon needs a rotation that does not change with the length")
-    window = settings.integer("beacon_window", most=config.max_positions)
+    window = settings.integer("beacon_window", most=spec.max_positions)
     if set(settings.integers("beacon_stride")) - {window}:
         settings.refuse("beacon_stride", f"only a stride of one whole window is supported, so set it to [{window}]")
 
@@ -41,7 +91,8 @@ def read_beacon(settings: Settings, config: ModelConfig) -> BeaconConfig:
     twins = frozenset(map(str, settings.items("beacon_param") if settings.has("beacon_param") else "qkvo"))
     if not twins <= {"q", "k", "v", "o", "mlp"}:
         settings.refuse("beacon_param", "it may list only q, k, v, o and mlp")
-    return BeaconConfig(
+    return BeaconPolicy(
+        positions=spec.max_positions,
         window=window,
         ratios=tuple(ratios),
         headroom=int(adaptive[1]) if adaptive else _DEFAULT_HEADROOM,
@@ -49,47 +100,3 @@ def read_beacon(settings: Settings, config: ModelConfig) -> BeaconConfig:
         attend_previous=settings.flag("beacon_attend_previous", True),
         twins=twins,
     )
-
-
-def choose_ratio(config: ModelConfig, prompt_length: int) -> int:
-    """The mildest ratio that holds the prompt and the headroom, or else the strongest."""
-    beacon = config.beacon
-    if beacon is None:
-        return 0
-    needed = max(prompt_length, beacon.window) + beacon.headroom
-    return next((ratio for ratio in beacon.ratios if _capacity(config, ratio) >= needed), beacon.ratios[-1])
-
-
-def cache_entries(config: ModelConfig, tokens: int, ratio: int) -> int:
-    """The entries left after `tokens` tokens, once every full window is compressed."""
-    if config.beacon is None or ratio == 0:
-        return tokens
-    windows, raw = divmod(tokens, config.beacon.window)
-    return windows * (config.beacon.window // ratio) + raw
-
-
-def peak_entries(config: ModelConfig, tokens: int, ratio: int) -> int:
-    """The most entries held on the way to `tokens` tokens. A window's beacons count while it is being compressed."""
-    if config.beacon is None or ratio == 0 or tokens < config.beacon.window:
-        return tokens
-    window = config.beacon.window
-    return tokens // window * (window // ratio) + window
-
-
-def longest_sequence(config: ModelConfig) -> int:
-    """The most tokens that stay within the model's positions."""
-    return _capacity(config, config.beacon.ratios[-1] if config.beacon else 0)
-
-
-def entries_for_prompts(config: ModelConfig, tokens: int) -> int:
-    """The most entries that any prompt of up to `tokens` tokens needs. A shorter one may be compressed less."""
-    chosen = choose_ratio(config, tokens)
-    milder = [ratio for ratio in config.beacon.ratios if ratio < chosen] if config.beacon else []
-    peaks = [peak_entries(config, min(tokens, _capacity(config, ratio)), ratio) for ratio in milder]
-    return max([peak_entries(config, tokens, chosen), *peaks])
-
-
-def _capacity(config: ModelConfig, ratio: int) -> int:
-    if config.beacon is None or ratio == 0:
-        return config.max_positions
-    return (config.max_positions - config.beacon.window) * ratio + config.beacon.window

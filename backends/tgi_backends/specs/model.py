@@ -1,70 +1,114 @@
-"""What the shared decoder needs to know about a model, whatever its family or file format."""
+"""A model as data: what each layer computes, whatever its family or file format."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from tgi_backends.specs.cache import CachePolicy, CacheSpec
+from tgi_backends.specs.positions import Learned, Positions, Rope
 
 DtypeName = Literal["float32", "float16", "bfloat16"]
 Task = Literal["generate", "embed"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
-class RopeConfig:
-    """Rotary positions, with every default already applied."""
-
-    theta: float = 10000.0
-    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
-    factor: float = 1.0
-    original_positions: int = 0  # the length before scaling; `dynamic` and `longrope` change past it
-    attention_factor: float = 1.0  # multiplies cos and sin
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True  # yarn rounds the ends of its ramp
-    divisors: tuple[float, ...] = ()  # one per frequency: GGUF's `rope_freqs`, longrope's `short_factor`
-    long_divisors: tuple[float, ...] = ()  # longrope's `long_factor`
+class NormSpec:
+    eps: float
+    centred: bool = False  # LayerNorm, which subtracts the mean; otherwise RMSNorm
+    biased: bool = False
+    offset: float = 0.0  # added to the stored weight
 
 
 @dataclass(frozen=True)
-class MoeConfig:
-    sparse_layers: frozenset[int]
-    experts: int
-    experts_per_token: int
-    expert_size: int
-    shared_expert_size: int = 0
-    normalise_top_k: bool = False
-
-
-@dataclass(frozen=True)
-class BeaconConfig:
-    """Activation Beacon: each full window of cache entries is compressed into `window // ratio` of them."""
-
-    window: int
-    ratios: tuple[int, ...]  # ascending; 0 keeps a window as it is
-    headroom: int  # tokens of output that the choice of ratio allows for
-    attention: Literal["step-expansion", "segmentation", "full-coverage"]
-    attend_previous: bool
-    twins: frozenset[str]  # of "q", "k", "v", "o", "mlp"
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str  # "llama", "baichuan", ...
-    variant: str  # "13b", "2-7b", ...; empty where a family has only one
-    hidden_size: int
-    layers: int
+class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    intermediate_size: int
+    positions: Positions
+    scale: float  # multiplies each query-key product
+    window: int | None = None  # a token sees itself and the `window - 1` before it
+    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+    qk_norm: NormSpec | None = None  # of each query and key head, before the rotation
+    biased: str = ""  # which of the projections q, k, v and o
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    size: int
+    activation: Activation = "silu"
+    gated: bool = True  # down(activation(gate(x)) * up(x)), or else down(activation(up(x)))
+    biased: bool = False
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """A mixture of experts: a router picks a few MLPs for each token."""
+
+    experts: int
+    experts_per_token: int
+    expert: MlpSpec
+    normalise_top_k: bool = False  # the chosen experts' weights sum to one
+    shared: MlpSpec | None = None  # an expert that every token uses
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention: AttentionSpec
+    mlp: MlpSpec | MoeSpec
+    norm: NormSpec
+    norms_at: Literal["input", "both"] = "input"  # of the attention and of the MLP; "both" norms their outputs too
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.attention.kv_heads, self.attention.head_dim)
+
+    def with_attention(self, **changes: Any) -> "LayerSpec":
+        return replace(self, attention=replace(self.attention, **changes))
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str  # "llama", "baichuan", ...
+    hidden_size: int
     vocab_size: int
     max_positions: int
-    norm_eps: float
-    stored_dtype: DtypeName
-    rope: RopeConfig | None  # None means ALiBi
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    variant: str = ""  # "13b", "2-7b", ...; empty where a family has only one
     task: Task = "generate"
+    stored_dtype: DtypeName = "float16"  # until the tensors say otherwise
+    embedding_scale: float = 1.0
     tied_head: bool = False
-    norm_head: bool = False  # Baichuan2 scales each row of the head to unit length
-    windows: tuple[int | None, ...] = ()  # each layer's sliding window; empty if none has one
-    moe: MoeConfig | None = None
-    beacon: BeaconConfig | None = None
+    norm_head: bool = False  # each row of the head is scaled to unit length
+    logit_soft_cap: float | None = None
+    cache_policy: CachePolicy = field(default_factory=CachePolicy)
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """The first layer's. All layers have its numbers of heads and its head size."""
+        return self.layers[0].attention
+
+    @property
+    def learned_positions(self) -> Learned | None:
+        return self.attention.positions if isinstance(self.attention.positions, Learned) else None
+
+    @property
+    def ropes(self) -> list[Rope]:
+        """The distinct rotations that the layers use."""
+        every = (layer.attention.positions for layer in self.layers)
+        return list(dict.fromkeys(positions for positions in every if isinstance(positions, Rope)))
+
+    @property
+    def stable_length(self) -> float:
+        """Past this prompt length, a token's rotation depends on the length of its prompt."""
+        return min((rope.stable_length for rope in self.ropes), default=math.inf)
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that stay within the model's positions."""
+        return self.cache_policy.longest_sequence(self.max_positions)
+
+    def map_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> "ModelSpec":
+        return replace(self, layers=tuple(map(change, self.layers)))

@@ -2,15 +2,10 @@ import json
 
 import pytest
 
-from tests.backends.architectures.test_config import config_of
+from tests.backends.architectures.test_config import config_of, spec_of
 from tests.backends.checkpoints.folders import FIXTURES, load, refusal
-from tgi_backends.specs.beacon import (
-    cache_entries,
-    choose_ratio,
-    entries_for_prompts,
-    longest_sequence,
-    peak_entries,
-)
+from tgi_backends.planning.shares import share_of
+from tgi_backends.specs.cache import CompressionRate, peak_cache_length
 
 CASES = json.loads((FIXTURES / "beacon-llama" / "expected.json").read_text())["cases"]
 RECIPE = {
@@ -24,41 +19,40 @@ RECIPE = {
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_ratio_and_cache_size_are_those_of_the_authors_code(case):
-    config = config_of("beacon-llama")
-    ratio = choose_ratio(config, len(case["input_ids"]))
-    assert case["ratio"] in (ratio, None)
-    fed = len(case["input_ids"]) + len(case["generated_ids"]) - 1
-    assert cache_entries(config, fed, ratio) == case["final_cache_entries"]
+    policy, prompt = spec_of("beacon-llama").cache_policy, len(case["input_ids"])
+    assert case["ratio"] in (policy.ratio(prompt), None)
+    window, kept = policy.rate(prompt)
+    windows, rest = divmod(prompt + len(case["generated_ids"]) - 1, window)
+    assert windows * kept + rest == case["final_cache_entries"]
 
 
 def test_the_published_recipe_holds_what_its_authors_say():
-    config = config_of("beacon-llama", **RECIPE)
-    assert (longest_sequence(config), choose_ratio(config, 32768)) == (394240, 16)
-    assert cache_entries(config, 32768, 16) == 2048
+    spec = spec_of("beacon-llama", **RECIPE)
+    assert (spec.longest_sequence, spec.cache_policy.rate(32768)) == (394240, (1024, 1024 // 16))
 
 
 def test_the_peaks_cover_a_simulated_cache():
-    config = config_of("beacon-llama")
+    policy = spec_of("beacon-llama").cache_policy
     peaks = {}
-    for ratio in config.beacon.ratios:
+    for ratio in policy.ratios:
         compressed = raw = peak = 0
         for tokens in range(1, 801):
             raw += 1
             compressed += 32 // ratio if raw == 32 else 0
             peaks[tokens, ratio] = peak = max(peak, compressed + raw)
             raw %= 32
-            assert peak_entries(config, tokens, ratio) == peak
+            assert peak_cache_length(tokens, CompressionRate(32, 32 // ratio)) == peak
     needed = 0
     for tokens in range(1, 801):
-        needed = max(needed, peaks[tokens, choose_ratio(config, tokens)])
-        assert needed <= entries_for_prompts(config, tokens) <= min(needed + 16, 144)
+        needed = max(needed, peaks[tokens, policy.ratio(tokens)])
+        assert needed <= policy.slots_for_prompts(tokens) <= min(needed + 16, 144)
 
 
 def test_twins_are_split_like_their_originals():
     checkpoint = load(FIXTURES / "beacon-llama")
-    share = checkpoint.share(1, 2)
+    share = share_of(checkpoint, 1, 2)
     assert checkpoint.weights["layers.2.beacon.o"].name == "model.layers.2.self_attn.beacon_o_proj.weight"
-    shapes = [checkpoint.slice(role, share) for role in ("layers.2.beacon.q", "layers.2.beacon.o", "beacon_embed")]
+    shapes = [checkpoint.slice(role, share) for role in ("layers.2.beacon.q", "layers.2.beacon.o", "beacon.embed")]
     assert [(part.rows, part.columns) for part in shapes] == [(32, 64), (64, 32), (1, 64)]
 
 

@@ -7,17 +7,22 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.backends.checkpoints.folders import ABSENT, FIXTURES, copy_fixture, load, refusal
-from tgi_backends.architectures.registry import configure
+from tgi_backends.architectures.registry import describe
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import RopeConfig
+from tgi_backends.specs.config import summarise
+from tgi_backends.specs.positions import Rope
 
 ORIGINAL = {"original_max_position_embeddings": 512}
 LONGROPE = {"short_factor": [1.5] * 8, "long_factor": [3] * 8}
 
 
-def config_of(fixture, **changes):
+def spec_of(fixture, **changes):
     values = json.loads((FIXTURES / fixture / "config.json").read_text()) | changes
-    return configure(Settings({key: value for key, value in values.items() if value is not ABSENT}, "config.json"))
+    return describe(Settings({key: value for key, value in values.items() if value is not ABSENT}, "config.json"))
+
+
+def config_of(fixture, **changes):
+    return summarise(spec_of(fixture, **changes), 0)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,7 @@ def test_mlp_only_layers_defaults_to_none(given):
     ],
 )
 def test_every_spelling_of_a_scaling_is_the_same(spelling):
-    expected = RopeConfig(theta=5e5, scaling="linear", factor=4, original_positions=2048)
+    expected = Rope(theta=5e5, scaling="linear", factor=4, original_positions=2048)
     assert config_of("llama3-tied", **spelling).rope == expected
 
 
@@ -108,9 +113,10 @@ def test_the_rope_flags_replace_the_configs_scaling():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "gpt2"),
+        ("model_type", "mamba"),
         ("architectures", ["LlamaForSequenceClassification"]),
-        ("hidden_act", "gelu"),
+        ("hidden_act", "mish"),
+        ("residual_multiplier", 0.2),
         ("partial_rotary_factor", 0.5),
         ("is_causal", False),
         ("hidden_size", None),

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from tests.backends.checkpoints.folders import ABSENT, FIXTURES, copy_fixture, edit_json, load, refusal, values
+from tgi_backends.planning.shares import share_of
 
 SHAPE = {
     "hidden_size": 48,
@@ -45,7 +46,7 @@ def by_role(model):
         own |= {name.removesuffix("_proj"): module for name, module in layer.self_attn.named_children()}
         dense, prefix = layer.mlp, ""
         if hasattr(layer.mlp, "experts"):
-            own |= {"router": layer.mlp.gate, "shared_gate": getattr(layer.mlp, "shared_expert_gate", None)}
+            own |= {"router": layer.mlp.gate, "shared.router": getattr(layer.mlp, "shared_expert_gate", None)}
             dense, prefix = getattr(layer.mlp, "shared_expert", None), "shared."
             for expert, gate_up in enumerate(layer.mlp.experts.gate_up_proj):
                 parts = (*gate_up.chunk(2), layer.mlp.experts.down_proj[expert])
@@ -99,7 +100,7 @@ def test_ranks_share_each_weight_out_exactly(model_type, world_size, tmp_path):
         name = role.removesuffix(".bias").rpartition(".")[2]
         if name in ("k", "v"):
             for rank, part in enumerate(parts):
-                read = sorted({head // 3 for head in checkpoint.share(rank, world_size).heads})
+                read = sorted({head // 3 for head in share_of(checkpoint, rank, world_size).heads})
                 assert torch.equal(part, torch.cat([weight.split(size)[head] for head in read]))
         elif name in ("embed", "head", "q", "gate", "up"):
             assert torch.equal(torch.cat(parts), weight) and all(map(len, parts))
@@ -110,7 +111,7 @@ def test_ranks_share_each_weight_out_exactly(model_type, world_size, tmp_path):
 
 
 def test_more_shards_than_heads_are_refused():
-    assert "--num-shard to 8 or fewer" in refusal(load(FIXTURES / "llama3-tied").share, 0, 9)
+    assert "--num-shard to 8 or fewer" in refusal(share_of, load(FIXTURES / "llama3-tied"), 0, 9)
 
 
 def test_baichuan_cuts_w_pack_in_three_before_sharding():

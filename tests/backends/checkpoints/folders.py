@@ -9,6 +9,7 @@ import pytest
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
 from tgi_backends.common.errors import LoadError
 from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.shares import share_of
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 ABSENT = object()
@@ -47,6 +48,6 @@ def values(checkpoint, role, rank=0, world_size=1):
     """A float weight's slice as a torch tensor."""
     import torch
 
-    part = checkpoint.slice(role, checkpoint.share(rank, world_size))
+    part = checkpoint.slice(role, share_of(checkpoint, rank, world_size))
     dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[part.dtype]
     return torch.from_numpy(part.read(0, part.rows)).view(dtype)

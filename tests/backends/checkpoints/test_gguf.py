@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from tests.backends.checkpoints.folders import load, refusal
 from tests.backends.checkpoints.gguf_files import FIXTURE, read_fixture, write_gguf
 from tgi_backends.checkpoints.sources.stored import BLOCKS
+from tgi_backends.planning.shares import share_of
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,7 @@ def contents():
 
 
 def dequantised(checkpoint, role, rank=0, world_size=1):
-    part = checkpoint.slice(role, checkpoint.share(rank, world_size))
+    part = checkpoint.slice(role, share_of(checkpoint, rank, world_size))
     # Odd steps, so that reads begin and end inside heads.
     data = np.concatenate([part.read(start, min(start + 37, part.rows)) for start in range(0, part.rows, 37)])
     with np.errstate(all="ignore"):
@@ -61,7 +62,7 @@ def test_columns_are_cut_at_blocks_or_keep_those_that_cover_them(kind, contents,
             parts = [dequantised(checkpoint, role, rank, world_size) for rank in range(world_size)]
             with np.errstate(all="ignore"):
                 assert np.array_equal(np.concatenate(parts, axis=1), gguf.dequantize(*tensors[name]), equal_nan=True)
-    down = checkpoint.slice("layers.0.down", checkpoint.share(1, 2))
+    down = checkpoint.slice("layers.0.down", share_of(checkpoint, 1, 2))
     assert down.used_columns == range(down.columns)
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, edit_json, load, refusal, values
 from tgi_backends.common.errors import LoadError
+from tgi_backends.planning.shares import share_of
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 EMBED = "model.embed_tokens.weight"
@@ -43,7 +44,7 @@ def test_a_slice_is_that_part_of_the_tensor(source, state, folder):
     assert checkpoint.config.stored_dtype == "bfloat16"
     assert torch.equal(values(checkpoint, "layers.1.down", 1, 2), state[DOWN][:, 128:])
     assert torch.equal(values(checkpoint, "norm", 1, 2).ravel(), state["model.norm.weight"])
-    part = checkpoint.slice("embed", checkpoint.share(2, 3))
+    part = checkpoint.slice("embed", share_of(checkpoint, 2, 3))
     part.read(5, 9).fill(0)
     assert torch.equal(torch.from_numpy(part.read(5, 9)).view(torch.bfloat16), state[EMBED][389:393])
     assert state[EMBED][389:393].any()

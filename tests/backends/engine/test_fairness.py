@@ -4,21 +4,20 @@ from itertools import count
 
 import pytest
 
+from tests.support.specs import LLAMA_8B
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.waiting import PATIENCE
-from tgi_backends.specs.model import ModelConfig
 
-WIDE = ModelConfig("llama", "", 4096, 1, 32, 8, 128, 14336, 3, 8192, 1e-6, "float32", None)
 PACED_ROWS = 48
 
 
 class Server:
     def __init__(self, slots=100_000, sequences=64):
         budget = Budget(512, 256, sequences)
-        self.scheduler = Scheduler(WIDE, SlotPool(slots, True), budget, Pacer(WIDE, 1, [PACED_ROWS]))
+        self.scheduler = Scheduler(SlotPool(slots, True), budget, Pacer(LLAMA_8B, 1, [PACED_ROWS]))
         self.rows = []  # of each step
         self._keys = count(1)
 

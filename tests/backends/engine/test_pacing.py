@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.engines import generate, ids, request, running_engine
 from tests.support.fixtures import cases
+from tests.support.specs import LLAMA_8B
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.sampler import SampledTokens
@@ -11,16 +12,14 @@ from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.models.runner import Runner
 from tgi_backends.options.sampling import Grammar
-from tgi_backends.specs.model import ModelConfig
 
-LLAMA_8B = ModelConfig("llama", "", 4096, 32, 32, 8, 128, 14336, 128256, 131072, 1e-5, "bfloat16", None)
 BUCKETS = [*range(128, 2049, 128), *range(2560, 8193, 512)]
 
 
 def serve(prompts, streams, seconds_per_token):
     """Each step's time and tokens, on a GPU that takes 6 ms, and per padded token more the deeper it lies."""
     pacer = Pacer(LLAMA_8B, 0.04, BUCKETS)
-    scheduler = Scheduler(LLAMA_8B, SlotPool(1 << 18, True), Budget(8192, 512, 512), pacer)
+    scheduler = Scheduler(SlotPool(1 << 18, True), Budget(8192, 512, 512), pacer)
     for key in range(streams):
         scheduler.add(Sequence(key, [key], 1, 10_000))
     scheduler.schedule()

@@ -2,11 +2,11 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 from itertools import takewhile
 
 import pytest
 
+from tests.support.specs import LLAMA_8B
 from tgi_backends.engine import waiting
 from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
@@ -14,12 +14,9 @@ from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
-from tgi_backends.specs.beacon import cache_entries, peak_entries
-from tgi_backends.specs.model import BeaconConfig, ModelConfig
+from tgi_backends.specs.cache import CompressionRate, peak_cache_length
 
-PLAIN = ModelConfig("llama", "", 8, 1, 1, 1, 8, 8, 3, 64, 1e-6, "float32", None)
 WINDOW = 8
-BEACON = replace(PLAIN, beacon=BeaconConfig(WINDOW, (2, 4), 8, "step-expansion", True, frozenset()))
 
 
 def nodes(node):
@@ -76,20 +73,20 @@ class Device:
             for offset, entry in enumerate(histories[-1][start:]):
                 self.contents[self.table[row, position + offset]] = entry
         for work, entries in zip(works, histories, strict=True):
-            ratio = work.sequence.ratio
-            done = work.start // WINDOW * WINDOW if ratio else 0
+            rate = work.sequence.compression
+            done = work.start // WINDOW * WINDOW if rate else 0
             windows = [tuple(entries[first : first + WINDOW]) for first in range(0, done, WINDOW)]
-            expected = [(place, window) for window in windows for place in range(WINDOW // ratio)] + entries[done:]
+            expected = [(place, window) for window in windows for place in range(rate.kept)] + entries[done:]
             assert self.read(work.sequence.table_row, work.position + len(work.tokens)) == expected
 
 
-def random_sequence(rng, key, config, pool, drafts):
+def random_sequence(rng, key, compresses, pool, drafts):
     """Prompts often share a start. Some come with output, as after a restart, and some need the whole pool."""
     prompt = [0] * rng.randrange(12) + rng.choices(range(3), k=rng.randint(1, 12))
     tokens = prompt + rng.choices(range(3), k=rng.choice([0, 0, 0, 1, 5]))
     sequence = Sequence(key, tokens, len(prompt), len(tokens) + rng.randint(1, 16), cache_scope=rng.random() < 0.2)
-    sequence.ratio = rng.choice([2, 4]) if config is BEACON else 0
-    while peak_entries(config, sequence.longest - 1, sequence.ratio) > pool.size:
+    sequence.compression = CompressionRate(WINDOW, WINDOW // rng.choice([2, 4])) if compresses else None
+    while peak_cache_length(sequence.longest - 1, sequence.compression) > pool.size:
         sequence.longest -= 1
     sequence.priority = rng.choice([0, 0, 0, -1, 1])
     sequence.scores_prompt = rng.random() < 0.2
@@ -101,15 +98,15 @@ def random_sequence(rng, key, config, pool, drafts):
 def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(waiting, "PATIENCE", rng.choice([2, 32]))
-    config, overlaps = BEACON if seed % 5 == 0 else PLAIN, seed % 2
+    compresses, overlaps = seed % 5 == 0, seed % 2
     size, rows = rng.choice([28, 40, 70, 2000]), rng.choice([1, 3, 8, 32])
     budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5))
-    pool = SlotPool(size, shares_prefixes=config is PLAIN and seed % 7 > 0)
-    scheduler = Scheduler(config, pool, budget, Pacer(config, 1, [rng.choice([2, 32])]))
+    pool = SlotPool(size, shares_prefixes=not compresses and seed % 7 > 0)
+    scheduler = Scheduler(pool, budget, Pacer(LLAMA_8B, 1, [rng.choice([2, 32])]))
     device, live, unread, finished = Device(), {}, [], 0
     for step in range(8000):
         if step < 200 and rng.random() < 0.25:
-            sequence = random_sequence(rng, step, config, pool, drafts=not overlaps)
+            sequence = random_sequence(rng, step, compresses, pool, drafts=not overlaps)
             scheduler.add(sequence)
             live[sequence] = sequence.tokens[:]
         if live and step < 200 and rng.random() < 0.05:
@@ -127,8 +124,9 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
         device.run(plan, works, live)
         drawn = []
         for sequence, start, tokens, position, _, sampled in works:
-            assert position == cache_entries(config, start, sequence.ratio)
-            assert sequence.entries <= peak_entries(config, sequence.fed, sequence.ratio)
+            kept = sequence.compression.kept if compresses else WINDOW
+            assert position == start // WINDOW * kept + start % WINDOW
+            assert sequence.entries <= peak_cache_length(sequence.fed, sequence.compression)
             if sampled:
                 assert start + len(tokens) - sampled + 1 == len(live[sequence])  # no token is drawn twice
                 new = [*tokens[len(tokens) - sampled + 1 :][: rng.randrange(sampled)], rng.randrange(3)]
@@ -218,7 +216,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
 
 
 def test_scoring_a_cached_prompt_that_fills_most_of_the_pool_ends():
-    scheduler = Scheduler(PLAIN, SlotPool(100, shares_prefixes=True), Budget(8, 8, 4), Pacer(PLAIN, 1, [8]))
+    scheduler = Scheduler(SlotPool(100, shares_prefixes=True), Budget(8, 8, 4), Pacer(LLAMA_8B, 1, [8]))
     for scores_prompt in (False, True, True):
         sequence = Sequence(0, list(range(70)), 70, 71, scores_prompt=scores_prompt)
         scheduler.add(sequence)

@@ -35,7 +35,7 @@ class FakeOps(CompactOps):
 
 def select(stored="float32", device=CPU, exchange=lambda value: [value], **values):
     usage = usage_of()
-    usage = replace(usage, config=replace(usage.config, stored_dtype=stored))
+    usage = replace(usage, spec=replace(usage.spec, stored_dtype=stored))
     return select_ops(settings(**values), usage, device, exchange)
 
 

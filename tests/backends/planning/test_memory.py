@@ -10,6 +10,7 @@ from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, l
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.planning import check, gpus
 from tgi_backends.planning.memory import fit_cache, fit_limits, rank_memory, slot_bytes
+from tgi_backends.planning.shares import share_of
 
 LLAMA = FIXTURES / "llama3-tied"
 SLOT = 3 * 2 * 2 * 16 * 2  # layers x (keys, values) x KV heads x head size x 16 bits
@@ -30,7 +31,7 @@ def long_llama(tmp_path):
 def test_slot_bytes_follow_the_format():
     checkpoint = load(LLAMA)
     sizes = [
-        slot_bytes(checkpoint.config, checkpoint.share(0, 1), "bfloat16", kind) for kind in (None, "fp8_e5m2", "int8")
+        slot_bytes(checkpoint.spec, share_of(checkpoint, 0, 1), "bfloat16", kind) for kind in (None, "fp8_e5m2", "int8")
     ]
     assert sizes == [SLOT, SLOT // 2, SLOT // 2 + 3 * 2 * 2 * 4]
 

@@ -6,8 +6,8 @@ from tgi_backends.specs.weights import WeightSpec
 
 # The first that takes the least memory is used, so later ones serve widths that the first would pad too much.
 _FORMATS: dict[Scheme, tuple[str, ...]] = {"int8": ("Q8_0",), "int4": ("Q4_K", "Q4_1"), "fp8": ("FP8_G128", "FP8_G32")}
-# These are tiny, and a router's error changes which experts run.
-_KEPT_AS_FLOATS = ("router", "shared_gate", "beacon_embed")
+# These are small, and a router's error changes which experts run.
+_KEPT_AS_FLOATS = ("router", ".embed")
 
 
 def block_format(scheme: Scheme, role: str, spec: WeightSpec) -> str | None:

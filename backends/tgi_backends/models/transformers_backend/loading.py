@@ -36,10 +36,10 @@ def load_network(
     with explained(checkpoint.origin), torch.no_grad():
         model = _load_model(checkpoint, kvargs, ops)
         tokens = torch.randint(
-            checkpoint.config.vocab_size, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
+            checkpoint.spec.vocab_size, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
         )
         expected = torch.cat([model(row[None].to(ops.device), use_cache=False).logits[0, -2:] for row in tokens])
-        for way, network in _candidates(model, checkpoint.config, ops, group, max(output_rows, 2)):
+        for way, network in _candidates(model, checkpoint.spec, ops, group, max(output_rows, 2)):
             try:
                 if isinstance(network, PluggedNetwork):
                     network.plug_in()
@@ -48,8 +48,7 @@ def load_network(
                 failure = error
                 logger.debug("The model cannot run {}: {!r}", way, error)
                 continue
-            kind = checkpoint.config.variant
-            logger.warning("{} has no family here, so it takes the slower path through transformers, {}", kind, way)
+            logger.warning("{} So it takes the slower path through transformers, {}", checkpoint.no_family, way)
             return network
         raise failure
 
@@ -102,7 +101,7 @@ def _compare(network: TransformersNetwork, prompts: list[list[int]], expected: T
         for row, prompt in enumerate(prompts):
             plan.add(row, prompt[part], part.start, range(row, slots, len(prompts))[part], _PROBE_LENGTH - 1, outputs=1)
         steps.append(runner.run(plan).clone())
-    found, expected = torch.stack(steps, dim=1).flatten(0, 1), expected[:, : network.config.vocab_size].float()
+    found, expected = torch.stack(steps, dim=1).flatten(0, 1), expected[:, : network.spec.vocab_size].float()
     found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
     error = float((found - expected).norm() / expected.norm())
     if not error < (1e-3 if network.ops.dtype == torch.float32 else 0.15):

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from tgi_backends.layers.attention import Rotation
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
+from tgi_backends.layers.positions import Angles
 from tgi_backends.ops.interface import KvCache, Ops, Step
-from tgi_backends.specs.model import ModelConfig
+from tgi_backends.specs.model import ModelSpec
 
 
 class TransformersNetwork(Network):
-    def __init__(self, model: Any, config: ModelConfig, ops: Ops[Any, Any], group: Group, output_rows: int) -> None:
-        self.model, self.config, self.ops, self.group = model, config, ops, group
+    def __init__(self, model: Any, spec: ModelSpec, ops: Ops[Any, Any], group: Group, output_rows: int) -> None:
+        self.model, self.spec, self.ops, self.group = model, spec, ops, group
         self.cached_heads = []
-        self.outputs = torch.empty(output_rows, config.vocab_size, device=ops.device)
+        self.outputs = torch.empty(output_rows, spec.vocab_size, device=ops.device)
 
-    def forward(self, step: Step, rotation: Rotation, caches: Sequence[KvCache]) -> None:
+    def forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
         # As with a collective, a replay must return to Python for it.
         self.ops.collective(partial(torch.no_grad()(self.compute), step, caches))
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tgi_backends.models.transformers_backend.network import TransformersNetwork
-from tgi_backends.ops.interface import Heads, KvCache, Step
-from tgi_backends.ops.reference import ReferenceOps
+from tgi_backends.ops.interface import Heads, KvCache, Scores, Step
 
 _NAME = "lightshard"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -31,13 +30,13 @@ class PluggedNetwork(TransformersNetwork):
         with torch.no_grad():
             token = torch.zeros(1, 1, dtype=torch.long, device=self.ops.device)
             model(token, use_cache=False, lightshard_attend=self._note_heads)
-        if len(self.cached_heads) != self.config.layers:
+        if len(self.cached_heads) != len(self.spec.layers):
             raise NotImplementedError("not every layer is one of attention")
 
     def compute(self, step: Step, caches: Sequence[KvCache]) -> None:
         assert step.positions is not None
         remaining = iter(zip(caches, self.cached_heads, strict=True))
-        rotaries = [self.model.base_model.rotary_emb] if self.config.rope else []
+        rotaries = [self.model.base_model.rotary_emb] if self.spec.ropes else []
         for rotary in rotaries:
             rotary.forward = partial(_turn_each_sequence, rotary.forward, step)
         try:
@@ -51,7 +50,7 @@ class PluggedNetwork(TransformersNetwork):
         finally:
             for rotary in rotaries:
                 del rotary.forward
-        self.outputs[: len(logits)] = logits[:, : self.config.vocab_size]
+        self.outputs[: len(logits)] = logits[:, : self.spec.vocab_size]
 
     def _note_heads(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
         if key.shape != value.shape:
@@ -75,13 +74,8 @@ class PluggedNetwork(TransformersNetwork):
         ops = self.ops
         qkv = torch.cat([query, key, value], dim=1).flatten(1).to(ops.activation_dtype)
         out = qkv.new_empty(len(qkv), heads.query * heads.size)
-        if scale is not None:  # the kernels divide by the root of the head size
-            qkv[:, : out.shape[1]] *= scale * heads.size**0.5
         ops.rope_store(qkv, None, step.slots, cache, heads, None)
-        if cap:
-            ReferenceOps(ops.device, ops.dtype).attend(qkv, step, cache, heads, None, window, out, cap)
-        else:
-            ops.attend(qkv, step, cache, heads, None, window, out)
+        ops.attend(qkv, step, cache, heads, Scores(scale or heads.size**-0.5, cap, window=window), out)
         return out.view(query.shape).to(query.dtype)
 
 

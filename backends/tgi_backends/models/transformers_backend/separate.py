@@ -63,4 +63,4 @@ class SeparateNetwork(TransformersNetwork):
         history.computed = len(history.tokens)
         names = [name for name in _CACHE_NAMES if self.keeps_caches and name in output]
         history.cache = {name: output[name] for name in names[:1]}
-        return output.logits[0, -count:, : self.config.vocab_size]
+        return output.logits[0, -count:, : self.spec.vocab_size]

@@ -3,28 +3,29 @@
 import math
 from dataclasses import replace
 
-from tgi_backends.common.errors import LoadError
+from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
-from tgi_backends.specs.model import ModelConfig, RopeConfig
+from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.positions import Rope
 
 _SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[RopeConfig, int]:
+def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[Rope, int]:
     """Return the rotation, and the longest sequence that it serves."""
     newer = settings.section("rope_parameters")
     older = settings.section("rope_scaling")
     given = older if older.values else newer
     for place in (settings, given):
         if place.number("partial_rotary_factor", 1.0) != 1.0:
-            place.refuse("partial_rotary_factor", "only models that rotate whole heads are supported")
+            place.refuse("partial_rotary_factor", "only models that rotate whole heads are supported", Inexpressible)
     for key, value in given.values.items():
         if isinstance(value, dict):
-            given.refuse(key, "only models with one rotation for all layers are supported")
+            given.refuse(key, "only models with one rotation for all layers are supported", Inexpressible)
     theta_place = next((place for place in (given, newer) if place.has("rope_theta")), settings)
-    rope = RopeConfig(theta=theta_place.number("rope_theta", RopeConfig.theta, above=1))
+    rope = Rope(theta=theta_place.number("rope_theta", Rope.theta, above=1))
 
     kind = given.choice(given.first_of("rope_type", "type"), _SCALINGS)
     if kind is None and given.number("factor", 1.0) != 1.0:
@@ -54,26 +55,28 @@ def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[RopeCo
     return _longrope(given, rope, head_dim), positions
 
 
-def override_rope(config: ModelConfig, kvargs: Kvargs) -> ModelConfig:
+def override_rope(spec: ModelSpec, kvargs: Kvargs) -> ModelSpec:
     """Apply --rope-scaling and --rope-factor, which replace the checkpoint's own scaling."""
     if kvargs.rope_scaling is None and kvargs.rope_factor is None:
-        return config
-    if config.rope is None or config.beacon:
-        raise LoadError("--rope-scaling and --rope-factor do not apply to ALiBi or Beacon models. Leave them out.")
-    rope = RopeConfig(
-        theta=config.rope.theta,
+        return spec
+    if not spec.ropes or spec.cache_policy.compresses_from:
+        raise LoadError("--rope-scaling and --rope-factor need a model with RoPE and a plain KV cache. Leave them out.")
+    own = spec.ropes[0]
+    rope = Rope(
+        theta=own.theta,
         scaling=kvargs.rope_scaling or "linear",
         factor=kvargs.rope_factor or 1.0,
-        original_positions=config.rope.original_positions if config.rope.scaling == "dynamic" else config.max_positions,
+        original_positions=own.original_positions if own.scaling == "dynamic" else spec.max_positions,
     )
-    return replace(config, rope=rope, max_positions=_stretched(rope, rope.original_positions))
+    spec = spec.map_layers(lambda layer: layer.with_attention(positions=rope))
+    return replace(spec, max_positions=_stretched(rope, rope.original_positions))
 
 
-def _stretched(rope: RopeConfig, positions: int) -> int:
+def _stretched(rope: Rope, positions: int) -> int:
     return max(positions, int(rope.original_positions * rope.factor))
 
 
-def _yarn(given: Settings, rope: RopeConfig) -> RopeConfig:
+def _yarn(given: Settings, rope: Rope) -> Rope:
     def magnitude(weight: float) -> float:
         return 1.0 + 0.1 * weight * math.log(max(rope.factor, 1.0))
 
@@ -89,7 +92,7 @@ def _yarn(given: Settings, rope: RopeConfig) -> RopeConfig:
     )
 
 
-def _longrope(given: Settings, rope: RopeConfig, head_dim: int) -> RopeConfig:
+def _longrope(given: Settings, rope: Rope, head_dim: int) -> Rope:
     for key in ("short_factor", "long_factor"):
         if len(given.numbers(key)) != head_dim // 2 or 0 in given.numbers(key):
             given.refuse(key, f"set it to {head_dim // 2} positive numbers, one for each frequency")

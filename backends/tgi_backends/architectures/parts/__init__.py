@@ -1,0 +1,1 @@
+"""What every family is composed from."""

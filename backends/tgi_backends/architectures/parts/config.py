@@ -1,0 +1,153 @@
+"""A `config.json`, read in the terms of a spec: the keys that most families share, in each of their spellings."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tgi_backends.architectures.parts.rope import read_rope
+from tgi_backends.common.errors import Inexpressible
+from tgi_backends.common.settings import Settings
+from tgi_backends.specs.model import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from tgi_backends.specs.positions import Rope
+
+_MOST_LAYERS = 1024
+_MOST_EXPERTS = 1024
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "relu": "relu",
+}
+
+
+class Config(Settings):
+    """Keywords of the methods that build a part of the spec are fields of that part."""
+
+    def __init__(self, settings: Settings, family: str, defaults: Mapping[str, Any]) -> None:
+        super().__init__({**defaults, **settings.values}, settings.origin, settings.labels)
+        self.family = family
+        self.keys_read: set[str] = set()
+        self._given = settings
+        self._defaults = defaults
+        self._stretched_positions = 0
+
+    def has(self, key: str) -> bool:
+        self.keys_read.add(key)
+        return super().has(key)
+
+    def first_of(self, *keys: str) -> str:
+        """A spelling that the file uses comes before one that has a default."""
+        return next(filter(self._given.has, keys), None) or next(filter(self._defaults.get, keys), keys[0])
+
+    def size(self, *keys: str, most: int = 1 << 40) -> int:
+        key = self.first_of(*keys)
+        return self.integer(key, self._defaults.get(key), most=most)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
+
+    @cached_property
+    def hidden_size(self) -> int:
+        return self.size("hidden_size", "n_embd", "n_embed")
+
+    @cached_property
+    def layers(self) -> range:
+        return range(self.size("num_hidden_layers", "n_layer", most=_MOST_LAYERS))
+
+    @cached_property
+    def heads(self) -> int:
+        return self.size("num_attention_heads", "n_head")
+
+    @cached_property
+    def head_dim(self) -> int:
+        size = self.integer("head_dim", self.hidden_size // self.heads)
+        if size % 2 or not size:
+            key = "head_dim" if self.has("head_dim") else self.first_of("num_attention_heads", "n_head")
+            self.refuse(key, "our kernels need heads of an even size", Inexpressible)
+        return size
+
+    @cached_property
+    def positions(self) -> int:
+        return self.size("max_position_embeddings", "model_max_length", "max_sequence_length", "n_positions")
+
+    def rope(self) -> Rope:
+        rope, self._stretched_positions = read_rope(self, self.head_dim, self.positions)
+        return rope
+
+    def rms_norm(self, **fields: Any) -> NormSpec:
+        return NormSpec(self.number("rms_norm_eps", self._defaults.get("rms_norm_eps", 1e-6)), **fields)
+
+    def layer_norm(self, biased: bool = True) -> NormSpec:
+        return NormSpec(self.number(self.first_of("layer_norm_epsilon", "layer_norm_eps"), 1e-5), True, biased)
+
+    def attention(self, **fields: Any) -> AttentionSpec:
+        """With RoPE, unless `positions` is given."""
+        kv_heads = self.integer("num_key_value_heads", self.heads)
+        if self.heads % kv_heads:
+            self.refuse("num_key_value_heads", f"it must divide the {self.heads} attention heads")
+        usual: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": self.head_dim, "scale": self.head_dim**-0.5}
+        positions = fields.pop("positions") if "positions" in fields else self.rope()
+        return AttentionSpec(self.heads, positions=positions, **(usual | fields))
+
+    def attention_biases(self) -> str:
+        return "qkvo" if self.flag("attention_bias") else ""
+
+    def activation(self, key: str = "hidden_act") -> Activation:
+        name = self.word(key, self._defaults.get(key, "silu"))
+        if name not in _ACTIVATIONS:
+            self.refuse(key, f"our kernels compute only {', '.join(_ACTIVATIONS)}", Inexpressible)
+        return _ACTIVATIONS[name]
+
+    def mlp(self, size: int | None = None, activation_key: str = "hidden_act", **fields: Any) -> MlpSpec:
+        return MlpSpec(size or self.size("intermediate_size"), self.activation(activation_key), **fields)
+
+    def experts(self, **fields: Any) -> MoeSpec | None:
+        """None if the config asks for no experts."""
+        key = self.first_of("num_experts", "num_local_experts")
+        count = self.integer(key, self._defaults.get(key), least=0, most=_MOST_EXPERTS)
+        if not count:
+            return None
+        per_token = self.size("num_experts_per_tok")
+        if per_token > count:
+            self.refuse("num_experts_per_tok", f"set it to at most the number of experts, {count}")
+        has_own_size = self.has("moe_intermediate_size") or "moe_intermediate_size" in self._defaults
+        expert = self.mlp(self.size("moe_intermediate_size") if has_own_size else None)
+        if expert.activation != "silu":
+            self.refuse("hidden_act", "our kernels compute experts only with silu", Inexpressible)
+        return MoeSpec(count, per_token, expert, **({"normalise_top_k": self.flag("norm_topk_prob")} | fields))
+
+    def sparse_layers(self, layers: Iterable[LayerSpec], moe: MoeSpec | None) -> list[LayerSpec]:
+        """Put experts in every `decoder_sparse_step`-th layer, but for the `mlp_only_layers`."""
+        step, dense = self.integer("decoder_sparse_step", 1), self.integers("mlp_only_layers")
+        return [
+            replace(layer, mlp=moe) if moe and (index + 1) % step == 0 and index not in dense else layer
+            for index, layer in enumerate(layers)
+        ]
+
+    def windowed_layers(self, layer: LayerSpec, slides: Callable[[int], bool] = lambda _: True) -> list[LayerSpec]:
+        """Apply `sliding_window` to the layers that `layer_types` marks, or else to those for which `slides` holds."""
+        sliding = layer.with_attention(window=self.optional_integer("sliding_window"))
+        kinds = self.items("layer_types")
+        if not kinds:
+            return [sliding if slides(index) else layer for index in self.layers]
+        if len(kinds) != len(self.layers) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+            self.refuse("layer_types", f"list full_attention or sliding_attention for {len(self.layers)} layers")
+        return [sliding if kind == "sliding_attention" else layer for kind in kinds]
+
+    def optionally_windowed_layers(self, layer: LayerSpec, first: int) -> list[LayerSpec]:
+        """Qwen's configs carry a window that counts only if it is switched on, and then from layer `first`."""
+        if not self.flag("use_sliding_window"):
+            return [layer] * len(self.layers)
+        return self.windowed_layers(layer, lambda index: index >= first)
+
+    def model(self, layers: LayerSpec | Iterable[LayerSpec], **fields: Any) -> ModelSpec:
+        """One layer stands for all of them."""
+        every = (layers,) * len(self.layers) if isinstance(layers, LayerSpec) else tuple(layers)
+        usual: dict[str, Any] = {
+            "vocab_size": self.size("vocab_size"),
+            "max_positions": max(self.positions, self._stretched_positions),
+            "final_norm": every[-1].norm,
+            "tied_head": self.flag("tie_word_embeddings", self._defaults.get("tie_word_embeddings", False)),
+        }
+        return ModelSpec(self.family, self.hidden_size, layers=every, **(usual | fields))

@@ -1,0 +1,53 @@
+"""What a model keeps of earlier tokens."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tgi_backends.specs.weights import Weights
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one layer stores for each token: a key and a value for each KV head."""
+
+    kv_heads: int
+    head_dim: int
+
+
+class CompressionRate(NamedTuple):
+    """Each full `window` of a sequence's cached tokens is replaced by `kept` summary tokens."""
+
+    window: int
+    kept: int
+
+
+def peak_cache_length(tokens: int, rate: CompressionRate | None) -> int:
+    """The most slots held on the way to `tokens` tokens. A window and its summary are briefly held together."""
+    if rate is None or tokens < rate.window:
+        return tokens
+    return tokens // rate.window * rate.kept + rate.window
+
+
+@dataclass(frozen=True)
+class CachePolicy:
+    """Which tokens stay in the cache. This one keeps them all; a subclass may compress older ones."""
+
+    @property
+    def compresses_from(self) -> int | None:
+        """The length at which compression starts, if it ever does."""
+        return None
+
+    def rate(self, prompt_length: int) -> CompressionRate | None:
+        return None
+
+    def longest_sequence(self, positions: int) -> int:
+        return positions
+
+    def slots_for_prompts(self, tokens: int) -> int:
+        """The most slots that any prompt of up to `tokens` tokens needs."""
+        return tokens
+
+    def own_weights(self, model: "Weights") -> "Weights":
+        """What the policy needs beside the weights of the `model`."""
+        return {}

@@ -1,0 +1,43 @@
+"""The ways in which a token's position enters a model."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary positions, with every default already applied."""
+
+    theta: float = 10000.0
+    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
+    factor: float = 1.0
+    original_positions: int = 0  # the length before scaling
+    attention_factor: float = 1.0  # multiplies cos and sin
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True  # yarn rounds the ends of its ramp
+    divisors: tuple[float, ...] = ()  # one per frequency: GGUF's `rope_freqs`, longrope's `short_factor`
+    long_divisors: tuple[float, ...] = ()  # longrope's `long_factor`
+
+    @property
+    def stable_length(self) -> float:
+        """The sequence length past which the angles depend on that length."""
+        return self.original_positions if self.scaling in ("dynamic", "longrope") else math.inf
+
+
+@dataclass(frozen=True)
+class Alibi:
+    """Each head subtracts its slope times the distance from every attention score."""
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A table with a row for each position, which is added to the token's embedding."""
+
+    rows: int
+
+
+Positions = Rope | Alibi | Learned | None

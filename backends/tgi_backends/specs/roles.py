@@ -1,0 +1,65 @@
+"""The weights that a spec calls for: each one's role, its shape, and the axis along which ranks divide it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tgi_backends.specs.model import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from tgi_backends.specs.weights import Axis, Weights, WeightSpec
+
+
+def end_weights(spec: ModelSpec) -> Weights:
+    """Those before and after the layers."""
+    table = WeightSpec("", (spec.vocab_size, spec.hidden_size), rows_by="vocab")
+    weights = {"embed": table, **_norms(["norm"], spec.final_norm, spec.hidden_size), "head": table}
+    if learned := spec.learned_positions:
+        weights["positions.embed"] = WeightSpec("", (learned.rows, spec.hidden_size))
+    return weights
+
+
+def layer_weights(layer: LayerSpec, hidden: int) -> Weights:
+    norms = ["attention_norm", "mlp_norm"]
+    if layer.norms_at == "both":
+        norms += ["attention_output_norm", "mlp_output_norm"]
+    mlp = _experts(layer.mlp, hidden) if isinstance(layer.mlp, MoeSpec) else _mlp(layer.mlp, hidden, "", "mlp")
+    return _norms(norms, layer.norm, hidden) | _attention(layer.attention, hidden) | mlp
+
+
+def with_biases(weights: Weights, roles: Iterable[str]) -> Weights:
+    def bias(weight: WeightSpec) -> WeightSpec:
+        name = weight.name.removesuffix("weight") + "bias"
+        return replace(weight, name=name, shape=weight.shape[:1], columns_by=None)
+
+    return weights | {f"{role}.bias": bias(weights[role]) for role in roles}
+
+
+def _norms(roles: list[str], norm: NormSpec, size: int) -> Weights:
+    return with_biases(dict.fromkeys(roles, WeightSpec("", (size,))), roles if norm.biased else ())
+
+
+def _attention(attention: AttentionSpec, hidden: int) -> Weights:
+    query, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    weights = {
+        "q": WeightSpec("", (query, hidden), rows_by="heads"),
+        "k": WeightSpec("", (kv, hidden), rows_by="kv_heads"),
+        "v": WeightSpec("", (kv, hidden), rows_by="kv_heads"),
+        "o": WeightSpec("", (hidden, query), columns_by="heads"),
+    }
+    norms = _norms(["q_norm", "k_norm"], attention.qk_norm, attention.head_dim) if attention.qk_norm else {}
+    return with_biases(weights, attention.biased) | norms
+
+
+def _mlp(mlp: MlpSpec, hidden: int, prefix: str, axis: Axis) -> Weights:
+    inputs = ("gate", "up") if mlp.gated else ("up",)
+    weights = {prefix + role: WeightSpec("", (mlp.size, hidden), rows_by=axis) for role in inputs}
+    weights[prefix + "down"] = WeightSpec("", (hidden, mlp.size), columns_by=axis)
+    return with_biases(weights, weights if mlp.biased else ())
+
+
+def _experts(moe: MoeSpec, hidden: int) -> Weights:
+    weights = {"router": WeightSpec("", (moe.experts, hidden))}
+    for expert in range(moe.experts):
+        weights |= _mlp(moe.expert, hidden, f"experts.{expert}.", "expert")
+    if moe.shared:
+        weights |= _mlp(moe.shared, hidden, "shared.", "shared_expert")
+        weights["shared.router"] = WeightSpec("", (1, hidden))
+    return weights
