@@ -25,11 +25,13 @@ SIZES = {
 def make_model(folder, model_type="llama", **config):
     """Saves the model with a fixture's tokenizer, and returns it."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**SIZES, **config})).eval()
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **{**SIZES, **config}), attn_implementation="eager"
+    ).eval()  # the others leave a soft cap out
     with torch.no_grad():
         # As initialised, biases are zero, norms are one and attention is flat, which would hide mistakes.
         for name, weight in model.named_parameters():
-            weight.normal_(float("norm" in name and name.endswith("weight")), 0.15)
+            weight.normal_(float(weight.ndim == 1 and name.endswith("weight") and bool(weight.any())), 0.15)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIXTURES / "llama3-tied" / name, folder)

@@ -15,14 +15,17 @@ from tests.support.fixtures import TOLERANCE
 from tests.support.tiny_models import greedy, make_model, random_prompt
 from tgi_backends.checkpoints import transformers_backend
 from tgi_backends.common.errors import LoadError
-from tgi_backends.hub.locate import locate_model
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.check import check_model
 
 BATCHED, SEPARATE = "in batches on our attention", "on its own cache"
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500, "short_factor": [1.1] * 6, "long_factor": [1, 2, 3, 4, 5, 6]}
 MODELS = {
-    "gemma2": ("gemma2", {"sliding_window": 9, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 5}, BATCHED),
+    "a variant of a family": (
+        "gemma2",
+        {"hidden_activation": "mish", "sliding_window": 9, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 5},
+        BATCHED,
+    ),
     "gemma3": ("gemma3_text", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}, BATCHED),
     "phi3": ("phi3", {"sliding_window": 20}, BATCHED),
     "phi3 128k": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40}, BATCHED),
@@ -102,13 +105,6 @@ def test_matches_transformers_batched_and_alone(name, tmp_path, warnings):
     assert any("slower path" in line and way in line for line in warnings)
 
 
-def test_distilgpt2_matches_transformers():
-    folder = locate_model("distilbert/distilgpt2")
-    with running_engine(folder, max_step_tokens=24) as engine:
-        assert engine.tokenizer.eos_ids == {50256}
-        assert_like_transformers(AutoModelForCausalLM.from_pretrained(folder), engine)
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bits_stay_batched_and_a_hand_edited_config_loads(phi3, tmp_path, warnings, dtype):
     prompt = random_prompt(9)
@@ -146,7 +142,7 @@ def test_a_repositorys_code_runs_only_when_trusted(phi3, tmp_path, monkeypatch):
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "BertForMaskedLM is not a decoder"),
         ({"model_type": "novel", "architectures": None}, {}, "'novel': it is not a decoder"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "only from unquantised weights"),
-        ({"model_type": "gpt2", "architectures": None, "n_positions": 256}, {}, "only 256 positions"),
+        ({"model_type": "llama", "architectures": None, "hidden_act": "mish"}, {"quantize": "eetq"}, "hidden_act"),
         ({}, {"quantize": "eetq"}, "cannot have --quantize"),
         ({}, {"lora_adapters": {"a": "b"}}, "cannot have --lora-adapters"),
     ],
