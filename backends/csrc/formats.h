@@ -15,7 +15,7 @@ constexpr int kBlock = 32;
 constexpr int kBlocksPerGroup = 8;
 constexpr int kCacheLine = 64;
 
-// Both orders are repeated in `tgi_backends.ops.cpu`.
+// The orders of both enums are repeated in `tgi_backends.ops.cpu`.
 // clang-format off
 enum class Format : Index {
   F32, F16, BF16,
@@ -35,13 +35,14 @@ struct Layout {
   int bits;
   int zero = 0;
   bool has_minimum = false;
-  // Scales and minima are bytes, multiplied by float16 factors at the head of every eight blocks. Otherwise float16.
+  // GGUF's K-quants: scales and minima are bytes, times float16 factors in a header before every eight blocks.
+  // Otherwise they are float16.
   bool grouped = false;
   int scales_per_block = 1;
-  // In the formats that are not GGUF's, this many blocks share a head: float32 scales, then for integers float16 zero
-  // points. Their minimum is `-scale * zero point`.
+  // In the formats that are not GGUF's, this many blocks share a header: float32 scales, then for integers float16
+  // zero points. Their minimum is `-scale * zero point`.
   int span = 0;
-  bool tiny_floats = false;  // see `kernels/tiny_floats.h`
+  bool tiny_floats = false;  // FP8 weights; see `kernels/tiny_floats.h`
 
   constexpr bool quantised() const { return bits <= 8; }
   constexpr bool integers() const { return quantised() && !tiny_floats; }

@@ -10,21 +10,21 @@ constexpr int kWidestPanel = 32;
 // A core reads memory faster from several places at once than from one.
 constexpr int kMostTilePanels = 3;
 
-// A few rows of activations against one panel, or against several that are read side by side.
+// A few tokens' activations times one panel of weights (see `formats.h`), or several that are read side by side.
 struct Tile {
   const Byte* panel;
   Index panels, panel_stride;
   const Byte* x;  // as `prepare` left it
   Index blocks, rows;
-  // While it runs, the tile prefetches `1 / sharers` of a panel's length from here on, and likewise for the others.
+  // While it runs, the tile prefetches `1 / sharers` of a panel's length from here on, and likewise for each panel.
   const Byte* ahead;
   int sharers;
 };
 
-// A row's sums never depend on the other rows of its tile, or on their number.
+// A token's sums never depend on the other tokens of its tile, or on their number.
 struct MatmulKernel {
   int tile_rows;
-  int rows_beside_several_panels;  // the most that such a tile can have
+  int rows_beside_several_panels;  // the most rows that a tile of several panels can have
   int prepared_block_bytes;
   void (*prepare)(const Rows& x, Byte* prepared);   // to [blocks, rows, prepared_block_bytes]
   void (*multiply)(const Tile& tile, float* sums);  // to [panels, rows, panel width]
@@ -32,16 +32,17 @@ struct MatmulKernel {
   void (*remainder)(const float* x, Index count, float* out);
 };
 
-// Consecutive rows of one sequence.
+// Consecutive tokens of one sequence. A position is a token's place among the sequence's cached tokens.
 struct Span {
-  const std::int32_t* slots;  // by cache entry
-  Index first_row, rows, first_entry;
+  const std::int32_t* slots;  // by position
+  Index first_token, tokens;  // among the step's
+  Index first_position;
 };
 
-// Spans whose first `shared_entries` are the same slots, for the query heads that read one KV head.
+// Spans whose first `shared_length` positions have the same slots, for the query heads that read one KV head.
 struct AttentionTask {
   const Span* spans;
-  Index span_count, shared_entries;
+  Index span_count, shared_length;
   Index kv_head, first_head, heads;
   const AttentionTask* next;  // what the same thread will probably do next
 };
@@ -49,19 +50,21 @@ struct AttentionTask {
 struct Kernels {
   int lanes;
   MatmulKernel matmuls[static_cast<int>(Format::Count)];
-  // Give blocks of a panel as an F32 panel holds them.
+  // Convert blocks of a panel to float32, laid out as in an F32 panel.
   void (*widen[static_cast<int>(Format::Count)])(const Byte* panel, Index first_block, Index blocks, float* out);
-  void (*finish)(const float* sums, Ending ending, const float* bias, const Rows& out);
+  // Applies the panels' ending and activation to one panel's sums. `bias` is that panel's own.
+  void (*finish)(const float* sums, const Panels& panels, const float* bias, const Rows& out);
 
-  void (*add_norm)(const AddNorm& op, Index row);
+  void (*add_norm)(const AddNorm& op, Index token);
   void (*add_scaled)(const float* x, float factor, Index count, float* out);
   void (*add_low_rank)(const AddLowRank& op, const Update& update, const Index* rows, Index count, float* scratch);
-  void (*silu_multiply)(const float* gate, const float* up, Index count, float* out);
-  void (*rope_store)(const RopeStore& op, Index row, float* scratch);
+  void (*activate)(const Activate& op, Index token);
+  void (*scale)(const Scale& op, Index token);
+  void (*rope_store)(const RopeStore& op, Index token, float* scratch);
   Index (*attention_scratch_floats)(Index head_size, Index queries);
   void (*attend)(const Attend& op, const AttentionTask& task, float* scratch);
-  Index (*choice_scratch_floats)(Index vocabulary);
-  void (*sample)(const Sample& op, Index row, float* scratch);
+  Index (*sampling_scratch_floats)(Index vocabulary);
+  void (*sample)(const Sample& op, Index token, float* scratch);
 
   // For measuring the machine. The last three give the number of operations that they did; the last two may be null.
   float (*read_through)(const Byte* data, Index bytes);

@@ -19,9 +19,11 @@ enum class OpCode : Index {
   Sample,
   Exchange,
   AddLowRank,
-  SiluMultiply
+  Activate,
+  Scale
 };
 
+// A float32 matrix. In activations, each row is one token.
 struct Rows {
   float* data;
   Index count, width, stride;
@@ -29,30 +31,35 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
-// What becomes of a matmul's sums.
+// The order is repeated in `tgi_backends.ops.cpu`.
+enum class Activation : Index { None, Silu, Gelu, GeluTanh, Relu };
+
+// What becomes of a matmul's sums once they have their bias.
 enum class Ending : Index {
-  Store,
-  GatedPair,   // a panel's first vector is the gate of its second
-  GatedByOut,  // the output already holds the gate
+  Store,       // out = activation(sums)
+  GatedPair,   // out = activation(a panel's first vector) * its second
+  GatedByOut,  // out *= sums, where an earlier matmul has stored the activated gate
 };
 
-// What a matmul does about a kernel that rounds its activations.
+// What a matmul does where its fastest kernel would round the inputs, to 8 bits or to bfloat16.
 enum class Precision : Index {
-  Rounded,
+  Rounded,  // accepts that
   Refined,  // also multiplies what the rounding left over, as a second row
-  Exact,    // widens quantised weights instead
+  Exact,    // widens quantised weights to float32 instead
 };
 
+// A packed weight matrix; `formats.h` describes its layout.
 struct Panels {
   Byte* data;
   Format format;
   Index outputs, inputs;
   Ending ending;
+  Activation activation;
   const float* bias;  // in the panels' order and padded like them, or null
   Index first_output;
-  // For each of the `inputs`, which of the `width` activations it meets, or -1 for none. Null if they match up.
+  // For each of the `inputs`, the column of x that it multiplies, or -1 for padding. Null if they are in order.
   const std::int32_t* order;
-  Index width;
+  Index width;  // of x
 };
 
 struct Heads {
@@ -70,7 +77,7 @@ struct Pack {
   Panels panels;
   const Byte* source;  // whole rows, as floats of the panels' format or as its blocks
   Index first_row, rows, row_bytes;
-  Index vector;  // of a gated pair: 0 for the gate, 1 for the other
+  Index vector;  // of a gated pair: 0 for the gate, 1 for the up projection
 };
 
 struct Embed {
@@ -88,9 +95,15 @@ struct TakeRows {
 
 struct AddNorm {
   Rows residual, delta;
-  const float* weight;
+  const float *weight, *bias;  // the bias may be null
   double eps;
+  Index centred;
   Rows out;
+};
+
+struct Scale {
+  Rows x;
+  double factor, soft_cap;  // 0 for no cap
 };
 
 // Followed by `parts` Panels.
@@ -112,9 +125,9 @@ struct AddGated {
 };
 
 constexpr int kUpdateColumns = 32;
-constexpr int kUpdateRows = 4;  // that one call of the kernel takes
+constexpr int kUpdateRows = 4;  // the most tokens that one call of the kernel takes
 
-// One adapter's change to some columns of a matmul. The rank is even, and zeros pad both factors.
+// One adapter's change to some columns of a matmul. The rank is even, and zeros pad both of its matrices.
 struct Update {
   Index adapter, first_output, outputs, rank;
   Index down;  // where [rank, inputs rounded up to kUpdateColumns] begins among the weights
@@ -130,8 +143,9 @@ struct AddLowRank {
   Index halves;  // the weights are float16, not float32
 };
 
-struct SiluMultiply {
-  Rows gate_up, out;
+struct Activate {
+  Rows x, out;
+  Activation activation;
 };
 
 struct RopeStore {
@@ -150,20 +164,22 @@ struct Attend {
   Index sequences;
   const std::int32_t *row_starts, *cache_lengths, *table_rows, *slot_table;
   Index table_height, table_width;
+  double scale, soft_cap;  // 0 for no cap
   const float* slopes;
   Index window;  // 0 for none
 };
 
 struct Sample {
-  Rows logits, settings;  // without settings, every row is greedy
+  Rows logits, settings;  // without settings, every token is picked greedily
   const std::uint32_t* noise_keys;
   std::int32_t* token_ids;
   float* logprobs;
 };
 
+// An all-reduce or an all-gather among the ranks of one host.
 struct Exchange {
   Rows x, out;
-  Index sums, first_column;  // add the ranks' rows, or else put each one's from its first column on
+  Index sums, first_column;  // add the ranks' x, or else place each one's in `out` from its `first_column` on
   Byte* shared;
   Index shared_bytes, file, rank, ranks;
 };

@@ -19,8 +19,9 @@ from benchmarks.gpu.synthetic import (
     scattered_step,
     shuffled,
 )
-from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Ops, SamplingTensors, Step, WeightRows
+from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Norm, Ops, SamplingTensors, Scores, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, write_cache
+from tgi_backends.specs.model import Activation
 
 # These two stand where a block format may.
 _ACT_ORDER = "act-order"
@@ -91,7 +92,14 @@ class Workloads:
         for rows in (few, 2 * few, 4 * few):
             yield f"down, {rows} rows", partial(self._linear, rows, shape.hidden, shape.intermediate)
         yield f"rope_store with head norms, {batch} rows", partial(self._rope_store, batch, normed=True)
-        yield f"windowed attention, {prompt} rows", partial(self._attend, 1, prompt, prompt, window=prompt // 4)
+        windowed = partial(self._attend, 1, prompt, prompt, window=prompt // 4, soft_cap=5)
+        yield f"windowed attention with a soft cap, {prompt} rows", windowed
+        yield f"LayerNorm, {batch} rows", partial(self._layer_norm, batch)
+        yield f"soft cap of logits, {few} rows", partial(self._cap_logits, few)
+        up = partial(self._linear, outputs=shape.intermediate, width=shape.hidden)
+        yield f"gelu up, {few} rows", partial(up, few, activation="gelu")
+        yield f"gelu_tanh gate and up, {few} rows", partial(self._gated_linear, few, activation="gelu_tanh")
+        yield f"relu, {batch} rows", partial(self._activate, batch, "relu")
         for kv in KV_DTYPES:
             yield f"{kv} rope_store, {batch} rows", partial(self._rope_store, batch, kv)
             yield f"{kv} decode attention, {batch} rows", partial(self._attend, batch, 1, context, kv)
@@ -135,12 +143,25 @@ class Workloads:
     def _add_norm(self, rows: int) -> Work:
         residual, delta, out = self._random(3, rows, self._shape.hidden)
         weight = self._random(self._shape.hidden)
-        gains = weight.float()
+        norm = Norm(weight.float(), 1e-5)
         return Work(
-            lambda: self._ops.add_norm(residual, delta, gains, 1e-5, out),
+            lambda: self._ops.add_norm(residual, delta, norm, out),
             out,
             lambda: functional.rms_norm(residual.add_(delta), weight.shape, weight, 1e-5),
         )
+
+    def _layer_norm(self, rows: int) -> Work:
+        residual, delta, out = self._random(3, rows, self._shape.hidden)
+        weight, bias = self._random(2, self._shape.hidden).float()
+        return Work(partial(self._ops.add_norm, residual, delta, Norm(weight, 1e-5, bias, centred=True), out), out)
+
+    def _cap_logits(self, rows: int) -> Work:
+        logits = 30 * self._random(rows, self._shape.vocabulary).float()
+        return Work(lambda: self._ops.scale(logits, 1, 30), logits)
+
+    def _activate(self, rows: int, activation: Activation) -> Work:
+        x, out = self._random(2, rows, self._shape.intermediate)
+        return Work(lambda: self._ops.activate(x, activation, out), out)
 
     def _add_low_rank(self, rows: int) -> Work:
         ops, shape = self._ops, self._shape
@@ -154,19 +175,26 @@ class Workloads:
         return Work(lambda: self._ops.add_gated(x, gate_logits, out), out)
 
     def _linear(
-        self, rows: int, outputs: int, width: int, block_format: str | None = None, dtype: torch.dtype | None = None
+        self,
+        rows: int,
+        outputs: int,
+        width: int,
+        block_format: str | None = None,
+        dtype: torch.dtype | None = None,
+        activation: Activation | None = None,
     ) -> Work:
-        matrix, x = self._ops.pack([self._weight(outputs, width, block_format)]), self._random(rows, width)
+        matrix = self._ops.pack([self._weight(outputs, width, block_format)], None, activation)
+        x = self._random(rows, width)
         out = x.new_empty(rows, outputs, dtype=dtype)
         work = Work(lambda: self._ops.linear(x, matrix, out), out)
         # The reference ends with a copy, which PyTorch's own matmul does not need.
-        is_reference = isinstance(self._ops, ReferenceOps)
-        return replace(work, in_torch=lambda: functional.linear(x, matrix.weight)) if is_reference else work
+        has_peer = isinstance(self._ops, ReferenceOps) and not activation
+        return replace(work, in_torch=lambda: functional.linear(x, matrix.weight)) if has_peer else work
 
-    def _gated_linear(self, rows: int, block_format: str | None = None) -> Work:
+    def _gated_linear(self, rows: int, block_format: str | None = None, activation: Activation = "silu") -> Work:
         shape = self._shape
         gate, up = (self._weight(shape.intermediate, shape.hidden, block_format) for _ in range(2))
-        matrix = self._ops.pack_gated(gate, up)
+        matrix = self._ops.pack_gated(gate, up, None, activation)
         x, out = self._random(rows, shape.hidden), self._random(rows, shape.intermediate)
         return Work(lambda: self._ops.gated_linear(x, matrix, out), out)
 
@@ -187,12 +215,11 @@ class Workloads:
         slots = torch.randperm(rows, dtype=torch.int32).to(ops.device)
         return Work(lambda: ops.rope_store(qkv, rotation, slots, cache, heads, norm), qkv)
 
-    def _attend(
-        self, sequences: int, rows: int, length: int, kv_format: str | None = None, window: int | None = None
-    ) -> Work:
+    def _attend(self, sequences: int, rows: int, length: int, kv_format: str | None = None, **options: Any) -> Work:
+        """`options` are fields of `Scores`."""
         step = scattered_step([(rows, length)] * sequences, self._ops.device)
-        work, qkv, entries = self._attention(step, sequences * length, kv_format, window)
-        # PyTorch gets the easier job: each sequence's 16-bit entries side by side, with no ALiBi and no window.
+        work, qkv, entries = self._attention(step, sequences * length, kv_format, **options)
+        # PyTorch gets the easier job: each sequence's 16-bit entries side by side, with no ALiBi, window or cap.
         size = self._shape.heads.size
         queries = qkv[:, : self._shape.hidden].view(sequences, rows, -1, size).transpose(1, 2)
         keys, values = entries.view(sequences, length, -1, size).transpose(1, 2).chunk(2, dim=1)
@@ -203,10 +230,10 @@ class Workloads:
         """Each sequence has so many new rows, and so many cache entries."""
         rows, lengths = zip(*sequences, strict=True)
         step = padded(scattered_step(sequences, self._ops.device), rows=sum(rows) + 5, sequences=len(rows) + 5)
-        work = self._attention(step, sum(lengths), None, None)[0]
+        work = self._attention(step, sum(lengths), None)[0]
         return replace(work, out=work.out[: sum(rows)])
 
-    def _attention(self, step: Step, slots: int, kv: str | None, window: int | None) -> tuple[Work, Tensor, Tensor]:
+    def _attention(self, step: Step, slots: int, kv: str | None, **options: Any) -> tuple[Work, Tensor, Tensor]:
         """Also gives the queries, and the cache's entries before they were rounded."""
         ops, shape, heads = self._ops, self._shape, self._shape.heads
         cache = ops.allocate_cache(slots, heads, kv)
@@ -214,7 +241,8 @@ class Workloads:
         write_cache(cache, torch.arange(slots, device=ops.device), entries.float())
         qkv, out = (self._random(len(step.token_ids), width) for width in (shape.qkv_width, shape.hidden))
         slopes = 0.5 ** torch.linspace(0.25, 8, heads.query, device=ops.device) if shape.alibi else None
-        return Work(lambda: ops.attend(qkv, step, cache, heads, slopes, window, out), out), qkv, entries
+        scores = Scores(heads.size**-0.5, slopes=slopes, **options)
+        return Work(lambda: ops.attend(qkv, step, cache, heads, scores, out), out), qkv, entries
 
     def _sample(self, rows: int, temperature: float) -> Work:
         ops, device = self._ops, self._ops.device

@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks.rounds import table
 from tgi_backends.checkpoints.sources.stored import BLOCKS
 from tgi_backends.ops.cpu import CpuOps, available_levels
-from tgi_backends.ops.interface import Heads, SamplingTensors, Step, WeightRows
+from tgi_backends.ops.interface import Heads, SamplingTensors, Scores, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps
 
 _ROUNDS = 5
@@ -74,13 +74,13 @@ def attention(ops: CpuOps, sequences: int, rows: int, length: int) -> Case:
     queries = torch.randn(sequences, heads.query, rows, heads.size)
     keys, values = torch.randn(2, sequences, heads.kv, length, heads.size)
     return Case(
-        f"attention, {sequences} x {rows} rows over {length} entries",
-        ops.capture(lambda: ops.attend(qkv, step, cache, heads, None, None, out)),
+        f"attention, {sequences} x {rows} tokens over {length}",
+        ops.capture(lambda: ops.attend(qkv, step, cache, heads, Scores(heads.size**-0.5), out)),
         lambda: functional.scaled_dot_product_attention(queries, keys, values, is_causal=rows > 1, enable_gqa=True),
     )
 
 
-def params(ops: CpuOps, name: str, temperature: float, top_p: float) -> Case:
+def sampling(ops: CpuOps, name: str, temperature: float, top_p: float) -> Case:
     rows, reference = 16, ReferenceOps(ops.device, torch.float32)
     original, logits = 3 * torch.randn(rows, _VOCABULARY), torch.empty(rows, _VOCABULARY)
     settings = torch.tensor([[temperature, 0, top_p, 1, 0]] * rows, dtype=torch.float32)
@@ -92,7 +92,9 @@ def params(ops: CpuOps, name: str, temperature: float, top_p: float) -> Case:
         ops.take_rows(original, order, logits)  # sampling overwrites them
         ops.sample(logits, how, token_ids, logprobs)
 
-    return Case(f"{name} params, {rows} x {_VOCABULARY}", ops.capture(lambda: forward(ops)), lambda: forward(reference))
+    return Case(
+        f"{name} sampling, {rows} x {_VOCABULARY}", ops.capture(lambda: forward(ops)), lambda: forward(reference)
+    )
 
 
 def measure(case: Case) -> list[str]:
@@ -119,7 +121,7 @@ def main() -> None:
     formats = arguments.format or _FORMATS
     rows = [measure(case) for name in formats for case in matmuls(name, arguments.level, *arguments.matrix)]
     rows += [measure(attention(ops, *shape)) for shape in [(16, 1, 160), (1, 1, 4096), (1, 1024, 1024)]]
-    rows += [measure(params(ops, *how)) for how in [("greedy", 0, 1), ("sampled", 1, 1), ("top-p", 1, 0.9)]]
+    rows += [measure(sampling(ops, *how)) for how in [("greedy", 0, 1), ("sampled", 1, 1), ("top-p", 1, 0.9)]]
     print(f"{ops.name}, PyTorch {torch.__version__}\n")
     print(table(["Kernel", "Ours, µs", "PyTorch, µs", "Speed-up"], rows))
 

@@ -53,7 +53,7 @@ def late_variants(name, cuda_graphs):
         # Kernels are compiled for their pointers' alignment.
         patch.object(FakeTensor, "data_ptr", lambda tensor: 4096 + tensor.storage_offset() * tensor.itemsize),
         # As if tuning had found its answers in its cache, and so compiled nothing.
-        patch.object(Tuner, "sample", lambda _, shape, candidates, *others: candidates[-1]),
+        patch.object(Tuner, "choose", lambda _, shape, candidates, *others: candidates[-1]),
     ):
         limits = {"max_seq_length": None, "max_step_tokens": 128, "max_total_token_num": 2000}
         model = TpPartModel({"weight_dir": FIXTURES / name, "cuda_graphs": cuda_graphs, **limits})

@@ -1,9 +1,10 @@
-// Attention with a running softmax, one block of cache entries at a time.
+// Attention with a running softmax, one block of cached tokens at a time.
 //
-// Prompts and single tokens do the same arithmetic, and blocks start at fixed entries. A query's result is therefore
-// the same to the last bit however its sequence was cut into steps.
+// Prompts and single tokens do the same arithmetic, and blocks start at fixed positions. A query's result is
+// therefore the same to the last bit however its sequence was cut into steps.
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/key_block.h"
 
 namespace lightshard::LEVEL {
@@ -23,6 +24,8 @@ INLINE void accumulate(const float* a, Index a_stride, Index depth, F32 (&sums)[
   }
 }
 
+// Scores are in base 2: queries, slopes and the cap are all multiplied by log2(e).
+template <bool Capped>
 class Attention {
  public:
   static Index scratch_floats(Index head_size, Index queries) {
@@ -34,18 +37,18 @@ class Attention {
 
  private:
   struct Query {
-    float reference;  // scores are weighted by 2 ^ (score - reference)
+    float reference;  // a key's weight is 2 ^ (score - reference)
     float slope;
-    std::int32_t entry, row, head;
+    std::int32_t position, token, head;
   };
   using HalfHead = CachedHead<CacheFormat::F16>;
-  // Floats have range to spare, so the reference follows the best score only when it has fallen this far behind.
+  // Moving the reference rescales the query's sums, so that waits until the best score is this far above it.
   static constexpr float kSlack = 10;
 
   static Index count_queries(const AttentionTask& task) {
-    Index rows = 0;
-    for (Index span = 0; span < task.span_count; ++span) rows += task.spans[span].rows;
-    return rows * task.heads;
+    Index tokens = 0;
+    for (Index span = 0; span < task.span_count; ++span) tokens += task.spans[span].tokens;
+    return tokens * task.heads;
   }
 
   Attention(const Attend& op, const AttentionTask& task, float* scratch)
@@ -65,15 +68,15 @@ class Attention {
 
   void run() {
     read_queries();
-    const Index shared = task_.span_count > 1 ? task_.shared_entries / kKeys * kKeys : 0;
+    const Index shared = task_.span_count > 1 ? task_.shared_length / kKeys * kKeys : 0;
     const Span *span = task_.spans, *last = span + task_.span_count - 1;
     for (Index first = 0; first < shared; first += kKeys) {
       locate(block_, task_, *span, first);
       locate(next_, task_, *span, first + kKeys);
       add_block(0, count_);
     }
-    for (Index query = 0; span <= last; query += span->rows * task_.heads, ++span) {
-      const Index end = span->first_entry + span->rows;
+    for (Index query = 0; span <= last; query += span->tokens * task_.heads, ++span) {
+      const Index end = span->first_position + span->tokens;
       for (Index first = greater(shared, first_block(*span)); first < end; first += kKeys) {
         locate(block_, task_, *span, first);
         if (first + kKeys < end) {
@@ -83,32 +86,32 @@ class Attention {
         } else {
           locate(next_, *task_.next, *task_.next->spans, first_block(*task_.next->spans));
         }
-        add_block(query, query + span->rows * task_.heads);
+        add_block(query, query + span->tokens * task_.heads);
       }
     }
     write_outputs();
   }
 
-  Index first_visible(const Span& span) const { return greater(span.first_entry - window_ + 1, 0); }
+  Index first_visible(const Span& span) const { return greater(span.first_position - window_ + 1, 0); }
   Index first_block(const Span& span) const { return first_visible(span) / kKeys * kKeys; }
 
   void locate(KeyBlock& block, const AttentionTask& task, const Span& span, Index first) const {
-    block.locate(task.kv_head, span.slots, first, first_visible(span), span.first_entry + span.rows);
+    block.locate(task.kv_head, span.slots, first, first_visible(span), span.first_position + span.tokens);
   }
 
   void read_queries() {
     Query* state = states_;
     for (const Span* span = task_.spans; span < task_.spans + task_.span_count; ++span) {
-      for (Index row = 0; row < span->rows; ++row) {
+      for (Index token = 0; token < span->tokens; ++token) {
         for (Index head = task_.first_head; head < task_.first_head + task_.heads; ++head, ++state) {
           state->reference = -1e30f, state->slope = op_.slopes ? op_.slopes[head] * kLog2E : 0;
-          state->entry = span->first_entry + row, state->row = span->first_row + row, state->head = head;
+          state->position = span->first_position + token, state->token = span->first_token + token, state->head = head;
         }
       }
     }
-    const float scale = kLog2E / __builtin_sqrtf(size_);
+    const float scale = op_.scale * kLog2E;
     for (Index query = 0; query < count_; ++query) {
-      const float* from = op_.qkv[states_[query].row] + states_[query].head * size_;
+      const float* from = op_.qkv[states_[query].token] + states_[query].head * size_;
       for (Index i = 0; i < size_; i += kLanes) {
         store(queries_ + query * padded_ + i, load_some(from + i, size_ - i) * scale);
       }
@@ -118,7 +121,7 @@ class Attention {
 
   void write_outputs() const {
     for (Index query = 0; query < count_; ++query) {
-      float* to = op_.out[states_[query].row] + states_[query].head * size_;
+      float* to = op_.out[states_[query].token] + states_[query].head * size_;
       const float inverse = 1 / sum_lanes(load(totals_ + query * kLanes));
       for (Index i = 0; i < size_; i += kLanes) {
         store_some(to + i, size_ - i, load(outputs_ + query * padded_ + i) * inverse);
@@ -139,7 +142,8 @@ class Attention {
     });
     for (Index query = first_query; query < end_query; query += kQueries) {
       const Index last = lesser(query + kQueries, end_query) - 1;
-      if (states_[last].entry < block_.first || states_[query].entry - window_ + 1 >= block_.first + kKeys) continue;
+      if (states_[last].position < block_.first || states_[query].position - window_ + 1 >= block_.first + kKeys)
+        continue;
       add_tile<kQueries>(query, last - query + 1);
     }
   }
@@ -151,7 +155,7 @@ class Attention {
     }
     score<R>(query);
     for (int r = 0; r < R; ++r) weigh(query + r, weights_ + r * kKeys);
-    const Index depth = lesser(kKeys, states_[query + R - 1].entry - block_.first + 1);
+    const Index depth = lesser(kKeys, states_[query + R - 1].position - block_.first + 1);
     if (reads_cache_) return add_cached_values<R>(query, depth);
     Index channel = 0;
     const auto read = [&, values = values_, stride = padded_](Index key, auto& columns) {
@@ -178,7 +182,10 @@ class Attention {
     Query& state = states_[query];
     F32 scores[kKeyVectors];
     UNROLL for (int v = 0; v < kKeyVectors; ++v) scores[v] = load(row + v * kLanes);
-    const std::int32_t furthest = state.entry - block_.first, window = window_;
+    if constexpr (Capped) {
+      UNROLL for (F32& score : scores) score = soft_capped(score, op_.soft_cap * kLog2E);
+    }
+    const std::int32_t furthest = state.position - block_.first, window = window_;
     if (op_.slopes || furthest < kKeys - 1 || furthest >= window) {
       UNROLL for (int v = 0; v < kKeyVectors; ++v) {
         const I32 distance = furthest - v * kLanes - lane_numbers();
@@ -237,5 +244,9 @@ class Attention {
   KeyBlock block_, next_;
   bool reads_cache_ = false;
 };
+
+inline void attend(const Attend& op, const AttentionTask& task, float* scratch) {
+  op.soft_cap ? Attention<true>::run(op, task, scratch) : Attention<false>::run(op, task, scratch);
+}
 
 }  // namespace lightshard::LEVEL

@@ -44,10 +44,10 @@ class CachedHead {
         size_(size) {}
 
   INLINE void prefetch(Index slot) const {
-    const Byte* entry = at(slot, 0);
-    __builtin_prefetch(entry, 0, 2);
-    __builtin_prefetch(entry + kCacheLine, 0, 2);
-    for (Index i = 2 * kCacheLine; i < size_ * kBytes; i += kCacheLine) __builtin_prefetch(entry + i, 0, 2);
+    const Byte* vector = at(slot, 0);
+    __builtin_prefetch(vector, 0, 2);
+    __builtin_prefetch(vector + kCacheLine, 0, 2);
+    for (Index i = 2 * kCacheLine; i < size_ * kBytes; i += kCacheLine) __builtin_prefetch(vector + i, 0, 2);
   }
 
   template <int Channels>

@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "kernels/activations.h"
 #include "kernels/prefetch.h"
 
 namespace lightshard::LEVEL {
@@ -35,12 +36,12 @@ void widen_dense(const Byte* panel, Index first_block, Index blocks, float* out)
   }
 }
 
-// Adds both vectors times the float at `x`. AVX-512 can spread a float within the multiplication, which saves an
+// Adds both vectors times the float at `x`. AVX-512 can broadcast a float within the multiplication, which saves an
 // instruction and costs a load. Doing so for every other row balances the two.
-INLINE void add_products(F32 left, F32 right, const Byte* x, [[maybe_unused]] bool spreads_within, F32 (&sums)[2]) {
+INLINE void add_products(F32 left, F32 right, const Byte* x, [[maybe_unused]] bool broadcasts_within, F32 (&sums)[2]) {
 #ifdef LEVEL_AVX512
   const float& value = *reinterpret_cast<const float*>(x);
-  if (spreads_within) {
+  if (broadcasts_within) {
     fma_from_memory(left, value, sums[0]), fma_from_memory(right, value, sums[1]);
   } else {
     fma_in_place(left, splat(value), sums[0]), fma_in_place(right, splat(value), sums[1]);
@@ -157,21 +158,26 @@ constexpr MatmulKernel dense_kernel() {
   return dense_kernel<Matmul>(std::make_integer_sequence<int, kDenseRows>());
 }
 
-inline void finish(const float* sums, Ending ending, const float* bias, const Rows& out) {
+inline void finish(const float* sums, const Panels& panels, const float* bias, const Rows& out) {
   const F32 left_bias = bias ? load(bias) : F32{}, right_bias = bias ? load(bias + kLanes) : F32{};
   const Index width = out.width;
-  for (Index row = 0; row < out.count; ++row, sums += kPanel) {
-    F32 left = load(sums) + left_bias, right = load(sums + kLanes) + right_bias;
-    float* to = out[row];
-    if (ending == Ending::GatedPair) {
-      left = silu(left) * right;
-    } else if (ending == Ending::GatedByOut) {
-      left *= silu(load_some(to, width));
-      right *= silu(load_some(to + kLanes, width - kLanes));
+  const Ending ending = panels.ending;
+  with_activation(panels.activation, [&](auto activation) __attribute__((always_inline)) {
+    for (Index row = 0; row < out.count; ++row, sums += kPanel) {
+      F32 left = activation(load(sums) + left_bias), right = load(sums + kLanes) + right_bias;
+      float* to = out[row];
+      if (ending == Ending::GatedPair) {
+        left *= right;
+      } else if (ending == Ending::GatedByOut) {
+        left *= load_some(to, width);
+        right *= load_some(to + kLanes, width - kLanes);
+      } else {
+        right = activation(right);
+      }
+      store_some(to, width, left);
+      store_some(to + kLanes, width - kLanes, right);
     }
-    store_some(to, width, left);
-    store_some(to + kLanes, width - kLanes, right);
-  }
+  });
 }
 
 }  // namespace lightshard::LEVEL

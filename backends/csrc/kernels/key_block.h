@@ -1,4 +1,4 @@
-// A block of cache entries, gathered from their slots and widened to floats.
+// A block of cached keys and values, gathered from their slots and widened to floats.
 #pragma once
 
 #include "kernels/cache.h"
@@ -10,11 +10,11 @@ constexpr int kKeys = kKeyVectors * kLanes;
 
 struct KeyBlock {
   Index kv_head;
-  Index first, count;  // in cache entries
+  Index first, count;  // positions in the sequence
   std::int32_t slots[kKeys];
 
-  // The block from entry `start` on, of which only `begin` up to `end` are wanted. The other entries may hold anything,
-  // so a wanted one stands in for them.
+  // The block from position `start` on, of which only `begin` up to `end` are wanted. The others' slots may hold
+  // anything, even a NaN, so a wanted one stands in for them.
   INLINE void locate(Index head, const std::int32_t* table, Index start, Index begin, Index end) {
     kv_head = head, first = start, count = lesser(kKeys, end - start);
     if (start >= begin && count == kKeys) {

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with LEVEL as its namespace.
+#include "kernels/activations.h"
 #include "kernels/attention.h"
 #include "kernels/dense.h"
 #include "kernels/limits.h"
@@ -44,10 +45,11 @@ constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
           add_norm,
           add_scaled,
           add_low_rank,
-          silu_multiply,
+          activate,
+          scale,
           rope_store,
-          Attention::scratch_floats,
-          Attention::run,
+          Attention<false>::scratch_floats,
+          attend,
           Sampler::scratch_floats,
           Sampler::run,
           read_through,

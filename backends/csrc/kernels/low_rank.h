@@ -1,4 +1,4 @@
-// LoRA: two thin matmuls, for a few rows that share an adapter.
+// LoRA: two thin matmuls, for a few tokens that share an adapter.
 #pragma once
 
 #include "kernels.h"
@@ -69,12 +69,6 @@ void add_update(const AddLowRank& op, const Update& update, const Index* rows, I
 
 inline void add_low_rank(const AddLowRank& op, const Update& update, const Index* rows, Index count, float* thin) {
   (op.halves ? add_update<true> : add_update<false>)(op, update, rows, count, thin);
-}
-
-inline void silu_multiply(const float* gate, const float* up, Index count, float* out) {
-  for (Index i = 0; i < count; i += kLanes) {
-    store_some(out + i, count - i, silu(load_some(gate + i, count - i)) * load_some(up + i, count - i));
-  }
 }
 
 }  // namespace lightshard::LEVEL

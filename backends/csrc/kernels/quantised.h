@@ -1,6 +1,6 @@
 // Matmuls with quantised weights, on activations rounded to 8 bits in blocks of 32.
 //
-// A block of weights is unpacked into registers once, and the tile's rows stream past it.
+// A block of weights is unpacked into registers once, and the tile's tokens stream past it.
 #pragma once
 
 #include "kernels/prefetch.h"
@@ -154,7 +154,7 @@ INLINE void add_block(const WeightBlock<F> (&weights)[V], const RoundedBlock* x,
   }
 }
 
-// A lone row uses each word as soon as it is unpacked, so none has to wait in a register or on the stack.
+// A lone token uses each word as soon as it is unpacked, so none has to wait in a register or on the stack.
 template <Format F>
 void multiply_one_row(const Tile& tile, float* __restrict sums) {
   Prefetcher<kPanel * layout_of(F).bytes(kBlocksPerGroup) / kBlocksPerGroup> prefetcher(tile);

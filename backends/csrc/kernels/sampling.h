@@ -108,7 +108,7 @@ class Sampler {
     total_ = sum_lanes(total);
   }
 
-  // The weight, or else the number, of the tokens that cost no more than `bound`.
+  // The total weight, or else the number, of the tokens that cost no more than `bound`.
   template <bool Weighted>
   static float amount_up_to(float bound, const float* costs, const float* weights, Index count) {
     F32 total{};

@@ -8,47 +8,47 @@ namespace {
 
 // Enough queries to repay the unpacking of each block of keys and values.
 constexpr Index kQueriesPerTask = 192;
-constexpr Index kLeastSharedEntries = 64;
+constexpr Index kLeastSharedLength = 64;
 constexpr Index kTasksPerThread = 4;
 
-std::vector<Span> cut_into_spans(const Attend& op, Index most_rows) {
+std::vector<Span> cut_into_spans(const Attend& op, Index most_tokens) {
   std::vector<Span> spans;
   for (Index sequence = 0; sequence < op.sequences; ++sequence) {
     const Index begin = op.row_starts[sequence], end = op.row_starts[sequence + 1];
     const Index length = op.cache_lengths[sequence], table_row = op.table_rows[sequence];
-    require(begin >= 0 && end <= op.qkv.count && end - begin <= length, "a sequence's rows are out of range");
+    require(begin >= 0 && end <= op.qkv.count && end - begin <= length, "a sequence's tokens are out of range");
     require(length <= op.table_width && table_row >= 0 && table_row < op.table_height,
             "a sequence is outside the slot table");
-    for (Index row = begin; row < end; row += most_rows) {
-      spans.push_back(
-          {op.slot_table + table_row * op.table_width, row, std::min(most_rows, end - row), length - (end - row)});
+    for (Index token = begin; token < end; token += most_tokens) {
+      spans.push_back({op.slot_table + table_row * op.table_width, token, std::min(most_tokens, end - token),
+                       length - (end - token)});
     }
   }
   return spans;
 }
 
 Index count_shared(const Span& a, const Span& b, Index most) {
-  return std::mismatch(a.slots, a.slots + std::min(most, b.first_entry), b.slots).first - a.slots;
+  return std::mismatch(a.slots, a.slots + std::min(most, b.first_position), b.slots).first - a.slots;
 }
 
 // Puts sequences with a common prefix, such as a system prompt, into one task, which reads it once for all of them.
-std::vector<AttentionTask> group_spans(std::vector<Span>& spans, Index most_spans, Index most_rows) {
+std::vector<AttentionTask> group_spans(std::vector<Span>& spans, Index most_spans, Index most_tokens) {
   if (most_spans > 1) {
     std::stable_sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return *a.slots < *b.slots; });
   }
   std::vector<AttentionTask> groups;
-  Index rows = 0;
+  Index tokens = 0;
   for (const Span& span : spans) {
-    if (!groups.empty() && groups.back().span_count < most_spans && rows + span.rows <= most_rows) {
+    if (!groups.empty() && groups.back().span_count < most_spans && tokens + span.tokens <= most_tokens) {
       AttentionTask& group = groups.back();
-      const Index shared = count_shared(*group.spans, span, group.shared_entries);
-      if (shared >= kLeastSharedEntries && shared * group.span_count >= group.shared_entries * (group.span_count - 1)) {
-        ++group.span_count, group.shared_entries = shared, rows += span.rows;
+      const Index shared = count_shared(*group.spans, span, group.shared_length);
+      if (shared >= kLeastSharedLength && shared * group.span_count >= group.shared_length * (group.span_count - 1)) {
+        ++group.span_count, group.shared_length = shared, tokens += span.tokens;
         continue;
       }
     }
-    groups.push_back({&span, 1, span.first_entry});
-    rows = span.rows;
+    groups.push_back({&span, 1, span.first_position});
+    tokens = span.tokens;
   }
   return groups;
 }
@@ -57,10 +57,10 @@ std::vector<AttentionTask> group_spans(std::vector<Span>& spans, Index most_span
 
 void run(Context& context, const Attend& op) {
   const Heads& heads = op.heads;
-  const Index most_heads = std::min(heads.group, heads.query), most_rows = divide_up(kQueriesPerTask, most_heads);
-  std::vector<Span> spans = cut_into_spans(op, most_rows);
+  const Index most_heads = std::min(heads.group, heads.query), most_tokens = divide_up(kQueriesPerTask, most_heads);
+  std::vector<Span> spans = cut_into_spans(op, most_tokens);
   const Index most_spans = op.window ? 1 : spans.size() * heads.kv / (kTasksPerThread * context.pool.size());
-  const std::vector<AttentionTask> groups = group_spans(spans, most_spans, most_rows);
+  const std::vector<AttentionTask> groups = group_spans(spans, most_spans, most_tokens);
 
   std::vector<AttentionTask> tasks;
   for (Index kv_head = 0; kv_head < heads.kv; ++kv_head) {
@@ -75,10 +75,10 @@ void run(Context& context, const Attend& op) {
 
   Index work = 0;
   for (const Span& span : spans) {
-    work += (span.rows * heads.query + 16 * heads.kv) * (span.first_entry + span.rows) * heads.size / 2;
+    work += (span.tokens * heads.query + 16 * heads.kv) * (span.first_position + span.tokens) * heads.size / 2;
   }
   const PerThread scratch =
-      context.per_thread(context.kernels.attention_scratch_floats(heads.size, most_rows * most_heads));
+      context.per_thread(context.kernels.attention_scratch_floats(heads.size, most_tokens * most_heads));
   context.pool.for_each(tasks.size(), work,
                         [&](Index task, int thread) { context.kernels.attend(op, tasks[task], scratch[thread]); });
 }

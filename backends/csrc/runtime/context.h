@@ -71,7 +71,7 @@ struct Matmul {
   Rows out;
 };
 
-// Runs the matmuls as one job, or as two if some need their gates first.
+// Runs the matmuls as one job, or as two if some multiply by the result of others (`GatedByOut`).
 void multiply(Context& context, const std::vector<Matmul>& matmuls, Precision precision);
 
 void run(Context& context, const Pack& op);
@@ -82,7 +82,8 @@ void run(Context& context, const Linear& op, const Panels* parts);
 void run(Context& context, const MixExperts& op, const Panels* experts);
 void run(Context& context, const AddGated& op);
 void run(Context& context, const AddLowRank& op);
-void run(Context& context, const SiluMultiply& op);
+void run(Context& context, const Activate& op);
+void run(Context& context, const Scale& op);
 void run(Context& context, const RopeStore& op);
 void run(Context& context, const Attend& op);
 void run(Context& context, const Sample& op);

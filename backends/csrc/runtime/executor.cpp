@@ -55,8 +55,10 @@ void run_op(Context& context, OpCode code, const Index* words, Index count) {
       return run_plain<AddGated>(context, words, count);
     case OpCode::AddLowRank:
       return run_plain<AddLowRank>(context, words, count);
-    case OpCode::SiluMultiply:
-      return run_plain<SiluMultiply>(context, words, count);
+    case OpCode::Activate:
+      return run_plain<Activate>(context, words, count);
+    case OpCode::Scale:
+      return run_plain<Scale>(context, words, count);
     case OpCode::RopeStore:
       return run_plain<RopeStore>(context, words, count);
     case OpCode::Attend:

@@ -7,7 +7,7 @@
 
 namespace lightshard {
 
-// Runs recorded programs with one level's kernels, on threads of its own.
+// Runs recorded programs with one instruction set's kernels, on threads of its own.
 class Executor {
  public:
   Executor(const std::string& level, int threads);
@@ -16,7 +16,7 @@ class Executor {
 
   int lanes() const { return context_.kernels.lanes; }
 
-  // The best rates seen in a short trial, per second. Zero for a dot product that the level lacks.
+  // The best rates seen in a short trial, per second. Zero for a dot product that the instruction set lacks.
   double measure_reading(const Byte* data, Index bytes);
   double measure_arithmetic(const std::string& type);
 

@@ -1,4 +1,4 @@
-// A mixture of experts: rows are sorted by expert, and all experts' matmuls run as one job.
+// A mixture of experts: tokens are sorted by expert, and all experts' matmuls run as one job.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -11,11 +11,11 @@ namespace {
 struct Route {
   Index expert;
   float weight;
-  Index place;  // among the rows sorted by expert
+  Index place;  // among the tokens sorted by expert
 };
 
-void route_row(const MixExperts& op, Index row, float* shares, Route* routes) {
-  const float* logits = op.router_logits[row];
+void route_token(const MixExperts& op, Index token, float* shares, Route* routes) {
+  const float* logits = op.router_logits[token];
   const Index experts = op.router_logits.width;
   const float top = *std::max_element(logits, logits + experts);
   float total = 0, chosen = 0;
@@ -32,12 +32,13 @@ void route_row(const MixExperts& op, Index row, float* shares, Route* routes) {
 }  // namespace
 
 void run(Context& context, const MixExperts& op, const Panels* experts) {
-  const Index rows = op.x.count, hidden = op.x.width, count = op.router_logits.width;
+  const Index tokens = op.x.count, hidden = op.x.width, count = op.router_logits.width;
   require(op.top_k > 0 && op.top_k <= count, "top_k is not within the number of experts");
-  std::vector<Route> routes(rows * op.top_k);
+  std::vector<Route> routes(tokens * op.top_k);
   const PerThread shares = context.per_thread(count);
-  context.pool.for_each(rows, 64 * rows * count,
-                        [&](Index row, int thread) { route_row(op, row, shares[thread], &routes[row * op.top_k]); });
+  context.pool.for_each(tokens, 64 * tokens * count, [&](Index token, int thread) {
+    route_token(op, token, shares[thread], &routes[token * op.top_k]);
+  });
 
   std::vector<Index> starts(count + 1);
   for (Route& route : routes) route.place = starts[route.expert + 1]++;
@@ -65,10 +66,10 @@ void run(Context& context, const MixExperts& op, const Panels* experts) {
   multiply(context, ups, op.precision);
   multiply(context, downs, op.precision);
 
-  context.pool.for_each(rows, places * hidden, [&](Index row, int) {
-    std::fill_n(op.out[row], hidden, 0.f);
-    for (Index i = row * op.top_k; i < (row + 1) * op.top_k; ++i) {
-      context.kernels.add_scaled(sorted + routes[i].place * hidden, routes[i].weight, hidden, op.out[row]);
+  context.pool.for_each(tokens, places * hidden, [&](Index token, int) {
+    std::fill_n(op.out[token], hidden, 0.f);
+    for (Index i = token * op.top_k; i < (token + 1) * op.top_k; ++i) {
+      context.kernels.add_scaled(sorted + routes[i].place * hidden, routes[i].weight, hidden, op.out[token]);
     }
   });
 }

@@ -1,4 +1,4 @@
-// LoRA: rows are sorted by adapter, so that a few at a time share each read of its weights.
+// LoRA: tokens are sorted by adapter, so that a few at a time share each read of its weights.
 #include <algorithm>
 #include <numeric>
 
@@ -9,18 +9,18 @@ namespace lightshard {
 void run(Context& context, const AddLowRank& op) {
   struct Item {
     const Update* update;
-    const Index* rows;
+    const Index* tokens;
     Index count;
   };
-  std::vector<Index> rows(op.x.count);
-  std::iota(rows.begin(), rows.end(), 0);
-  std::stable_sort(rows.begin(), rows.end(), [&](Index a, Index b) { return op.adapters[a] < op.adapters[b]; });
+  std::vector<Index> tokens(op.x.count);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  std::stable_sort(tokens.begin(), tokens.end(), [&](Index a, Index b) { return op.adapters[a] < op.adapters[b]; });
 
   std::vector<Item> items;
   Index work = 0, rank = 0;
-  for (const Index *first = rows.data(), *end = first + rows.size(); first < end;) {
+  for (const Index *first = tokens.data(), *end = first + tokens.size(); first < end;) {
     const Index adapter = op.adapters[*first];
-    const Index* last = std::find_if(first, end, [&](Index row) { return op.adapters[row] != adapter; });
+    const Index* last = std::find_if(first, end, [&](Index token) { return op.adapters[token] != adapter; });
     for (const Update* update = op.updates; update < op.updates + op.update_count; ++update) {
       if (update->adapter != adapter) continue;
       require(update->first_output + update->outputs <= op.out.width, "an adapter is wider than its matmul");
@@ -34,13 +34,7 @@ void run(Context& context, const AddLowRank& op) {
   }
   const PerThread thin = context.per_thread(rank * kUpdateRows);
   context.pool.for_each(items.size(), work, [&](Index item, int thread) {
-    context.kernels.add_low_rank(op, *items[item].update, items[item].rows, items[item].count, thin[thread]);
-  });
-}
-
-void run(Context& context, const SiluMultiply& op) {
-  context.pool.for_each(op.out.count, 8 * op.out.count * op.out.width, [&](Index row, int) {
-    context.kernels.silu_multiply(op.gate_up[row], op.gate_up[row] + op.out.width, op.out.width, op.out[row]);
+    context.kernels.add_low_rank(op, *items[item].update, items[item].tokens, items[item].count, thin[thread]);
   });
 }
 

@@ -1,4 +1,7 @@
 // Cuts matmuls into work for the threads.
+//
+// The tokens are cut into tiles, which one call of a kernel takes, and "prepared": converted to the type and layout
+// that it reads. A band is several tiles. An item, which a thread claims, is one band times one panel of the weights.
 #include <algorithm>
 
 #include "runtime/context.h"
@@ -6,7 +9,7 @@
 namespace lightshard {
 namespace {
 
-// A band of prepared rows stays in the second-level cache while every panel passes it.
+// A band stays in the second-level cache while every panel passes it.
 constexpr Index kBandBytes = 384 << 10;
 constexpr Index kLeastBandRows = 48;
 // In bytes for each output of a panel, since a wider panel is read faster.
@@ -17,7 +20,7 @@ struct Plan {
   const Matmul* matmul;
   const MatmulKernel* kernel;
   bool widens;
-  Index copies;  // of each row
+  Index copies;  // rows for each token: 2 with `Precision::Refined`
   Index blocks, row_bytes, panels, panel_bytes, tiles, bands;
   Index run_length;  // above 0 if tiles take panels that are this far apart, and so walk several runs of panels at once
   Index items;
@@ -73,7 +76,7 @@ void prepare_tile(const Plan& plan, Index tile, Byte* prepared, float* scratch) 
   plan.kernel->prepare(rows, prepared + plan.prepared_start + first * plan.row_bytes);
 }
 
-// The place in `out` of a panel's results for some rows.
+// The place in `out` of a panel's results for some tokens.
 Rows target_of(const Context& context, const Matmul& matmul, Index panel, Index row, Index rows) {
   const Index most = context.outputs_per_panel(matmul.panels), column = panel * most;
   const Index width = std::min(most, matmul.panels.outputs - column);
@@ -84,11 +87,11 @@ void finish(const Context& context, const Plan& plan, Index panel, float* sums, 
   const Panels& panels = plan.matmul->panels;
   const Index count = target.count * context.panel_width();
   if (plan.copies == 2) context.kernels.add_scaled(sums + count, 1, count, sums);
-  context.kernels.finish(sums, panels.ending, panels.bias ? panels.bias + panel * context.panel_width() : nullptr,
-                         target);
+  context.kernels.finish(sums, panels, panels.bias ? panels.bias + panel * context.panel_width() : nullptr, target);
 }
 
-// For so few rows that memory sets the pace. Each thread's share of the panels is cut into runs.
+// For so few tokens that memory sets the pace. Each thread's share of the panels is cut into runs, and an item takes
+// one panel from each.
 void multiply_runs(const Context& context, const Plan& plan, Index item, const Byte* prepared) {
   const Index threads = context.pool.size(), share = item / plan.run_length;
   const Index first = share * plan.panels / threads + item % plan.run_length, end = (share + 1) * plan.panels / threads;

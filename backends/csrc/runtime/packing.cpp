@@ -34,7 +34,7 @@ Block read_plain_block(const Layout& layout, const Byte* row, Index index) {
       continue;
     }
     block.words[j] = word_at(lower + j % 4 * 4) >> (j / 4 * 4) & kNibbles;
-    // The matmul spreads four bits over four bytes.
+    // The multiplication spreads four bits over four bytes.
     if (layout.bits == 5) block.words[j] |= ((word_at(upper) >> 4 * j & 15) * 0x00204081 & kLowBits) << 4;
   }
   return block;
@@ -106,7 +106,8 @@ void scatter(const Byte* row, Index first_byte, Index end_byte, const Lane& lane
   if (i < end_byte) std::memcpy(to + i * width, row + i, end_byte - i);
 }
 
-// A row of a format with a span lies as a panel of one output would.
+// Copies the scale and zero point that `Layout::span` blocks share. The source row is laid out as a panel of one
+// output.
 void write_head(const Layout& layout, const Byte* row, Index index, const Lane& lane) {
   const Byte* from = row + layout.head_start(index);
   Byte* head = lane.panel + lane.width() * layout.head_start(index);

@@ -1,4 +1,4 @@
-// The ops whose rows are independent pieces of work.
+// The ops that treat each token, which is one row of the activations, alone.
 #include <algorithm>
 #include <cmath>
 
@@ -52,6 +52,14 @@ void run(Context& context, const AddNorm& op) {
   for_each_row(context, op.out, 6, [&](Index row, int) { context.kernels.add_norm(op, row); });
 }
 
+void run(Context& context, const Activate& op) {
+  for_each_row(context, op.out, 8, [&](Index row, int) { context.kernels.activate(op, row); });
+}
+
+void run(Context& context, const Scale& op) {
+  for_each_row(context, op.x, op.soft_cap ? 8 : 1, [&](Index row, int) { context.kernels.scale(op, row); });
+}
+
 void run(Context& context, const AddGated& op) {
   for_each_row(context, op.out, 3, [&](Index row, int) {
     context.kernels.add_scaled(op.x[row], 1 / (1 + std::exp(-*op.gate_logits[row])), op.out.width, op.out[row]);
@@ -67,7 +75,7 @@ void run(Context& context, const RopeStore& op) {
 
 void run(Context& context, const Sample& op) {
   const PerThread scratch =
-      context.per_thread(op.settings.data ? context.kernels.choice_scratch_floats(op.logits.width) : 0);
+      context.per_thread(op.settings.data ? context.kernels.sampling_scratch_floats(op.logits.width) : 0);
   for_each_row(context, op.logits, 8, [&](Index row, int thread) { context.kernels.sample(op, row, scratch[thread]); });
 }
 

@@ -52,7 +52,7 @@ void ThreadPool::share_out(Index items, const void* body, Call call) {
 
   const auto done = [this] { return unfinished_ == 0; };
   if (spin_until(kPatience, done)) return;
-  // A worker may have lost its core in the middle of an item. Sleeping offers it this one.
+  // A worker may have lost its core in the middle of an item. Sleeping offers it the caller's core.
   std::unique_lock lock(mutex_);
   caller_sleeps_ = true;
   job_done_.wait(lock, done);

@@ -7,7 +7,7 @@
 namespace lightshard::LEVEL {
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
-// Left to itself, GCC moves sums from register to register, and spreads a float that is used twice beforehand.
+// Left to itself, GCC moves sums from register to register, and broadcasts a float that is used twice beforehand.
 INLINE void fma_in_place(F32 a, F32 b, F32& sum) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 INLINE void fma_from_memory(F32 a, const float& b, F32& sum) {
   asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(b));

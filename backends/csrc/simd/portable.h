@@ -1,4 +1,4 @@
-// The operations that every level provides, for any little-endian processor.
+// The operations that every instruction set provides, for any little-endian processor.
 #pragma once
 
 #include "simd/vector.h"

@@ -1,4 +1,4 @@
-// The level's own operations, and those built from them. `portable.h` documents the former.
+// The vector operations of the instruction set being compiled, which `portable.h` documents, and those built on them.
 #pragma once
 
 #if defined(LEVEL_AVX512)
@@ -54,16 +54,22 @@ INLINE void store_some(float* to, Index count, F32 value) {
   for (Index lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
+// The coefficient of the highest power comes first.
+template <int N>
+INLINE F32 polynomial(F32 x, const float (&coefficients)[N]) {
+  F32 sum = splat(coefficients[0]);
+  UNROLL for (int i = 1; i < N; ++i) sum = fma(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
 // For x up to 127. Tiny results become zero, since arithmetic on subnormal numbers can be very slow.
 INLINE F32 exp2(F32 x) {
   const F32 shifted = x + (kRounder + 127), fraction = x - (shifted - (kRounder + 127));
-  constexpr float kSeries[] = {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f, 1};
-  F32 power = splat(1.54035304e-4f);
-  UNROLL for (float term : kSeries) power = fma(power, fraction, splat(term));
+  const F32 power = polynomial(
+      fraction, {1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f, 1});
   return x < -110.f ? F32{} : power * F32(U32(shifted) << 23);
 }
 
 INLINE F32 exp(F32 x) { return exp2(x * kLog2E); }
-INLINE F32 silu(F32 x) { return x / (1 + exp2(min(splat(100), x * -kLog2E))); }
 
 }  // namespace lightshard::LEVEL

@@ -1,4 +1,5 @@
-// The vector types of the level being compiled. Arithmetic and comparisons are the compiler's own operators.
+// The vector types of the instruction set being compiled, which is called a level and names the namespace LEVEL.
+// Arithmetic and comparisons are the compiler's own operators.
 #pragma once
 
 #include <cstdint>

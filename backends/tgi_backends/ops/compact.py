@@ -11,6 +11,7 @@ from tgi_backends.checkpoints.sources.stored import bytes_of
 from tgi_backends.ops.interface import SamplingTensors, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, stack_dense
 from tgi_backends.ops.widening import widen
+from tgi_backends.specs.model import Activation
 
 _WEIGHTS_PER_SLICE = 1 << 22
 _ROWS_PER_SORT = 16  # sampling holds about twenty copies of the logits
@@ -23,7 +24,7 @@ class _Part:
     places: Tensor | None = None  # where the blocks hold each column, if not in order
 
     def floats(self, rows: Tensor) -> Tensor:
-        """From some rows of `data`."""
+        """Dequantise some rows of `data`, with the columns in their own order."""
         held = widen(rows, self.block_format) if self.block_format else rows
         return held if self.places is None else held[:, self.places]
 
@@ -32,6 +33,7 @@ class _Part:
 class CompactMatrix:
     parts: tuple[_Part, ...]
     bias: Tensor | None
+    activation: Activation | None
 
     def __len__(self) -> int:
         return sum(len(part.data) for part in self.parts)
@@ -53,8 +55,10 @@ class CompactMatrix:
 class CompactOps(ReferenceOps):
     """Weights stay at their stored width, and are widened a slice at a time in every step."""
 
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> CompactMatrix:
-        return CompactMatrix(tuple(map(self._hold, parts)), bias)
+    def pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None
+    ) -> CompactMatrix:
+        return CompactMatrix(tuple(map(self._hold, parts)), bias, activation)
 
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         for start in range(0, len(logits), _ROWS_PER_SORT):

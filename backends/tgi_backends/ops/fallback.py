@@ -6,8 +6,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, LowRank, Ops, SamplingTensors, Step, WeightRows
+from tgi_backends.ops.interface import (
+    HeadNorm,
+    Heads,
+    KvCache,
+    LowRank,
+    Norm,
+    Ops,
+    SamplingTensors,
+    Scores,
+    Step,
+    WeightRows,
+)
 from tgi_backends.ops.usage import kernel_name
+from tgi_backends.specs.model import Activation
 
 # The reference reads tensors on the host in these, which a CUDA graph cannot replay.
 _HOST_READERS = ("attend", "mix_experts")
@@ -42,14 +54,18 @@ class FallbackOps(Ops[Packed, Packed]):
     def recorder(self) -> Ops[Any, Any]:
         return self._main
 
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Packed:
+    def pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Packed:
         may_embed = len(parts) == 1 and parts[0].rows in self._embedding_rows
         owner = self._owner(_names("linear", parts) + (_names("embed", parts) if may_embed else []))
-        return Packed(owner, owner.pack(parts, bias))
+        return Packed(owner, owner.pack(parts, bias, activation))
 
-    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Packed:
+    def pack_gated(
+        self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Packed:
         owner = self._owner(_names("gated_linear", [gate, up]))
-        return Packed(owner, owner.pack_gated(gate, up, bias))
+        return Packed(owner, owner.pack_gated(gate, up, bias, activation))
 
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
@@ -69,8 +85,11 @@ class FallbackOps(Ops[Packed, Packed]):
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._route("take_rows", x, rows, out)
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
-        self._route("add_norm", residual, delta, weight, eps, out)
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        self._route("add_norm", residual, delta, norm, out)
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        self._route("scale", x, factor, soft_cap)
 
     def linear(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
         self._call(matrix.owner, "linear", x, matrix.weights, out)
@@ -84,8 +103,8 @@ class FallbackOps(Ops[Packed, Packed]):
     def add_low_rank(self, x: Tensor, adapters: Tensor, updates: Any, out: Tensor) -> None:
         self._route("add_low_rank", x, adapters, updates, out)
 
-    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
-        self._route("silu_multiply", gate_up, out)
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        self._route("activate", x, activation, out)
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Packed, top_k: int, normalise: bool, out: Tensor
@@ -100,17 +119,8 @@ class FallbackOps(Ops[Packed, Packed]):
     ) -> None:
         self._route("rope_store", qkv, rotation, slots, cache, heads, norm)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        step: Step,
-        cache: KvCache,
-        heads: Heads,
-        slopes: Tensor | None,
-        window: int | None,
-        out: Tensor,
-    ) -> None:
-        self._route("attend", qkv, step, cache, heads, slopes, window, out)
+    def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
+        self._route("attend", qkv, step, cache, heads, scores, out)
 
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         self._route("sample", logits, params, token_ids, logprobs)

@@ -1,6 +1,6 @@
 """The interface between the model and its kernels.
 
-Activations are 2-D tensors of `Ops.activation_dtype` whose rows are contiguous but may be any distance apart.
+Activations are 2-D tensors of `Ops.activation_dtype`, a row for each token. Rows are contiguous, any distance apart.
 Every op writes into a buffer that the caller owns and reads nothing back to the host, so a pass can be replayed.
 """
 
@@ -53,7 +53,7 @@ class WeightRows:
 class LowRank:
     """One adapter adds `x @ down.T @ up.T` to a matmul's columns from `first_output` on. Float32, on the CPU."""
 
-    adapter: int  # from 1; rows of the base model have 0
+    adapter: int  # from 1; tokens of the base model have 0
     first_output: int
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]
@@ -109,27 +109,27 @@ class KvCache:
 
 @dataclass(frozen=True)
 class Step:
-    """The rows of one forward pass, sequence after sequence. Tensors are int32 on the device.
+    """The tokens of one forward pass, sequence after sequence, one row each. Tensors are int32 on the device.
 
-    A sequence's n rows are its last n cache entries. Masks, windows and ALiBi count in cache entries.
+    A sequence's n new tokens are the last n in its cache. Masks, windows and ALiBi count in cached tokens.
 
-    So that one CUDA graph serves many steps, a step may be padded: it may end in sequences of no rows and no entries,
-    and rows from `row_starts[-1]` on belong to no sequence. Those rows may hold anything, and harm no other.
+    So that one CUDA graph serves many steps, a step may be padded: it may end in sequences with no tokens, new or
+    cached, and rows from `row_starts[-1]` on belong to no sequence. Those rows may hold anything, and harm no other.
     """
 
-    token_ids: Tensor  # [rows]
-    slots: Tensor  # [rows] where each row's key and value go
-    row_starts: Tensor  # [sequences + 1]
-    cache_lengths: Tensor  # [sequences], this step's rows included
+    token_ids: Tensor  # [tokens]
+    slots: Tensor  # [tokens] where each token's key and value go
+    row_starts: Tensor  # [sequences + 1] where each sequence's tokens begin
+    cache_lengths: Tensor  # [sequences], this step's tokens included
     table_rows: Tensor  # [sequences] each sequence's row of `slot_table`
-    slot_table: Tensor  # [any, longest sequence] cache entry -> slot
-    output_rows: Tensor  # [outputs] the rows whose logits are wanted, ascending
-    decode_count: int  # this many leading sequences have exactly one row; later ones may too
-    longest_query: int  # no sequence has more rows
+    slot_table: Tensor  # [any, longest sequence] the slot of each cached token
+    output_rows: Tensor  # [outputs] the tokens whose logits are wanted, ascending
+    decode_count: int  # this many leading sequences have exactly one new token; later ones may too
+    longest_query: int  # no sequence has more new tokens
     # For the layers, not the kernels.
-    positions: Tensor | None = None  # [rows]
-    prompt_lengths: Tensor | None = None  # [rows]
-    adapters: Tensor | None = None  # [rows], if any are loaded
+    positions: Tensor | None = None  # [tokens]
+    prompt_lengths: Tensor | None = None  # [tokens]
+    adapters: Tensor | None = None  # [tokens], if any are loaded
     output_adapters: Tensor | None = None  # [outputs]
 
 
@@ -151,7 +151,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
     captures_any_shape = False
     # No op reads a tensor on the host, so a capture stays right when lengths change, and steps can be padded.
     captures_buckets = False
-    threads = 1  # of its own, which leave torch only one
+    threads = 1  # in the implementation's own pool, if it has one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -174,7 +174,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
     def pack_gated(
         self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Matrix:
-        """Prepare two matrices for `gated_linear`. `bias` is the gate's followed by the other's."""
+        """Prepare two matrices for `gated_linear`. `bias` is the gate's followed by `up`'s."""
 
     @abstractmethod
     def pack_experts(
@@ -223,7 +223,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
 
     @abstractmethod
     def add_low_rank(self, x: Tensor, adapters: Tensor, updates: Any, out: Tensor) -> None:
-        """Add to each row of `out` the updates of its own entry of the int32 `adapters`."""
+        """Add to each token of `out` the updates of its own adapter, whose number is in the int32 `adapters`."""
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
@@ -233,7 +233,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
     ) -> None:
-        """out = the sum of each row's `top_k` experts, weighted by the softmax of the float32 `router_logits`."""
+        """out = the sum of each token's `top_k` experts, weighted by the softmax of the float32 `router_logits`."""
 
     @abstractmethod
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
@@ -245,7 +245,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
     ) -> None:
         """Rotate the queries of `qkv` in place and store its rotated keys and its values, leaving those unchanged.
 
-        `rotation` is float32 `[rows, head size]`, cosines then sines, and turns channels (i, i + size / 2).
+        `rotation` is float32 `[tokens, head size]`, cosines then sines, and turns channels (i, i + size / 2).
         """
 
     @abstractmethod

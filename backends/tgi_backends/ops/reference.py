@@ -104,21 +104,21 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def write_cache(cache: KvCache, slots: Tensor, entries: Tensor) -> None:
+def write_cache(cache: KvCache, slots: Tensor, vectors: Tensor) -> None:
     if cache.scales is not None:
-        scales = entries.abs().amax(-1).clamp_min(1e-20) / 127
+        scales = vectors.abs().amax(-1).clamp_min(1e-20) / 127
         cache.scales[slots] = scales
-        entries = (entries / scales[..., None]).round()
+        vectors = (vectors / scales[..., None]).round()
     elif cache.data.element_size() == 1:
         largest = torch.finfo(cache.data.dtype).max
-        entries = entries.clamp(-largest, largest)
+        vectors = vectors.clamp(-largest, largest)
     # As bytes, since indexing is not implemented for 8-bit floats on every device.
-    cache.data.view(torch.uint8)[slots] = entries.to(cache.data.dtype).contiguous().view(torch.uint8)
+    cache.data.view(torch.uint8)[slots] = vectors.to(cache.data.dtype).contiguous().view(torch.uint8)
 
 
 def read_cache(cache: KvCache, slots: Tensor) -> Tensor:
-    entries = cache.data.view(torch.uint8)[slots].contiguous().view(cache.data.dtype).float()
-    return entries if cache.scales is None else entries * cache.scales[slots][..., None]
+    vectors = cache.data.view(torch.uint8)[slots].contiguous().view(cache.data.dtype).float()
+    return vectors if cache.scales is None else vectors * cache.scales[slots][..., None]
 
 
 class ReferenceOps(Ops[Matrix, list[Expert]]):
@@ -189,9 +189,9 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             weights = weights / weights.sum(-1, keepdim=True)
         total = torch.zeros_like(out, dtype=torch.float32)
         for index, (gate_up, down) in enumerate(experts):
-            rows, places = torch.where(chosen == index)
-            if len(rows):
-                total[rows] += down.multiply(_gated(x[rows], gate_up)) * weights[rows, places, None]
+            tokens, places = torch.where(chosen == index)
+            if len(tokens):
+                total[tokens] += down.multiply(_gated(x[tokens], gate_up)) * weights[tokens, places, None]
         out.copy_(total)
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
@@ -218,8 +218,8 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         ):
             if start == stop:  # padding
                 continue
-            entries = read_cache(cache, step.slot_table[table_row, :length])
-            keys, values = entries[:, kv_head], entries[:, heads.kv + kv_head]
+            vectors = read_cache(cache, step.slot_table[table_row, :length])
+            keys, values = vectors[:, kv_head], vectors[:, heads.kv + kv_head]
             indices = torch.arange(length, device=self.device)
             for first in range(start, stop, _QUERIES_PER_BLOCK):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))

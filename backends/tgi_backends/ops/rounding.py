@@ -20,7 +20,7 @@ _TICKS = 4096
 
 
 def rounded(weight: WeightRows, block_format: str, ops: Ops[Any, Any]) -> WeightRows:
-    """The weight as blocks, from one that reads as floats. Those may stop short of its last block's end."""
+    """Quantise a float weight as it is read. Its rows need not fill their last block."""
     size, round_blocks = SIZES[block_format][0], _ROUNDERS[block_format]
 
     def convert(rows: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Samples:
         return (self.permutation(columns + _PADDING) - _PADDING).clamp_min(-1) if use.reordered else None
 
     def weight(self, use: MatrixUse, rows: int, columns: int, order: Tensor | None) -> WeightRows:
-        """One that keeps its input's magnitude."""
+        """A random matrix whose outputs are about as large as its inputs."""
         if use.block_format:
             held_columns = columns if order is None else len(order)
             held = self._blocks(use.block_format, rows, held_columns, columns**-0.5, use.one_scale_per_row)

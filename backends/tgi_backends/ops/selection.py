@@ -90,7 +90,7 @@ def _agree_on_dtype(kvargs: Kvargs, stored: str, device: torch.device, exchange:
 
 
 def _checked_ops(kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOps, exchange: Exchange) -> Ops[Any, Any]:
-    """Kernels that were asked for by name must pass. Otherwise `stand_in` takes over those that pass nowhere."""
+    """With `--kernels auto`, `stand_in` replaces each kernel that fails in every candidate; otherwise that raises."""
     candidates, obstacle = _shared_candidates(kernels, kvargs.local_size, stand_in.device, stand_in.dtype, exchange)
     chain = _check_in_turn(candidates, usage, exchange)
     if not chain:
@@ -117,7 +117,7 @@ def _checked_ops(kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOp
 
 
 def _check_in_turn(candidates: dict[str, Build], usage: Usage, exchange: Exchange) -> dict[str, Checked]:
-    """Stops once every kernel has passed in some candidate. Those in which nothing works are left out."""
+    """Check candidates until every kernel has passed in one. Candidates in which nothing works are left out."""
     chain: dict[str, Checked] = {}
     for label, build in candidates.items():
         failures = _failures_on_any_rank(build, usage, exchange)
@@ -139,7 +139,7 @@ def _failed_in_all(chain: Iterable[Checked]) -> list[str]:
 def _shared_candidates(
     kernels: str, local_ranks: int, device: torch.device, dtype: torch.dtype, exchange: Exchange
 ) -> tuple[dict[str, Build], str]:
-    """Those that every rank has, best first, and what to blame if there are none."""
+    """The implementations that every rank has, best first, and the reason if there are none."""
     own: dict[str, Build] = {}
     obstacle = None
     try:
@@ -162,7 +162,7 @@ def _shared_candidates(
 
 
 def _failures_on_any_rank(build: Build, usage: Usage, exchange: Exchange) -> dict[str, str]:
-    """The reason for each, by kernel name."""
+    """Run the self-check on every rank, and give the reason for each failure by its kernel's name."""
     try:
         verdicts = check_ops(build(), usage)
     except LoadError:

@@ -1,8 +1,9 @@
 """Compares each kernel that a model uses with the reference, since no one machine can test every processor or GPU."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -11,21 +12,24 @@ from torch.nn import functional
 
 from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
-from tgi_backends.ops.interface import HeadNorm, LowRank, Ops, SamplingTensors, Step
+from tgi_backends.ops.interface import HeadNorm, LowRank, Norm, Ops, SamplingTensors, Scores, Step
 from tgi_backends.ops.reference import read_cache, write_cache
 from tgi_backends.ops.samples import Samples
 from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
+from tgi_backends.specs.positions import Alibi, Rope
 
-# Of each row's norm. Wide enough for activations that are rounded to 8 bits; a wrong kernel misses by about 1.
+# Of each token's error, relative to its norm.
+# Wide enough for activations that are rounded to 8 bits; a wrong kernel misses by about 1.
 _TOLERANCE = 0.1
 _FP8_TOLERANCE = 0.2
-_ROWS = 19
-_MANY_ROWS = (150, 300)  # a GPU has other kernels for each of these
-_PROMPT_ROWS = 35  # more than the kernel for decoding and drafts ever takes
+_TOKENS = 19
+_MANY_TOKENS = (150, 300)  # a GPU has other kernels for each of these
+_PROMPT_TOKENS = 35  # more than the kernel for decoding and drafts ever takes
 _INPUTS, _OUTPUTS = 256, 64
 _LONGEST_CACHE = 300
-_WINDOW = 12
+_WINDOW = 12  # the model's own may be too long to show here
 _VOCABULARY = 1000
+_MOST_GAIN = 4096  # larger inputs could overflow float16
 # Temperature, top_k, top_p, typical_p and min_p: a greedy row, then one for each filter.
 _FILTERS = [[0, 0, 1, 1, 0], [1.5, 4, 1, 1, 0], [1.5, 0, 0.3, 1, 0], [1.5, 0, 1, 0.3, 0], [1.5, 0, 1, 1, 0.3]]
 
@@ -34,10 +38,10 @@ Results = Iterator[Tensor]
 
 def check_ops(ops: Ops[Any, Any], usage: Usage) -> dict[str, str | None]:
     """For each kernel that the model uses, why it failed, or None."""
-    reference, many_rows = CompactOps(torch.device("cpu"), torch.float32), ops.device.type == "cuda"
-    expectations = _Exercise(reference, usage, many_rows).kernels()
+    reference, many_tokens = CompactOps(torch.device("cpu"), torch.float32), ops.device.type == "cuda"
+    expectations = _Exercise(reference, usage, many_tokens).kernels()
     verdicts: dict[str, str | None] = {}
-    for (name, run), (_, expect) in zip(_Exercise(ops, usage, many_rows).kernels(), expectations, strict=True):
+    for (name, run), (_, expect) in zip(_Exercise(ops, usage, many_tokens).kernels(), expectations, strict=True):
         expected = list(expect())
         try:
             failure = _compare(run(), expected, _FP8_TOLERANCE if "FP8" in name else _TOLERANCE)
@@ -75,25 +79,26 @@ def _require_working_gpu(device: torch.device, name: str) -> None:
 class _Exercise:
     """Runs each kernel on inputs of its own, so that a broken one fails no other."""
 
-    def __init__(self, ops: Ops[Any, Any], usage: Usage, many_rows: bool) -> None:
+    def __init__(self, ops: Ops[Any, Any], usage: Usage, many_tokens: bool) -> None:
         self._ops = ops
         self._usage = usage
-        self._row_counts = (1, _ROWS, *_MANY_ROWS) if many_rows else (1, _ROWS)
+        self._token_counts = (1, _TOKENS, *_MANY_TOKENS) if many_tokens else (1, _TOKENS)
 
     def kernels(self) -> Iterator[tuple[str, Callable[[], Results]]]:
         """A name comes once for each way in which the model uses that kernel."""
-        usage, config = self._usage, self._usage.config
+        usage, spec = self._usage, self._usage.spec
         for use in sorted(usage.matrices, key=str):
             yield kernel_name(use.op, use.block_format), partial(getattr(self, use.op), Samples(self._ops), use)
         is_used = {
             "take_rows": True,
-            "add_norm": bool(usage.matrices),
+            "add_norm": bool(usage.norms),
+            "scale": spec.embedding_scale != 1 or bool(spec.logit_soft_cap),
             "rope_store": True,
             "attend": True,
             "add_low_rank": usage.lora,
-            "silu_multiply": usage.lora,
-            "add_gated": bool(config.moe and config.moe.shared_expert_size),
-            "sample": config.task == "generate",
+            "activate": usage.lora and bool(usage.dense_mlps),
+            "add_gated": any(moe.shared for moe in usage.moes),
+            "sample": spec.task == "generate",
         }
         for op in filter(is_used.get, is_used):
             yield op, partial(getattr(self, op), Samples(self._ops))
@@ -107,10 +112,10 @@ class _Exercise:
     def linear(self, samples: Samples, use: MatrixUse) -> Results:
         order = samples.order(use, _INPUTS)
         parts = [samples.weight(use, _OUTPUTS // 2, _INPUTS, order) for _ in range(2)]
-        matrix = self._ops.pack(parts, samples.floats(_OUTPUTS) if use.biased else None)
-        for rows in self._row_counts:
-            x, out = samples.activations(rows, _INPUTS), samples.activations(rows, _OUTPUTS)
-            logits = samples.floats(rows, _OUTPUTS)
+        matrix = self._ops.pack(parts, samples.floats(_OUTPUTS) if use.biased else None, use.activation)
+        for tokens in self._token_counts:
+            x, out = samples.activations(tokens, _INPUTS), samples.activations(tokens, _OUTPUTS)
+            logits = samples.floats(tokens, _OUTPUTS)
             self._run(self._ops.linear, x, matrix, out)
             self._run(self._ops.logits, x, matrix, logits)
             yield from (out, logits)
@@ -118,38 +123,52 @@ class _Exercise:
     def gated_linear(self, samples: Samples, use: MatrixUse) -> Results:
         order = samples.order(use, _INPUTS)
         gate, up = (samples.weight(use, _OUTPUTS, _INPUTS, order) for _ in range(2))
-        matrix = self._ops.pack_gated(gate, up, samples.floats(2 * _OUTPUTS) if use.biased else None)
-        for rows in self._row_counts:
-            out = samples.activations(rows, _OUTPUTS)
-            self._run(self._ops.gated_linear, samples.activations(rows, _INPUTS), matrix, out)
+        bias = samples.floats(2 * _OUTPUTS) if use.biased else None
+        matrix = self._ops.pack_gated(gate, up, bias, use.activation or "silu")
+        for tokens in self._token_counts:
+            out = samples.activations(tokens, _OUTPUTS)
+            self._run(self._ops.gated_linear, samples.activations(tokens, _INPUTS), matrix, out)
             yield out
 
     def mix_experts(self, samples: Samples, use: MatrixUse) -> Results:
-        moe = self._usage.config.moe
-        assert moe is not None
+        moe = self._usage.moes[0]  # all sparse layers route alike
         top_k, count = moe.experts_per_token, min(moe.experts_per_token + 3, moe.experts)
         inner, outer = ([samples.order(use, _INPUTS) for _ in range(count)] for _ in range(2))
         experts = self._ops.pack_experts(
             *([samples.weight(use, _INPUTS, _INPUTS, order) for order in orders] for orders in (inner, inner, outer))
         )
-        for rows in self._row_counts:
-            x, out = (samples.activations(rows, _INPUTS) for _ in range(2))
-            scores = torch.stack([samples.permutation(count) / 4 for _ in range(rows)]).to(self._ops.device)  # no ties
-            self._run(self._ops.mix_experts, x, scores, experts, top_k, moe.normalise_top_k, out)
+        for tokens in self._token_counts:
+            x, out = (samples.activations(tokens, _INPUTS) for _ in range(2))
+            logits = torch.stack([samples.permutation(count) / 4 for _ in range(tokens)])  # with no ties
+            self._run(self._ops.mix_experts, x, logits.to(x.device), experts, top_k, moe.normalise_top_k, out)
             yield out
 
     def take_rows(self, samples: Samples) -> Results:
         for make in (samples.activations, samples.floats):
             out = make(3, _INPUTS)
-            self._run(self._ops.take_rows, make(_ROWS, _INPUTS), samples.integers(2, 7, 18), out)
+            self._run(self._ops.take_rows, make(_TOKENS, _INPUTS), samples.integers(2, 7, 18), out)
             yield out
 
     def add_norm(self, samples: Samples) -> Results:
-        width = self._usage.config.hidden_size
-        residual, delta, out = (samples.activations(3, width) for _ in range(3))
-        for added in (delta, None):
-            self._run(self._ops.add_norm, residual, added, samples.floats(width), 1e-5, out)
-            yield from (residual.clone(), out.clone())
+        width = self._usage.spec.hidden_size
+        for spec in self._usage.norms:
+            norm = Norm(samples.floats(width), spec.eps, samples.floats(width) if spec.biased else None, spec.centred)
+            residual, delta, out = (samples.activations(3, width) for _ in range(3))
+            residual += 2  # a mean for LayerNorm to subtract
+            for added, target in ((delta, out), (None, out), (None, residual)):
+                self._run(self._ops.add_norm, residual, added, norm, target)
+                yield from (residual.clone(), out.clone())
+
+    def scale(self, samples: Samples) -> Results:
+        spec = self._usage.spec
+        if spec.embedding_scale != 1:
+            x = samples.activations(3, _INPUTS)
+            self._run(self._ops.scale, x, spec.embedding_scale)
+            yield x
+        if cap := spec.logit_soft_cap:
+            logits = _gain(2 * cap) * samples.floats(3, _VOCABULARY)
+            self._run(self._ops.scale, logits, 1, cap)
+            yield logits
 
     def add_low_rank(self, samples: Samples) -> Results:
         updates = [
@@ -157,53 +176,53 @@ class _Exercise:
             for adapter, first, rank in ((1, 0, 8), (1, _OUTPUTS // 2, 8), (2, _OUTPUTS // 2, 5))
         ]
         packed = self._ops.pack_low_rank(updates)
-        for rows in self._row_counts:
-            adapters = samples.integers(*((row + 1) % 3 for row in range(rows)))
-            x, out = samples.activations(rows, _INPUTS), samples.activations(rows, _OUTPUTS)
+        for tokens in self._token_counts:
+            adapters = samples.integers(*((row + 1) % 3 for row in range(tokens)))
+            x, out = samples.activations(tokens, _INPUTS), samples.activations(tokens, _OUTPUTS)
             self._run(self._ops.add_low_rank, x, adapters, packed, out)
             yield out
 
-    def silu_multiply(self, samples: Samples) -> Results:
-        out = samples.activations(3, _INPUTS)
-        self._run(self._ops.silu_multiply, samples.activations(3, 2 * _INPUTS), out)
-        yield out
+    def activate(self, samples: Samples) -> Results:
+        for mlp in self._usage.dense_mlps:
+            x, out = samples.activations(3, 2 * _INPUTS if mlp.gated else _INPUTS), samples.activations(3, _INPUTS)
+            self._run(self._ops.activate, x, mlp.activation, out)
+            yield out
 
     def add_gated(self, samples: Samples) -> Results:
-        out = samples.activations(_ROWS, _INPUTS)
-        self._run(self._ops.add_gated, samples.activations(_ROWS, _INPUTS), samples.floats(_ROWS, 1), out)
+        out = samples.activations(_TOKENS, _INPUTS)
+        self._run(self._ops.add_gated, samples.activations(_TOKENS, _INPUTS), samples.floats(_TOKENS, 1), out)
         yield out
 
     def rope_store(self, samples: Samples) -> Results:
         usage, heads = self._usage, self._usage.heads
-        cache = self._ops.allocate_cache(2 * _ROWS, heads, usage.kv_format)
-        slots = samples.permutation(2 * _ROWS)[:_ROWS].to(self._ops.device)
-        qkv = samples.activations(_ROWS, (heads.query + 2 * heads.kv) * heads.size)
-        rotation = norm = None
-        if usage.config.rope and usage.matrices:
-            angles = samples.floats(_ROWS, heads.size // 2)
-            rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-        if usage.head_norm:
-            norm = HeadNorm(samples.floats(heads.size), samples.floats(heads.size), 1e-5)
-        self._run(self._ops.rope_store, qkv, rotation, slots, cache, heads, norm)
-        yield from (qkv, read_cache(cache, slots).flatten(1))
+        kinds = [(isinstance(layer.attention.positions, Rope), layer.attention.qk_norm) for layer in usage.layers]
+        for is_rotated, qk_norm in dict.fromkeys(kinds or [(False, None)]):
+            cache = self._ops.allocate_cache(2 * _TOKENS, heads, usage.kv_format)
+            slots = samples.permutation(2 * _TOKENS)[:_TOKENS].to(self._ops.device)
+            qkv = samples.activations(_TOKENS, (heads.query + 2 * heads.kv) * heads.size)
+            angles = samples.floats(_TOKENS, heads.size // 2)
+            rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if is_rotated else None
+            norm = qk_norm and HeadNorm(samples.floats(heads.size), samples.floats(heads.size), qk_norm.eps)
+            self._run(self._ops.rope_store, qkv, rotation, slots, cache, heads, norm)
+            yield from (qkv, read_cache(cache, slots).flatten(1))
 
     def attend(self, samples: Samples) -> Results:
-        usage, config, heads, device = self._usage, self._usage.config, self._usage.heads, self._ops.device
-        cache = self._ops.allocate_cache(_LONGEST_CACHE, heads, usage.kv_format)
-        table = torch.stack([samples.permutation(_LONGEST_CACHE) for _ in range(3)]).to(device)
+        heads = self._usage.heads
+        cache = self._ops.allocate_cache(_LONGEST_CACHE, heads, self._usage.kv_format)
+        table = torch.stack([samples.permutation(_LONGEST_CACHE) for _ in range(3)]).to(self._ops.device)
         write_cache(cache, table[0], samples.floats(_LONGEST_CACHE, 2 * heads.kv, heads.size))
-        slopes = torch.linspace(0.5, 0.1, heads.query, device=device) if usage.matrices and not config.rope else None
-        # The model's own window may be too long to show here. Transformers names a window only as it runs.
-        windows = dict.fromkeys(config.windows or [None]) if usage.matrices else (None, _WINDOW)
-        # Each sequence's rows and cache length: decoding alone, then beside a later chunk of a prompt and a new one.
-        for sequences in ([(1, _LONGEST_CACHE), (1, 5)], [(1, 70), (_PROMPT_ROWS, 90), (3, 3)]):
-            step, rows = _step(samples, sequences, table, self._ops.captures_buckets), sum(n for n, _ in sequences)
-            for window in dict.fromkeys(size and _WINDOW for size in windows):
-                qkv = 2 * samples.activations(rows, (heads.query + 2 * heads.kv) * heads.size)
-                qkv = functional.pad(qkv, (0, 0, 0, len(step.slots) - rows), value=torch.nan)
-                out = qkv.new_zeros(len(qkv), heads.query * heads.size)
-                self._run(self._ops.attend, qkv, step, cache, heads, slopes, window, out)
-                yield out[:rows]
+        # Each sequence's new tokens and cache length: decoding alone, then beside a prompt's later chunk and a new one.
+        for sequences in ([(1, _LONGEST_CACHE), (1, 5)], [(1, 70), (_PROMPT_TOKENS, 90), (3, 3)]):
+            step, tokens = _step(samples, sequences, table, self._ops.captures_buckets), sum(n for n, _ in sequences)
+            for scores in self._scores():
+                # The scores' standard deviation. The first shows a wrong scale, and the second a dropped cap.
+                for spread in filter(None, (2, scores.soft_cap)):
+                    qkv = samples.activations(tokens, (heads.query + 2 * heads.kv) * heads.size)
+                    qkv *= _gain(spread / (scores.scale * heads.size**0.5))
+                    qkv = functional.pad(qkv, (0, 0, 0, len(step.slots) - tokens), value=torch.nan)
+                    out = qkv.new_zeros(len(qkv), heads.query * heads.size)
+                    self._run(self._ops.attend, qkv, step, cache, heads, scores, out)
+                    yield out[:tokens]
 
     def sample(self, samples: Samples) -> Results:
         for rows in (1, len(_FILTERS)):
@@ -215,19 +234,35 @@ class _Exercise:
             yield (token_ids.cpu()[:, None] == torch.arange(_VOCABULARY)).float()
             yield from (logprobs.exp()[:, None], logits.softmax(-1))
 
+    def _scores(self) -> list[Scores]:
+        """Each kind that the model uses. Transformers names its own only as it runs, so then any kind may come."""
+        if not self._usage.layers:
+            return [Scores(0.3, cap, window=window) for cap, window in product((None, 30), (None, _WINDOW))]
+        slopes = torch.linspace(0.5, 0.1, self._usage.heads.query, device=self._ops.device)
+        kinds = dict.fromkeys(
+            (one.scale, one.soft_cap, isinstance(one.positions, Alibi), one.window and _WINDOW)
+            for one in (layer.attention for layer in self._usage.layers)
+        )
+        return [Scores(scale, cap, slopes if alibi else None, window) for scale, cap, alibi, window in kinds]
+
     def _run(self, op: Callable[..., None], *arguments: object) -> None:
         self._ops.run(partial(op, *arguments))
 
 
+def _gain(wanted: float) -> float:
+    """The nearest power of two, which scales an input exactly in every float type."""
+    return min(2.0 ** round(math.log2(wanted)), _MOST_GAIN)
+
+
 def _step(samples: Samples, sequences: list[tuple[int, int]], table: Tensor, may_pad: bool) -> Step:
-    """A step with a prompt in it is padded wherever a real one may be."""
+    """A step for `(new tokens, cache length)` pairs. With a prompt in it and `may_pad`, it is padded as for a graph."""
     counts, lengths = map(list, zip(*sequences, strict=True))
-    rows, decode_count, longest = sum(counts), counts.count(1), max(counts)
+    tokens, decode_count, longest = sum(counts), counts.count(1), max(counts)
     table_rows = list(reversed(range(len(counts))))
     if may_pad and longest > 1:
-        rows, decode_count, longest = 48, 0, 48
+        tokens, decode_count, longest = 48, 0, 48
         counts, lengths, table_rows = ([*values, 0, 0] for values in (counts, lengths, table_rows))
-    unread = samples.integers(*[0] * rows)
+    unread = samples.integers(*[0] * tokens)
     return Step(
         token_ids=unread,
         slots=unread,

@@ -8,7 +8,7 @@ from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES
 from tgi_backends.ops.interface import Heads
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
-from tgi_backends.specs.model import Activation, AttentionSpec, ModelSpec, MoeSpec
+from tgi_backends.specs.model import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from tgi_backends.specs.weights import Share
 
 
@@ -58,6 +58,27 @@ class Usage:
             embedding_rows=frozenset(part.rows for role, part in parts.items() if role.endswith("embed")),
             lora=bool(kvargs.lora_adapters),
         )
+
+    @property
+    def layers(self) -> list[LayerSpec]:
+        """The distinct layers that our ops compute. There are none where transformers runs them."""
+        return list(dict.fromkeys(self.spec.layers)) if self.matrices else []
+
+    @property
+    def norms(self) -> list[NormSpec]:
+        return (
+            list(dict.fromkeys([*(layer.norm for layer in self.layers), self.spec.final_norm])) if self.layers else []
+        )
+
+    @property
+    def moes(self) -> list[MoeSpec]:
+        return list(dict.fromkeys(layer.mlp for layer in self.layers if isinstance(layer.mlp, MoeSpec)))
+
+    @property
+    def dense_mlps(self) -> list[MlpSpec]:
+        """Shared experts included."""
+        every = (layer.mlp.shared if isinstance(layer.mlp, MoeSpec) else layer.mlp for layer in self.layers)
+        return list(dict.fromkeys(filter(None, every)))
 
 
 def rank_heads(attention: AttentionSpec, share: Share) -> Heads:

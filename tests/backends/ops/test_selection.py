@@ -94,12 +94,12 @@ def gpus(monkeypatch):
 
 
 def test_a_kernel_that_fails_gives_way_alone_and_loudly(cpu, log):
-    cpu.levels += ["broken attend", "broken choose", "crashes"]
+    cpu.levels += ["broken attend", "broken sample", "crashes"]
     ops = select("bfloat16", kernels="cpu")
-    assert (ops.name, ops.fallbacks) == ("broken attend", {"attend": "broken choose"})
+    assert (ops.name, ops.fallbacks) == ("broken attend", {"attend": "broken sample"})
     assert (ops.dtype, torch.get_num_threads()) == (torch.bfloat16, 1)
     assert "`attend` failed" in log[0]
-    assert log[2] == "Falling back to the slower broken choose kernels for: attend"
+    assert log[2] == "Falling back to the slower broken sample kernels for: attend"
 
 
 def test_the_reference_is_the_last_resort_and_gets_the_rank_s_threads(cpu, log):

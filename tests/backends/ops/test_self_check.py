@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from tests.backends.ops.usages import usage_of
+from tests.support.tiny_models import make_model
 from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, GROUP_FORMATS
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.cpu import CpuOps
 from tgi_backends.ops.interface import Heads, KvCache
 from tgi_backends.ops.self_check import check_ops
 from tgi_backends.ops.usage import MatrixUse
+from tgi_backends.specs.model import NormSpec
 
 CPU = torch.device("cpu")
 READERS = ("embed", "linear", "gated_linear", "mix_experts")
@@ -30,7 +32,11 @@ def sabotaged(op, **changes):
 
     def wrong(*arguments):
         given = inspect.signature(right).bind(*arguments).arguments
-        return right(**given | {key: change(given[key]) for key, change in changes.items()}) if changes else None
+        return (
+            right(**given | {key: change(given[key]) for key, change in changes.items() if key in given})
+            if changes
+            else None
+        )
 
     setattr(ops, op, wrong)
     ops.captures_buckets = True
@@ -41,6 +47,10 @@ def nothing(_):
     return None
 
 
+def but(**fields):
+    return lambda given: replace(given, **fields)
+
+
 def without_filter(column, off):
     return lambda params: replace(params, settings=params.settings.index_fill(1, torch.tensor(column), off))
 
@@ -48,12 +58,23 @@ def without_filter(column, off):
 @pytest.fixture(scope="module")
 def everything():
     usage = usage_of("qwen2-moe", mode="triton_int8kv")
-    config = replace(usage.config, windows=(None, 4096))
-    return replace(usage, config=config, heads=Heads(3, 2, 16, 4, 3), lora=True, head_norm=True)
+    first, *others = usage.spec.layers
+    spec = replace(usage.spec, layers=(first.with_attention(window=4096, qk_norm=NormSpec(1e-6)), *others))
+    return replace(usage, spec=spec, heads=Heads(3, 2, 16, 4, 3), lora=True)
+
+
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    """GPT-2 and Gemma 2 with the published caps, and a model that transformers runs."""
+    usages = {}
+    for family in ("gpt2", "gemma2"):
+        make_model(folder := tmp_path_factory.mktemp(family), family, num_key_value_heads=6)
+        usages[family] = replace(usage_of(folder), lora=True)
+    return usages | {"transformers": replace(usage_of(), matrices=frozenset(), heads=Heads(4, 2, 64, 2))}
 
 
 @pytest.mark.parametrize(
-    "op", [*READERS, "take_rows", "add_norm", "add_low_rank", "silu_multiply", "add_gated", "rope_store", "attend"]
+    "op", [*READERS, "take_rows", "add_norm", "add_low_rank", "activate", "add_gated", "rope_store", "attend"]
 )
 def test_an_op_that_does_nothing_fails_alone(everything, op):
     assert failed(sabotaged(op), everything) == {f"{op} (floats)" if op in READERS else op}
@@ -72,7 +93,7 @@ def test_an_op_that_does_nothing_fails_alone(everything, op):
         ("rope_store", "rotation", nothing, "rope_store"),
         ("rope_store", "norm", nothing, "rope_store"),
         ("rope_store", "slots", lambda slots: slots.flip(0), "rope_store"),
-        ("attend", "window", nothing, "attend"),
+        ("attend", "scores", but(window=None), "attend"),
         ("attend", "heads", lambda heads: replace(heads, offset=0), "attend"),
         ("attend", "cache", lambda cache: KvCache(cache.data), "attend"),
         ("attend", "qkv", lambda qkv: qkv + 0 * qkv[-1], "attend"),  # only a padded step shows this
@@ -81,19 +102,51 @@ def test_an_op_that_does_nothing_fails_alone(everything, op):
     ],
 )
 def test_an_option_that_is_ignored_is_caught(everything, op, argument, change, name):
-    ops = sabotaged(op, **{argument: change})
-    if op == "pack":  # which also serves `pack_gated`, and is not always given a bias
-        ops.pack = lambda parts, bias=None: CompactOps.pack(ops, parts)
-    assert failed(ops, everything) == {name}
+    assert failed(sabotaged(op, **{argument: change}), everything) == {name}
+
+
+@pytest.mark.parametrize(
+    ("family", "op", "argument", "change", "name"),
+    [
+        ("gpt2", "add_norm", "norm", but(centred=False), "add_norm"),
+        ("gpt2", "add_norm", "norm", but(bias=None), "add_norm"),
+        ("gpt2", "pack", "activation", nothing, "linear (floats)"),
+        ("gpt2", "pack", "activation", lambda name: name and "silu", "linear (floats)"),
+        ("gpt2", "activate", "activation", lambda _: "relu", "activate"),
+        ("gemma2", "pack_gated", "activation", lambda _: "silu", "gated_linear (floats)"),
+        ("gemma2", "activate", "activation", lambda _: "silu", "activate"),
+        ("gemma2", "add_norm", "out", torch.clone, "add_norm"),
+        ("gemma2", "scale", "factor", lambda _: 1, "scale"),
+        ("gemma2", "scale", "soft_cap", nothing, "scale"),
+        ("gemma2", "attend", "scores", but(scale=12**-0.5), "attend"),
+        ("gemma2", "attend", "scores", but(soft_cap=None), "attend"),
+        ("transformers", "attend", "scores", but(scale=64**-0.5), "attend"),
+        ("transformers", "attend", "scores", but(soft_cap=None), "attend"),
+        ("transformers", "attend", "scores", but(window=None), "attend"),
+    ],
+)
+def test_an_option_is_checked_where_the_model_has_it(families, family, op, argument, change, name):
+    assert failed(sabotaged(op, **{argument: change}), families[family]) == {name}
+
+
+def test_options_that_the_model_lacks_are_not_checked():
+    assert failed(sabotaged("attend", scores=but(soft_cap=None, window=None)), usage_of()) == set()
+    assert failed(sabotaged("scale"), usage_of()) == set()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "transformers"])
+@pytest.mark.parametrize("kv_format", [None, "int8"])
+def test_the_cpp_kernels_pass_with_every_option(families, family, kv_format):
+    assert failed(CpuOps(torch.bfloat16, 1), replace(families[family], kv_format=kv_format)) == set()
 
 
 def test_alibi_is_checked_where_the_model_has_it():
-    ops = sabotaged("attend", slopes=nothing)
+    ops = sabotaged("attend", scores=but(slopes=None))
     assert (failed(ops, usage_of("baichuan-13b")), failed(ops, usage_of("baichuan-7b"))) == ({"attend"}, set())
 
 
 def test_a_prompt_too_long_for_the_decoding_kernel_is_checked():
-    """Where each query head has its own keys, a GPU's decoding kernel serves up to 32 rows of a sequence."""
+    """Where each query head has its own keys, a GPU's decoding kernel serves up to 32 tokens of a sequence."""
     ops = sabotaged("attend", qkv=lambda qkv: qkv.index_fill(0, torch.arange(len(qkv))[33:], 0))
     assert failed(ops, usage_of("baichuan-13b")) == {"attend"}
 
@@ -107,8 +160,8 @@ def test_formats_are_those_that_the_rank_holds():
 
 def test_a_format_fails_alone_when_its_order_is_ignored():
     ops = CompactOps(CPU, torch.float32)
-    ops.pack = lambda parts, bias=None: CompactOps.pack(
-        ops, [part if part.order is None else replace(part, order=part.order.sort().values) for part in parts], bias
+    ops.pack = lambda parts, *others: CompactOps.pack(
+        ops, [part if part.order is None else replace(part, order=part.order.sort().values) for part in parts], *others
     )
     uses = {MatrixUse("linear", "INT4_G128", reordered=True), MatrixUse("linear", "Q4_K"), MatrixUse("linear", None)}
     assert failed(ops, replace(usage_of(), matrices=uses)) == {"linear (INT4_G128)"}

@@ -11,7 +11,7 @@ from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.low_rank import PackedUpdates, pack_updates
 from tgi_backends.ops.cpu.machine import available_levels, default_threads
 from tgi_backends.ops.cpu.memory import map_zeros
-from tgi_backends.ops.cpu.packing import PackedMatrix, Packer
+from tgi_backends.ops.cpu.packing import ACTIVATIONS, PackedMatrix, Packer
 from tgi_backends.ops.cpu.program import NO_ROWS, OpCode, Program, float_word
 from tgi_backends.ops.interface import (
     KV_DTYPES,
@@ -19,27 +19,32 @@ from tgi_backends.ops.interface import (
     Heads,
     KvCache,
     LowRank,
+    Norm,
     Ops,
     SamplingTensors,
+    Scores,
     Step,
     WeightRows,
 )
+from tgi_backends.specs.model import Activation
 
 # In the order of the C++ `CacheFormat`.
 _CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 class _Precision(IntEnum):
+    """As in `csrc/ops.h`."""
+
     ROUNDED = 0
     REFINED = 1
     EXACT = 2
 
 
 class CpuOps(Ops[PackedMatrix, PackedMatrix]):
-    """Activations are float32, and a row's result is the same to the last bit whatever shares its step.
+    """Activations are float32, and a token's result is the same to the last bit whatever shares its step.
 
-    With a 16-bit `dtype`, matmuls round their input to 8 bits for quantised weights, and to bfloat16 for such weights
-    at the `avx512_bf16` level; `logits` keeps twice those bits. With float32 nothing is rounded.
+    With a 16-bit `dtype`, matmuls round their input to 8 bits for quantised weights, and to bfloat16 for bfloat16
+    weights at the `avx512_bf16` level; `logits` keeps twice those bits. With float32 nothing is rounded.
     One thread at a time may call the ops.
     """
 
@@ -56,13 +61,18 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self._packer = Packer(dtype, executor.lanes, self._execute)
         self._precision = _Precision.EXACT if dtype == torch.float32 else _Precision.ROUNDED
         self.program = Program()
-        self._stretches: list[Callable[[], object]] | None = None  # while capturing
+        # While capturing: the programs so far, and between them the collectives, which run in Python.
+        self._stretches: list[Callable[[], object]] | None = None
 
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> PackedMatrix:
-        return self._packer.stack(parts, bias)
+    def pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None
+    ) -> PackedMatrix:
+        return self._packer.stack(parts, bias, activation)
 
-    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> PackedMatrix:
-        return self._packer.gated(gate, up, bias)
+    def pack_gated(
+        self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> PackedMatrix:
+        return self._packer.gated(gate, up, bias, activation)
 
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
@@ -90,12 +100,16 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         indices = program.address(rows, torch.int32, count)
         self.record(OpCode.TAKE_ROWS, (*program.rows(x, width=width), indices, *target))
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         program = self.program
         target = _, count, width, _ = program.rows(out)
         added = NO_ROWS if delta is None else program.rows(delta, count, width)
-        scale = program.address(weight, torch.float32, width)
-        self.record(OpCode.ADD_NORM, (*program.rows(residual, count, width), *added, scale, float_word(eps), *target))
+        weight, bias = (program.address(vector, torch.float32, width) for vector in (norm.weight, norm.bias))
+        fields = (*program.rows(residual, count, width), *added, weight, bias, float_word(norm.eps), norm.centred)
+        self.record(OpCode.ADD_NORM, (*fields, *target))
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        self.record(OpCode.SCALE, (*self.program.rows(x), float_word(factor), float_word(soft_cap or 0)))
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self._multiply(x, matrix, out, self._precision)
@@ -113,9 +127,10 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         addresses = (program.address(table, torch.int64, 0), len(table), program.address(weights, weights.dtype, 0))
         self.record(OpCode.ADD_LOW_RANK, (*rows, *addresses, weights.dtype == torch.float16))
 
-    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
         target = _, count, width, _ = self.program.rows(out)
-        self.record(OpCode.SILU_MULTIPLY, (*self.program.rows(gate_up, count, 2 * width), *target))
+        source = self.program.rows(x, count, width if x.shape == out.shape else 2 * width)
+        self.record(OpCode.ACTIVATE, (*source, *target, ACTIVATIONS.index(activation)))
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, top_k: int, normalise: bool, out: Tensor
@@ -146,16 +161,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         )
         self.record(OpCode.ROPE_STORE, fields)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        step: Step,
-        cache: KvCache,
-        heads: Heads,
-        slopes: Tensor | None,
-        window: int | None,
-        out: Tensor,
-    ) -> None:
+    def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
         program = self.program
         source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
         sequences = step.cache_lengths.numel()
@@ -169,8 +175,10 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             program.address(step.table_rows, torch.int32, sequences),
             program.address(step.slot_table, torch.int32, 0),
             *step.slot_table.shape,
-            program.address(slopes, torch.float32, heads.query),
-            window or 0,
+            float_word(scores.scale),
+            float_word(scores.soft_cap or 0),
+            program.address(scores.slopes, torch.float32, heads.query),
+            scores.window or 0,
         )
         self.record(OpCode.ATTEND, fields)
 

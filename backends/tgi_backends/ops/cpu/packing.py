@@ -14,14 +14,19 @@ from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.memory import Arena
 from tgi_backends.ops.cpu.program import OpCode, Program
 from tgi_backends.ops.interface import WeightRows
+from tgi_backends.specs.model import Activation
 
 # In the order of the C++ `Format`.
 _FORMATS = [*BLOCKS, *GROUP_FORMATS]
 _FLOAT_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_NO_PANELS = (0,) * 9
+# In the order of the C++ `Activation`.
+ACTIVATIONS: list[Activation | None] = [None, "silu", "gelu", "gelu_tanh", "relu"]
+_NO_PANELS = (0,) * 10
 
 
 class _Ending(IntEnum):
+    """As in `csrc/ops.h`."""
+
     STORE = 0
     GATED_PAIR = 1
     GATED_BY_OUT = 2
@@ -50,37 +55,46 @@ class Packer:
         self._execute = execute
         self._arena = Arena()
 
-    def stack(self, parts: Sequence[WeightRows], bias: Tensor | None) -> PackedMatrix:
+    def stack(self, parts: Sequence[WeightRows], bias: Tensor | None, activation: Activation | None) -> PackedMatrix:
         """Neighbours of one layout share their panels."""
         matrices, first = [], 0
         for _, alike in groupby(parts, key=lambda part: part.layout):
             group = list(alike)
             stop = first + sum(part.rows for part in group)
-            matrices.append(self._pack(group, None if bias is None else bias[first:stop], _Ending.STORE, first))
+            own_bias = None if bias is None else bias[first:stop]
+            matrices.append(self._pack(group, own_bias, _Ending.STORE, activation, first))
             first = stop
         return _join(matrices, first)
 
-    def gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None) -> PackedMatrix:
+    def gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None, activation: Activation) -> PackedMatrix:
         if gate.layout == up.layout:
-            return self._pack([gate, up], bias, _Ending.GATED_PAIR)
+            return self._pack([gate, up], bias, _Ending.GATED_PAIR, activation)
         gate_bias, up_bias = (None, None) if bias is None else bias.view(2, -1)
-        halves = [self._pack([gate], gate_bias, _Ending.STORE), self._pack([up], up_bias, _Ending.GATED_BY_OUT)]
+        halves = [
+            self._pack([gate], gate_bias, _Ending.STORE, activation),
+            self._pack([up], up_bias, _Ending.GATED_BY_OUT, None),
+        ]
         return _join(halves, gate.rows)
 
     def experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
     ) -> PackedMatrix:
-        """Three parts for each expert; the second is empty when it is paired with the first."""
+        """Each expert's gate, up and down. The second is empty where it shares the gate's panels."""
         matrices = []
         for gate, up, down in zip(gates, ups, downs, strict=True):
-            matrices.append(self.gated(gate, up, None))
+            matrices.append(self.gated(gate, up, None, "silu"))
             if matrices[-1].parts == 1:
                 matrices.append(PackedMatrix(0, 0, 1, _NO_PANELS, ()))
-            matrices.append(self.stack([down], None))
+            matrices.append(self.stack([down], None, None))
         return _join(matrices, downs[0].rows)
 
     def _pack(
-        self, parts: Sequence[WeightRows], bias: Tensor | None, ending: _Ending, first_output: int = 0
+        self,
+        parts: Sequence[WeightRows],
+        bias: Tensor | None,
+        ending: _Ending,
+        activation: Activation | None,
+        first_output: int = 0,
     ) -> PackedMatrix:
         name, inputs = parts[0].block_format or self._float_format, parts[0].held_columns
         if name not in _FORMATS or inputs % SIZES[name][0]:
@@ -96,7 +110,8 @@ class Packer:
             bias = padded.view(halves, panels, per_panel).transpose(0, 1).contiguous()
         order, width = parts[0].order, parts[0].columns
         bias_at, order_at = (0 if tensor is None else tensor.data_ptr() for tensor in (bias, order))
-        fields = (data.data_ptr(), format_number, outputs, inputs, ending, bias_at, first_output, order_at, width)
+        epilogue = (ending, ACTIVATIONS.index(activation), bias_at)
+        fields = (data.data_ptr(), format_number, outputs, inputs, *epilogue, first_output, order_at, width)
         tensors = tuple(tensor for tensor in (data, bias, order) if tensor is not None)
         matrix = PackedMatrix(outputs, width, 1, fields, tensors)
         first_row = 0

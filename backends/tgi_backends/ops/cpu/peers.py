@@ -19,7 +19,7 @@ from tgi_backends.ops.cpu.program import OpCode
 from tgi_backends.ops.interface import Ops
 
 _BYTES_PER_RANK = 4 << 20
-_HEADER_BYTES = 128  # of a rank, as in exchange.cpp; they start with the count of pieces that it has written
+_HEADER_BYTES = 128  # for each rank, as in exchange.cpp; it starts with the count of pieces that the rank has written
 # A message's first row starts with its length, and is all that most steps need.
 _MESSAGE_WIDTH = 256
 
@@ -108,7 +108,7 @@ def _name_file(token: int) -> str:
 
 
 def _create_file(ranks: int) -> tuple[int, int, int]:
-    """Give its process, descriptor and token, or zeros. Having no path, it leaves nothing behind in /dev/shm."""
+    """Make the shared file, and give its process, descriptor and token, or zeros. It leaves nothing in /dev/shm."""
     token = secrets.randbits(63)
     try:
         file = os.memfd_create(_name_file(token))

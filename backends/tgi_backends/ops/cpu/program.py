@@ -24,7 +24,8 @@ class OpCode(IntEnum):
     SAMPLE = 9
     EXCHANGE = 10
     ADD_LOW_RANK = 11
-    SILU_MULTIPLY = 12
+    ACTIVATE = 12
+    SCALE = 13
 
 
 class Program:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tgi_backends.ops.triton.attention_work import Item, Sequences, Tiling, describe_item, fair_share, find_sequence
 from tgi_backends.ops.triton.flash_prompts import Staging, stage_prompts
 from tgi_backends.ops.triton.kv_cache import CacheView
-from tgi_backends.ops.triton.online_softmax import Queries, accumulate, finish_softmax, start_softmax
+from tgi_backends.ops.triton.online_softmax import Queries, Scoring, accumulate, finish_softmax, start_softmax
 
 
 class Parts(NamedTuple):
@@ -36,7 +36,7 @@ def paged_attention(
     count: tl.tensor,
     shares: tl.tensor,
     cache: CacheView,
-    slopes: tl.tensor,
+    scoring: Scoring,
     parts: Parts,
     staging: Staging,
     tiling: Tiling,
@@ -55,29 +55,29 @@ def paged_attention(
         sequence, items_before, parts_before, items = find_sequence(index, sequences, share, tiling)
         if index < items:
             item = describe_item(index - items_before, sequence, parts_before, sequences, share, tiling)
-            first_row = tl.load(row_starts + sequence)
-            rows = tl.load(row_starts + sequence + 1) - first_row
-            cached = tl.load(cache_lengths + sequence) - rows
+            first_token = tl.load(row_starts + sequence)
+            tokens = tl.load(row_starts + sequence + 1) - first_token
+            cached = tl.load(cache_lengths + sequence) - tokens
             slots = slot_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
-            source = qkv + first_row.to(tl.int64) * stride
-            result, log_total = _attend_item(item, source, stride, rows, cached, slots, cache, slopes, tiling)
+            source = qkv + first_token.to(tl.int64) * stride
+            result, log_total = _attend_item(item, source, stride, tokens, cached, slots, cache, scoring, tiling)
 
-            target = out + first_row.to(tl.int64) * out_stride
+            target = out + first_token.to(tl.int64) * out_stride
             if item.splits == 1:
-                _store_queries(result, item.tile * tiling.QUERIES, rows, target, out_stride, cache, tiling)
+                _store_queries(result, item.tile * tiling.QUERIES, tokens, target, out_stride, cache, tiling)
             else:
                 first_part = tl.program_id(0) * 2 * shares + item.first_part
-                if _hand_in(result, log_total, item, first_part, rows, parts, cache, tiling):
-                    _merge(item, first_part, rows, parts, target, out_stride, cache, tiling)
+                if _hand_in(result, log_total, item, first_part, tokens, parts, cache, tiling):
+                    _merge(item, first_part, tokens, parts, target, out_stride, cache, tiling)
         index += tl.num_programs(1)
 
 
 @triton.jit
-def _locate(query: tl.tensor, rows: tl.tensor, tiling: Tiling) -> tl.tuple:
-    """The row and the head of a sequence's queries for this program's KV head, and whether they exist."""
-    row = query // tiling.GROUP
+def _locate(query: tl.tensor, tokens: tl.tensor, tiling: Tiling) -> tl.tuple:
+    """The token and the head of a sequence's queries for this program's KV head, and whether they exist."""
+    token = query // tiling.GROUP
     head = tl.program_id(0) * tiling.GROUP + query % tiling.GROUP - tiling.OFFSET
-    return row, head, (row < rows) & (head >= 0) & (head < tiling.HEADS)
+    return token, head, (token < tokens) & (head >= 0) & (head < tiling.HEADS)
 
 
 @triton.jit
@@ -85,20 +85,21 @@ def _attend_item(
     item: Item,
     source: tl.tensor,
     stride: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     cached: tl.tensor,
     slots: tl.tensor,
     cache: CacheView,
-    slopes: tl.tensor,
+    scoring: Scoring,
     tiling: Tiling,
 ) -> tl.tuple:
     KEYS: tl.constexpr = tiling.KEYS
     first_query = item.tile * tiling.QUERIES
-    row, head, exists = _locate(first_query + tl.arange(0, tiling.QUERIES)[:, None], rows, tiling)
+    token, head, exists = _locate(first_query + tl.arange(0, tiling.QUERIES)[:, None], tokens, tiling)
     channel = tl.arange(0, tiling.CHANNELS)[None, :]
+    address = source + token.to(tl.int64) * stride + head * cache.SIZE + channel
     queries = Queries(
-        tl.load(source + row.to(tl.int64) * stride + head * cache.SIZE + channel, exists & (channel < cache.SIZE), 0.0),
-        cached + tl.minimum(row, rows - 1),
+        tl.load(address, exists & (channel < cache.SIZE), 0.0),
+        cached + tl.minimum(token, tokens - 1),
         tl.where(exists, head, 0),
         tl.program_id(0),
         slots,
@@ -106,7 +107,7 @@ def _attend_item(
 
     earliest = cached + first_query // tiling.GROUP
     tile_begin = tl.maximum(earliest + 1 - tiling.WINDOW, 0) if tiling.WINDOW else 0
-    tile_end = cached + tl.minimum((first_query + (tiling.QUERIES - 1)) // tiling.GROUP + 1, rows)
+    tile_end = cached + tl.minimum((first_query + (tiling.QUERIES - 1)) // tiling.GROUP + 1, tokens)
     span = (tile_end - tile_begin + item.splits * KEYS - 1) // (item.splits * KEYS) * KEYS
     begin = tile_begin + item.split * span
     end = tl.minimum(begin + span, tile_end)
@@ -114,9 +115,9 @@ def _attend_item(
     state = start_softmax(tiling.QUERIES, tiling.CHANNELS)
     if not tiling.SHORT and not tiling.WINDOW:
         edge = tl.maximum(tl.minimum(earliest + 1, end) // KEYS * KEYS, begin)
-        state = accumulate(state, queries, cache, slopes, begin, edge, tiling.WINDOW, KEYS, MASKED=False)
+        state = accumulate(state, queries, cache, scoring, begin, edge, tiling.WINDOW, KEYS, MASKED=False)
         begin = edge
-    state = accumulate(state, queries, cache, slopes, begin, end, tiling.WINDOW, KEYS, MASKED=True)
+    state = accumulate(state, queries, cache, scoring, begin, end, tiling.WINDOW, KEYS, MASKED=True)
     return finish_softmax(state, cache)
 
 
@@ -124,15 +125,16 @@ def _attend_item(
 def _store_queries(
     result: tl.tensor,
     first_query: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     target: tl.tensor,
     stride: tl.tensor,
     cache: CacheView,
     tiling: Tiling,
 ) -> None:
-    row, head, exists = _locate(first_query + tl.arange(0, result.shape[0])[:, None], rows, tiling)
+    token, head, exists = _locate(first_query + tl.arange(0, result.shape[0])[:, None], tokens, tiling)
     channel = tl.arange(0, tiling.CHANNELS)[None, :]
-    tl.store(target + row.to(tl.int64) * stride + head * cache.SIZE + channel, result, exists & (channel < cache.SIZE))
+    address = target + token.to(tl.int64) * stride + head * cache.SIZE + channel
+    tl.store(address, result, exists & (channel < cache.SIZE))
 
 
 @triton.jit
@@ -141,14 +143,14 @@ def _hand_in(
     log_total: tl.tensor,
     item: Item,
     first_part: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     parts: Parts,
     cache: CacheView,
     tiling: Tiling,
 ) -> tl.tensor:
     """Store one split's result, and tell whether all of the tile's are now there."""
     query, channel = tl.arange(0, tiling.QUERIES), tl.arange(0, tiling.CHANNELS)[None, :]
-    exists = item.tile * tiling.QUERIES + query < rows * tiling.GROUP
+    exists = item.tile * tiling.QUERIES + query < tokens * tiling.GROUP
     place = (first_part + item.split) * tiling.QUERIES + query
     tl.store(parts.results + place[:, None] * cache.SIZE + channel, result, exists[:, None] & (channel < cache.SIZE))
     tl.store(parts.log_totals + place, log_total, exists)
@@ -163,7 +165,7 @@ def _hand_in(
 def _merge(
     item: Item,
     first_part: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     parts: Parts,
     target: tl.tensor,
     stride: tl.tensor,
@@ -175,7 +177,7 @@ def _merge(
     SPLITS: tl.constexpr = 8 if tiling.SHORT else 4
     tl.store(parts.arrivals + first_part, 0)
     channel = tl.arange(0, tiling.CHANNELS)[None, None, :]
-    present = tl.minimum(rows * tiling.GROUP - item.tile * tiling.QUERIES, tiling.QUERIES)
+    present = tl.minimum(tokens * tiling.GROUP - item.tile * tiling.QUERIES, tiling.QUERIES)
     for first_query in range(0, present, QUERIES):
         query = first_query + tl.arange(0, QUERIES)[None, :]
         weighted, best, total = start_softmax(QUERIES, tiling.CHANNELS)
@@ -192,4 +194,4 @@ def _merge(
             weighted = weighted * decay[:, None] + tl.sum(results * weights[:, :, None], 0)
             best, total = new_best, total * decay + tl.sum(weights, 0)
         merged = weighted * (1 / total)[:, None]
-        _store_queries(merged, item.tile * tiling.QUERIES + first_query, rows, target, stride, cache, tiling)
+        _store_queries(merged, item.tile * tiling.QUERIES + first_query, tokens, target, stride, cache, tiling)

@@ -1,7 +1,8 @@
 """Divides a step's attention among programs, on the device, so that a launch depends on no sequence's length.
 
-A tile is some consecutive rows of one sequence times the query heads of one KV head, which share each read of the
-cache. A tile whose stretch of the cache is more than a fair share of the launch is split. An item is one such split.
+A tile is some consecutive tokens of one sequence times the query heads of one KV head, which share each read of the
+cache. A tile that would read more than its fair share of the launch's keys is split along them, as in flash decoding.
+An item, which one program takes, is a whole tile or one split. A part is the place for a split's result.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,7 @@ class Tiling(NamedTuple):
     QUERIES: tl.constexpr  # in a tile
     KEYS: tl.constexpr  # in a block: one turn of the loop over the cache
     CHANNELS: tl.constexpr
-    SHORT_ROWS: tl.constexpr  # a sequence of at most this many rows is short
+    SHORT_TOKENS: tl.constexpr  # a sequence of at most this many new tokens is short
     SHORT: tl.constexpr  # the launch serves the short sequences, or else the others
     SHORTEST_SPLIT: tl.constexpr  # in blocks
 
@@ -78,23 +79,23 @@ def describe_item(
 
 @triton.jit
 def load_lengths(row_starts: tl.tensor, cache_lengths: tl.tensor, size: tl.tensor, sequence: tl.tensor) -> tl.tuple:
-    """The rows and the cache entries of sequences. Those past the last have none."""
+    """The new tokens and the cache lengths of sequences. Those past the last have none."""
     present = sequence < size
-    rows = tl.load(row_starts + sequence + 1, present, 0) - tl.load(row_starts + sequence, present, 0)
-    return rows, tl.load(cache_lengths + sequence, present, 0)
+    tokens = tl.load(row_starts + sequence + 1, present, 0) - tl.load(row_starts + sequence, present, 0)
+    return tokens, tl.load(cache_lengths + sequence, present, 0)
 
 
 @triton.jit
 def _measure(sequences: Sequences, sequence: tl.tensor, tiling: Tiling) -> tl.tuple:
     """The tiles that sequences have in this launch, and the blocks that their average tile reads."""
-    rows, length = load_lengths(sequences.row_starts, sequences.cache_lengths, sequences.size, sequence)
+    tokens, length = load_lengths(sequences.row_starts, sequences.cache_lengths, sequences.size, sequence)
     if tiling.SHORT:
-        ours = rows <= tiling.SHORT_ROWS
+        ours = tokens <= tiling.SHORT_TOKENS
     else:
         is_left = (sequence < sequences.first_skipped) | (sequence >= sequences.first_skipped + sequences.skipped)
-        ours = (rows > tiling.SHORT_ROWS) & is_left
-    reach = length - rows // 2
+        ours = (tokens > tiling.SHORT_TOKENS) & is_left
+    reach = length - tokens // 2
     if tiling.WINDOW:
         reach = tl.minimum(reach, tiling.WINDOW)
-    tiles = (rows * tiling.GROUP + (tiling.QUERIES - 1)) // tiling.QUERIES
+    tiles = (tokens * tiling.GROUP + (tiling.QUERIES - 1)) // tiling.QUERIES
     return tl.where(ours, tiles, 0), (reach + (tiling.KEYS - 1)) // tiling.KEYS

@@ -1,6 +1,6 @@
 """A sparse layer in four launches, however many experts it has: route, two grouped matmuls, and a weighted sum.
 
-A "pair" is one row's use of one expert, numbered `row x top_k + place`.
+A "pair" is one token's use of one expert, numbered `token x top_k + place`.
 """
 
 from functools import partial
@@ -14,7 +14,7 @@ from torch import Tensor
 from tgi_backends.ops.triton import fp8
 from tgi_backends.ops.triton.launch import Gpu, ceil_div, fit_tile, power_of_two
 from tgi_backends.ops.triton.matmul_kernels import Tiles, multiply_tile, plan_tiles
-from tgi_backends.ops.triton.rowwise import locate_tile, silu_multiply, tile_over
+from tgi_backends.ops.triton.rowwise import activate, locate_tile, tile_over
 from tgi_backends.ops.triton.tiling import MANY_ROWS, choose_tiling, row_class, split
 from tgi_backends.ops.triton.weights import Factor
 from tgi_backends.ops.triton.workspace import Workspace
@@ -25,7 +25,7 @@ class Experts(NamedTuple):
 
     gated: Factor
     down: Factor
-    up: Factor | None = None  # if it orders its inputs otherwise than the gate, which is then all of `gated`
+    up: Factor | None = None  # if its columns are in another order than the gate's; `gated` is then the gate alone
 
 
 def mix_experts(
@@ -68,7 +68,7 @@ def mix_experts(
         gate, up = workspace.take("gate and up", x.dtype, pairs, 2 * inner_width).chunk(2, dim=1)
         multiply(x, experts.gated, gate)
         multiply(x, experts.up, up)
-        silu_multiply(gate, up, inner)
+        activate((gate, up), "silu", inner)
     multiply(inner, experts.down, results)
     grid, shape = tile_over(out)
     _sum_pairs[grid](results, shares, top_k, out, out.stride(0), *shape)
@@ -77,11 +77,11 @@ def mix_experts(
 def _multiply_pairs(
     loads: Tensor, queues: Tensor, gpu: Gpu, workspace: Workspace, x: Tensor, factor: Factor, out: Tensor
 ) -> None:
-    """`x` has a row for each of the step's, or one for each pair."""
+    """`x` has a row for each token, or one for each pair."""
     (pairs, outputs), (expert_count, count) = out.shape, queues.shape
     width = x.shape[1] if factor.weight.order is None else factor.weight.order.shape[1]
     x, x_scales = fp8.quantise_rows(x, workspace) if fp8.takes_fp8(factor, out.dtype) else (x, None)
-    # By the class of the step's rows, so that the sizes which warm up other matmuls warm up this one.
+    # Tiled by the step's `row_class`, so that the sizes which warm up other matmuls warm up this one.
     rows = row_class(count)
     most_pairs = rows * (pairs // count)
     busy_load = rows if rows == MANY_ROWS else min(2 * ceil_div(most_pairs, expert_count), rows)

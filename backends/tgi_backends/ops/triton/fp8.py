@@ -1,4 +1,4 @@
-"""Activations in E4M3, for the FP8 tensor cores. Each row has its own scale, so no row can change another."""
+"""Activations in E4M3, for the FP8 tensor cores. Each token has its own scale, so no token can change another."""
 
 import torch
 import triton
@@ -22,7 +22,7 @@ def takes_fp8(factor: Factor, dtype: torch.dtype) -> bool:
 
 
 def quantise_rows(x: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-    """E4M3 codes, and each row's float32 scale."""
+    """E4M3 codes, and each token's float32 scale."""
     count, width = x.shape
     codes = workspace.take("fp8 rows", torch.uint8, count, width).view(torch.float8_e4m3fn)
     scales = workspace.take("fp8 scales", torch.float32, count, 1)

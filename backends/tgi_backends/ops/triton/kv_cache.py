@@ -33,15 +33,15 @@ def view_cache(cache: KvCache, heads: Heads) -> CacheView:
 
 
 @triton.jit
-def load_entries(cache: CacheView, entry: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Read and widen the vectors at `slot * 2 * KV_HEADS + head`. Those of int8 still lack their scale."""
-    address = cache.data + entry[:, None] * cache.SIZE + channel
+def load_vectors(cache: CacheView, index: tl.tensor, channel: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Read and widen the keys or values at `index`, which is `slot * 2 * KV_HEADS + head`. int8 is left unscaled."""
+    address = cache.data + index[:, None] * cache.SIZE + channel
     stored = tl.load(address) if channel.shape[1] == cache.SIZE else tl.load(address, channel < cache.SIZE, 0)
-    return decode_entries(stored, cache.FORMAT, DTYPE)
+    return decode_vectors(stored, cache.FORMAT, DTYPE)
 
 
 @triton.jit
-def decode_entries(stored: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def decode_vectors(stored: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     if FORMAT == "e5m2":
         wide = (stored.to(tl.int16) << 8).to(tl.float16, bitcast=True)
     elif FORMAT == "e4m3":
@@ -53,8 +53,8 @@ def decode_entries(stored: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr)
 
 
 @triton.jit
-def encode_entries(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Round float32 entries to the nearest that the cache can hold. Those for int8 come already scaled."""
+def encode_vectors(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Round float32 values to the nearest that the cache can hold. Those for int8 come already scaled."""
     if FORMAT == "int8":
         stored = _nearest_integer(x).to(tl.int8)
     elif FORMAT == "e4m3":

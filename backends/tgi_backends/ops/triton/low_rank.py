@@ -1,4 +1,4 @@
-"""LoRA: two thin matmuls, in which each row takes its own adapter's weights."""
+"""LoRA: two thin matmuls, in which each token takes its own adapter's weights."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def _multiply_by_adapter(
     COLUMNS: tl.constexpr,
     ADDS: tl.constexpr,
 ) -> None:
-    """A program serves one adapter's rows in one tile, and leaves at once if there are none."""
+    """A program serves one adapter's tokens in one tile, and leaves at once if there are none."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     is_own = tl.load(row_adapters + row, row < count, 0) == tl.load(adapters + tl.program_id(2))
     if tl.max(is_own.to(tl.int32)) > 0:

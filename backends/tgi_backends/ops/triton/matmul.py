@@ -1,14 +1,13 @@
 """The ways to run a matmul, ours and torch's, and which of them each shape offers to the tuner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tgi_backends.ops.reference import DenseMatrix
+from tgi_backends.ops.reference import ACTIVATIONS, DenseMatrix
 from tgi_backends.ops.triton import fp8, rowwise
 from tgi_backends.ops.triton.dequantise import widen
 from tgi_backends.ops.triton.launch import Gpu, ceil_div
@@ -52,7 +51,10 @@ class _Offer(NamedTuple):
 
 
 class Matmul:
-    """One factor's matmuls. `dense` is the same memory as cuBLAS sees it, if nothing is quantised."""
+    """Multiplies by one `Factor`, with the tuner's kernel for each shape.
+
+    `dense` is the same memory as cuBLAS sees it, if nothing is quantised.
+    """
 
     def __init__(self, factor: Factor, dense: DenseMatrix | None, gpu: Gpu, workspace: Workspace, tuner: Tuner) -> None:
         self.factor = factor
@@ -78,11 +80,11 @@ class Matmul:
     def _offer(self, rows: int, x: _Layout, out: _Layout) -> _Offer:
         candidates = self._list_candidates(rows, x, out)
         weights = " gating ".join(_describe(weight, bias) for weight, bias in self.factor.halves())
-        shape = f"matmul of {rows} x {x} by {weights} into {out}"
+        shape = f"matmul of {rows} x {x} by {weights} into {out} {self.factor.ACTIVATION.value}".rstrip()
         return _Offer(shape, candidates, partial(self._make_trial, candidates, rows, x, out))
 
     def _list_candidates(self, rows: int, x: _Layout, out: _Layout) -> dict[str, Candidate]:
-        """With `MANY_ROWS`, no candidate may need more scratch memory than the first, which the largest step runs."""
+        """The first is the default. With `MANY_ROWS` it must need the most scratch memory, which warm-up reserves."""
         if fp8.takes_fp8(self.factor, out.dtype):
             tiles = self._list_tilings(rows, x.columns, out.columns, torch.float8_e4m3fn)
             scaled: dict[str, Candidate] = {"scaled_mm": self._run_scaled_mm} if self._suits_scaled_mm(out) else {}
@@ -95,7 +97,7 @@ class Matmul:
             return row | cublas | (tiles if is_fast and rows <= 64 else {})
         if not is_fast:
             return row | tiles | cublas if rows <= 16 else cublas | (tiles if rows <= 64 else {})
-        # Widening moves several times the bytes, which only many rows make up for.
+        # Widening moves several times the bytes, which only many tokens make up for.
         return cublas | tiles if rows == MANY_ROWS else tiles | row | (cublas if rows >= 64 else {})
 
     def _list_tilings(self, rows: int, width: int, outputs: int, dtype: torch.dtype) -> dict[str, Candidate]:
@@ -108,7 +110,7 @@ class Matmul:
         return {f"tiles in {tiling.splits} splits": partial(self._run_tiles, tiling) for tiling in tilings}
 
     def _suits_scaled_mm(self, out: _Layout) -> bool:
-        """With a scale for each row, it takes no bias of ours, and gives only contiguous, aligned bfloat16."""
+        """Torch's FP8 matmul wants one scale in each weight row and no bias, and gives contiguous, aligned bfloat16."""
         is_plain = out.dtype == torch.bfloat16 and out.stride == out.columns and out.offset == out.columns % 16 == 0
         return is_plain and all(weight.row_scales is not None and bias is None for weight, bias in self.factor.halves())
 
@@ -128,8 +130,7 @@ class Matmul:
         else:
             for (weight, bias), target in zip(self.factor.halves(), targets, strict=True):
                 self._multiply_widened(x, weight, bias, target)
-        if is_gated:
-            rowwise.silu_multiply(targets[0], targets[1], out)
+        self._activate(targets, out)
 
     def _multiply_widened(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
         for start, stop in _pieces(out.shape[1], x.shape[1], _WEIGHTS_WIDENED_AT_ONCE):
@@ -145,15 +146,21 @@ class Matmul:
             assert weight.row_scales is not None
             # The public `functional.scaled_mm` has no `out`.
             torch._scaled_mm(codes, weight.data.T, scales, weight.row_scales[None], out_dtype=out.dtype, out=target)
-        if is_gated:
-            rowwise.silu_multiply(targets[0], targets[1], out)
+        self._activate(targets, out)
+
+    def _activate(self, halves: Sequence[Tensor], out: Tensor) -> None:
+        """Torch's matmuls leave this to a second kernel."""
+        if activation := self.factor.ACTIVATION.value:
+            rowwise.activate(halves, activation, out)
 
     def _make_trial(self, candidates: dict[str, Candidate], rows: int, x_layout: _Layout, layout: _Layout) -> Trial:
         device = self.factor.weight.data.device
         x, out = x_layout.allocate(rows, device), layout.allocate(rows, device)
         x.copy_(torch.randn(x.shape, device=device, generator=torch.Generator(device).manual_seed(0)))
         results = [_multiply_plainly(x.float(), weight, bias) for weight, bias in self.factor.halves()]
-        expected = results[0] if self.factor.up is None else functional.silu(results[0]) * results[1]
+        if activation := self.factor.ACTIVATION.value:
+            results[0] = ACTIVATIONS[activation](results[0])
+        expected = results[0] if self.factor.up is None else results[0] * results[1]
 
         def run(name: str) -> Tensor:
             candidates[name](x, out)

@@ -1,4 +1,4 @@
-"""Our own matmul kernels: one that streams the weights past a single row, and one of tiles for any number."""
+"""Our own matmul kernels: one that streams the weights past a single token, and one of tiles for any number."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_backends.ops.triton.activations import apply_activation
 from tgi_backends.ops.triton.dequantise import load_plane, load_weights
 from tgi_backends.ops.triton.launch import ceil_div, fit_tile
-from tgi_backends.ops.triton.rowwise import silu
 from tgi_backends.ops.triton.tiling import Tiling
 from tgi_backends.ops.triton.weights import Factor, Weight
 from tgi_backends.ops.triton.workspace import Workspace
@@ -130,9 +130,9 @@ def multiply_tile(
     tiles: Tiles,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Multiply the `wanted` rows at `inputs` by the matrix that starts at row `first_source`, and store them.
+    """Multiply the `wanted` tokens at `inputs` by the matrix that starts at row `first_source`, and store them.
 
-    `input_scales` is None unless the rows are FP8, and `order` is None if they are already in the matrix's order.
+    `input_scales` is None unless the inputs are FP8, and `order` is None if they are already in the matrix's order.
     The weights are the left operand, since Hopper's tensor cores want at least 64 rows of that but only 8 of x.
     """
     output = tl.program_id(1) * tiles.OUTPUTS + tl.arange(0, tiles.OUTPUTS)
@@ -214,6 +214,7 @@ def _finish(sums: tl.tensor, up_sums: tl.tensor, factor: Factor, source: tl.tens
         sums += tl.load(factor.bias + source).to(tl.float32)
     if factor.up_bias is not None:
         up_sums += tl.load(factor.up_bias + source).to(tl.float32)
+    sums = apply_activation(sums, factor.ACTIVATION)
     if factor.GATED:
-        sums = silu(sums) * up_sums
+        sums *= up_sums
     return sums

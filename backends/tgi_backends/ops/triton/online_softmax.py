@@ -1,20 +1,35 @@
-"""Attention's inner loop: a tile of queries over a stretch of one KV head's cache entries."""
+"""Attention's inner loop: a tile of queries over a stretch of one KV head's cached tokens."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from tgi_backends.ops.triton.kv_cache import CacheView, load_entries
+from tgi_backends.ops.interface import Scores
+from tgi_backends.ops.triton.activations import soft_capped
+from tgi_backends.ops.triton.kv_cache import CacheView, load_vectors
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Scoring(NamedTuple):
+    """`Scores` as a kernel sees it. Scores are in base 2 there, so the scale and the cap are multiplied by log2(e)."""
+
+    scale: float  # not a constant, or a model that scales each layer differently would compile for each
+    slopes: Tensor | None
+    CAP: tl.constexpr  # 0 for none
+
+
+def view_scores(scores: Scores) -> Scoring:
+    return Scoring(scores.scale * _LOG2_E.value, scores.slopes, tl.constexpr((scores.soft_cap or 0) * _LOG2_E.value))
 
 
 class Queries(NamedTuple):
     """Queries that share a sequence and a KV head."""
 
     vectors: tl.tensor  # [queries, channels]
-    positions: tl.tensor  # [queries, 1] in cache entries
+    positions: tl.tensor  # [queries, 1] among the sequence's cached tokens
     heads: tl.tensor  # [queries, 1]
     kv_head: tl.tensor
     slots: tl.tensor  # points at the sequence's row of the slot table
@@ -35,30 +50,31 @@ def accumulate(
     state: tl.tuple,
     queries: Queries,
     cache: CacheView,
-    slopes: tl.tensor,
+    scoring: Scoring,
     begin: tl.tensor,
     end: tl.tensor,
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Add entries `begin` to `end`, with scores in base 2. Unless `MASKED`, they are whole blocks that all can see."""
+    """Add the cached tokens `begin` to `end`. Unless `MASKED`, they are whole blocks that every query can see."""
     weighted, best, total = state
     DTYPE: tl.constexpr = queries.vectors.dtype
     channel = tl.arange(0, queries.vectors.shape[1])[None, :]
-    if slopes is not None:
-        slope = tl.load(slopes + queries.heads) * _LOG2_E
+    if scoring.slopes is not None:
+        slope = tl.load(scoring.slopes + queries.heads) * _LOG2_E
     for first in range(begin, end, KEYS):
         position = first + tl.arange(0, KEYS)
-        # Past the end, read the last entry again: other slots may hold NaN, which no weight of zero would hide.
+        # Past the end, read the last token again: other slots may hold NaN, which no weight of zero would hide.
         slot = tl.load(queries.slots + (tl.minimum(position, end - 1) if MASKED else position))
-        key_entry = slot.to(tl.int64) * (2 * cache.KV_HEADS) + queries.kv_head
-        keys = load_entries(cache, key_entry, channel, DTYPE)
-        scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * (_LOG2_E / cache.SIZE**0.5)
+        key_index = slot.to(tl.int64) * (2 * cache.KV_HEADS) + queries.kv_head
+        keys = load_vectors(cache, key_index, channel, DTYPE)
+        scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * scoring.scale
         if cache.FORMAT == "int8":
-            scores *= tl.load(cache.scales + key_entry)[None, :]
+            scores *= tl.load(cache.scales + key_index)[None, :]
+        scores = soft_capped(scores, scoring.CAP)
         distance = queries.positions - position[None, :]
-        if slopes is not None:
+        if scoring.slopes is not None:
             scores -= slope * distance.to(tl.float32)
         if MASKED:
             visible = distance >= 0
@@ -72,8 +88,8 @@ def accumulate(
         best, total = new_best, total * decay + tl.sum(weights, 1)
         if cache.FORMAT == "int8":
             # Times 127, undone in `finish_softmax`, so that the products do not underflow float16.
-            weights *= tl.load(cache.scales + key_entry + cache.KV_HEADS)[None, :] * 127
-        values = load_entries(cache, key_entry + cache.KV_HEADS, channel, DTYPE)
+            weights *= tl.load(cache.scales + key_index + cache.KV_HEADS)[None, :] * 127
+        values = load_vectors(cache, key_index + cache.KV_HEADS, channel, DTYPE)
         weighted = tl.dot(weights.to(DTYPE), values, weighted * decay[:, None], input_precision="ieee")
     return weighted, best, total
 

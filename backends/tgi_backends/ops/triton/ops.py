@@ -3,11 +3,23 @@
 import os
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgi_backends.ops.interface import HeadNorm, Heads, KvCache, LowRank, Ops, SamplingTensors, Step, WeightRows
+from tgi_backends.ops.interface import (
+    HeadNorm,
+    Heads,
+    KvCache,
+    LowRank,
+    Norm,
+    Ops,
+    SamplingTensors,
+    Scores,
+    Step,
+    WeightRows,
+)
 from tgi_backends.ops.reference import DenseMatrix
 from tgi_backends.ops.triton import embedding, fp8, low_rank, rope, rowwise, sampling
 from tgi_backends.ops.triton.attention import Attention
@@ -16,10 +28,14 @@ from tgi_backends.ops.triton.graphs import GraphPool
 from tgi_backends.ops.triton.launch import Gpu
 from tgi_backends.ops.triton.matmul import Matmul
 from tgi_backends.ops.triton.tuning import Tuner
-from tgi_backends.ops.triton.weights import Factor, Weight, gated, stack_weight
+from tgi_backends.ops.triton.weights import Factor, Weight, gated, plain, stack_weight
 from tgi_backends.ops.triton.workspace import Workspace
+from tgi_backends.specs.model import Activation
 
-Matrix = tuple[Matmul, ...]  # one for each run of parts that share a layout
+
+class Matrix(NamedTuple):
+    matmuls: tuple[Matmul, ...]  # one for each run of parts that share a layout
+    unfused: Activation | None = None  # still to be applied, where a gate and its `up` cannot share a kernel
 
 
 class TritonOps(Ops[Matrix, Experts]):
@@ -36,22 +52,30 @@ class TritonOps(Ops[Matrix, Experts]):
         self._attention = Attention(self._gpu, self.workspace, self.tuner)
         self._graphs = GraphPool(device) if device.type == "cuda" else None
 
-    def pack(self, parts: Sequence[WeightRows], bias: Tensor | None = None) -> Matrix:
+    def pack(
+        self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
         runs = [list(run) for _, run in groupby(parts, key=lambda part: part.layout)]
         weights = [self._stack(run) for run in runs]
         biases = self._split_bias(bias, [len(weight.data) for weight in weights])
-        return tuple(
-            self._matmul(Factor(weight, bias), DenseMatrix(weight.data, bias) if weight.scales is None else None)
+        matmuls = (
+            self._matmul(
+                plain(weight, bias, activation), DenseMatrix(weight.data, bias) if weight.scales is None else None
+            )
             for weight, bias in zip(weights, biases, strict=True)
         )
+        return Matrix(tuple(matmuls))
 
-    def pack_gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None) -> Matrix:
+    def pack_gated(
+        self, gate: WeightRows, up: WeightRows, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Matrix:
         if not _same_order(gate, up) or (gate.block_format is None) != (up.block_format is None):
-            return self.pack([gate, up], bias)
+            return self.pack([gate, up], bias)._replace(unfused=activation)
         bias = None if bias is None else bias.to(self.dtype)
         dense = None if gate.block_format else DenseMatrix(self._stack([gate, up]).data, bias)
         first, second = map(Weight, dense.weight.chunk(2)) if dense else (self._stack([gate]), self._stack([up]))
-        return (self._matmul(gated(first, second, *self._split_bias(bias, [gate.rows, up.rows])), dense),)
+        factor = gated(first, second, activation, *self._split_bias(bias, [gate.rows, up.rows]))
+        return Matrix((self._matmul(factor, dense),))
 
     def pack_experts(
         self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
@@ -59,40 +83,42 @@ class TritonOps(Ops[Matrix, Experts]):
         gate, up, down = map(self._stack, (gates, ups, downs))
         # Experts of mixed formats are widened, and lose their order.
         if all(map(_same_order, gates, ups)) and (gate.order is None) == (up.order is None):
-            return Experts(gated(gate, up), Factor(down))
+            return Experts(gated(gate, up, "silu"), Factor(down))
         return Experts(Factor(gate), Factor(down), Factor(up))
 
     def pack_low_rank(self, updates: Sequence[LowRank]) -> low_rank.StackedUpdates:
         return low_rank.stack_updates(updates, self.dtype, self.device)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
-        embedding.embed(token_ids, matrix[0].factor.weight, first_id, out)
+        embedding.embed(token_ids, matrix.matmuls[0].factor.weight, first_id, out)
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         rowwise.take_rows(x, rows, out)
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
-        rowwise.add_norm(residual, delta, weight, eps, out)
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        rowwise.add_norm(residual, delta, norm, out)
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        rowwise.scale(x, factor, soft_cap)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        widths = [len(matmul.factor.weight.data) for matmul in matrix]
-        for matmul, columns in zip(matrix, out.split(widths, dim=1), strict=True):
+        widths = [len(matmul.factor.weight.data) for matmul in matrix.matmuls]
+        for matmul, columns in zip(matrix.matmuls, out.split(widths, dim=1), strict=True):
             matmul(x, columns)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if len(matrix) == 1:
-            matrix[0](x, out)
+        if matrix.unfused is None:
+            matrix.matmuls[0](x, out)
         else:
             gate_up = self.workspace.take("gate and up", x.dtype, len(x), 2 * out.shape[1])
             self.linear(x, matrix, gate_up)
-            self.silu_multiply(gate_up, out)
+            self.activate(gate_up, matrix.unfused, out)
 
     def add_low_rank(self, x: Tensor, adapters: Tensor, updates: low_rank.StackedUpdates, out: Tensor) -> None:
         low_rank.add_low_rank(x, adapters, updates, out, self.workspace)
 
-    def silu_multiply(self, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up.chunk(2, dim=1)
-        rowwise.silu_multiply(gate, up, out)
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        rowwise.activate(x.split(out.shape[1], dim=1), activation, out)
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
@@ -107,17 +133,8 @@ class TritonOps(Ops[Matrix, Experts]):
     ) -> None:
         rope.rope_store(qkv, rotation, slots, cache, heads, norm)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        step: Step,
-        cache: KvCache,
-        heads: Heads,
-        slopes: Tensor | None,
-        window: int | None,
-        out: Tensor,
-    ) -> None:
-        self._attention.attend(qkv, step, cache, heads, slopes, window, out)
+    def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
+        self._attention.attend(qkv, step, cache, heads, scores, out)
 
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         sampling.sample(logits, params, token_ids, logprobs)

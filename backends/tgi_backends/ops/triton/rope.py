@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_backends.ops.interface import HeadNorm, Heads, KvCache
-from tgi_backends.ops.triton.kv_cache import CacheView, encode_entries, view_cache
+from tgi_backends.ops.triton.kv_cache import CacheView, encode_vectors, view_cache
 from tgi_backends.ops.triton.launch import ceil_div, fit_tile
 
 
@@ -43,7 +43,7 @@ def _rope_store(
     VECTORS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """Each program takes `VECTORS` heads, of whichever rows and kinds, as their two halves."""
+    """Each program takes `VECTORS` heads, of whichever tokens and kinds, as their two halves."""
     HEADS: tl.constexpr = QUERY_HEADS + 2 * cache.KV_HEADS
     HALF: tl.constexpr = (cache.SIZE + 1) // 2
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
@@ -68,15 +68,15 @@ def _rope_store(
     tl.store(source, first, in_first & is_query)
     tl.store(source + HALF, second, in_second & is_query)
 
-    entry = tl.load(slots + row, row < count, 0).to(tl.int64) * (2 * cache.KV_HEADS) + (head - QUERY_HEADS)
+    cached = tl.load(slots + row, row < count, 0).to(tl.int64) * (2 * cache.KV_HEADS) + (head - QUERY_HEADS)
     if cache.FORMAT == "int8":
         largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None]
         unit = tl.maximum(largest, 1e-20) / 127
-        tl.store(cache.scales + entry, unit, (row < count) & ~is_query)
+        tl.store(cache.scales + cached, unit, (row < count) & ~is_query)
         first, second = first / unit, second / unit
-    target = cache.data + entry * cache.SIZE + channel
-    tl.store(target, encode_entries(first, cache.FORMAT), in_first & ~is_query)
-    tl.store(target + HALF, encode_entries(second, cache.FORMAT), in_second & ~is_query)
+    target = cache.data + cached * cache.SIZE + channel
+    tl.store(target, encode_vectors(first, cache.FORMAT), in_first & ~is_query)
+    tl.store(target + HALF, encode_vectors(second, cache.FORMAT), in_second & ~is_query)
 
 
 @triton.jit

@@ -1,13 +1,18 @@
-"""Kernels that treat each row alone: RMSNorm, the two gates, and row lookup."""
+"""Kernels that treat each token alone: norms, activations, scaling, the shared expert's gate, and gathers."""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_backends.ops.interface import Norm
+from tgi_backends.ops.triton.activations import apply_activation, soft_capped
 from tgi_backends.ops.triton.launch import ceil_div, fit_tile, power_of_two
+from tgi_backends.specs.model import Activation
 
 
-def add_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
     count, width = out.shape
     rows, columns = fit_tile(width, power_of_two(width), 1024)
     _add_norm[(ceil_div(count, rows),)](
@@ -15,8 +20,10 @@ def add_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float,
         residual.stride(0),
         delta,
         0 if delta is None else delta.stride(0),
-        weight,
-        eps,
+        norm.weight,
+        norm.bias,
+        float(norm.eps),
+        norm.centred,
         out,
         out.stride(0),
         count,
@@ -27,10 +34,16 @@ def add_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float,
     )
 
 
-def silu_multiply(gate: Tensor, up: Tensor, out: Tensor) -> None:
-    """The rows of `gate` and `up` are equally far apart."""
+def activate(halves: Sequence[Tensor], activation: Activation, out: Tensor) -> None:
+    """out = activation(halves[0]), times `halves[1]` if there is one. They share a stride; `out` may be the first."""
     grid, shape = tile_over(out)
-    _silu_multiply[grid](gate, up, gate.stride(0), out, out.stride(0), *shape)
+    x, up = halves if len(halves) == 2 else (halves[0], None)
+    _activate[grid](x, up, x.stride(0), activation, out, out.stride(0), *shape)
+
+
+def scale(x: Tensor, factor: float, soft_cap: float | None) -> None:
+    grid, shape = tile_over(x)
+    _scale[grid](x, x.stride(0), float(factor), float(soft_cap or 0), *shape)
 
 
 def add_gated(x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
@@ -63,11 +76,6 @@ def locate_tile(count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUM
     return row, column, (row < count) & (column < WIDTH)
 
 
-@triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
-
-
 @triton.jit(do_not_specialize=["count"])
 def _add_norm(
     residual: tl.tensor,
@@ -75,7 +83,9 @@ def _add_norm(
     delta: tl.tensor,
     delta_stride: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
+    CENTRED: tl.constexpr,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
@@ -91,15 +101,20 @@ def _add_norm(
         x = (x.to(tl.float32) + added.to(tl.float32)).to(x.dtype)
         tl.store(residual + row * residual_stride + column, x, inside)
     wide = x.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)
-    tl.store(out + row * out_stride + column, wide * scale[:, None] * gain, inside)
+    if CENTRED:
+        wide = tl.where(inside, wide - tl.sum(wide, 1)[:, None] / WIDTH, 0.0)
+    result = wide * tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)[:, None] * gain
+    if bias is not None:
+        result += tl.load(bias + column, column < WIDTH)
+    tl.store(out + row * out_stride + column, result, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _silu_multiply(
-    gates: tl.tensor,
-    ups: tl.tensor,
+def _activate(
+    x: tl.tensor,
+    up: tl.tensor,
     stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
@@ -108,9 +123,26 @@ def _silu_multiply(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
-    gate = tl.load(gates + row * stride + column, inside).to(tl.float32)
-    up = tl.load(ups + row * stride + column, inside).to(tl.float32)
-    tl.store(out + row * out_stride + column, silu(gate) * up, inside)
+    result = apply_activation(tl.load(x + row * stride + column, inside).to(tl.float32), ACTIVATION)
+    if up is not None:
+        result *= tl.load(up + row * stride + column, inside).to(tl.float32)
+    tl.store(out + row * out_stride + column, result, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _scale(
+    x: tl.tensor,
+    stride: tl.tensor,
+    factor: tl.tensor,
+    CAP: tl.constexpr,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    address = x + row * stride + column
+    tl.store(address, soft_capped(tl.load(address, inside).to(tl.float32) * factor, CAP), inside)
 
 
 @triton.jit(do_not_specialize=["gate_logits", "gate_stride", "count"])

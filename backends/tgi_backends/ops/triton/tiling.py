@@ -7,7 +7,7 @@ import torch
 from tgi_backends.ops.triton.launch import Gpu, ceil_div, power_of_two
 from tgi_backends.ops.triton.weights import Factor
 
-# Steps of similar size share their kernels and the tuner's choice. The last class has no upper bound.
+# Steps with about as many tokens share their kernels and the tuner's choice. The last class has no upper bound.
 ROW_CLASSES = (1, 16, 32, 64, 128, 256, 1024)
 MANY_ROWS = ROW_CLASSES[-1]
 _MOST_SPLITS = 16
@@ -36,7 +36,7 @@ def has_tensor_cores(gpu: Gpu, dtype: torch.dtype) -> bool:
 
 
 def choose_tiling(rows: int, width: int, factor: Factor, dtype: torch.dtype, gpu: Gpu) -> Tiling:
-    """Few rows wait for memory and need long reads; many rows wait for arithmetic and need large tiles.
+    """Few tokens wait for memory and need long reads; many wait for arithmetic and need large tiles.
 
     `dtype` is that of the activations.
     """

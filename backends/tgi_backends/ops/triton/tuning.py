@@ -19,8 +19,8 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.settings import Settings
 from tgi_backends.ops.triton.graphs import GraphPool
 
-_SECONDS = 50  # no candidate starts later, and one takes a few to compile
-_CLEAR_GAIN = 0.97  # a smaller one may be noise
+_SECONDS = 50  # no candidate starts after this; one may then take a few more to compile
+_CLEAR_GAIN = 0.97  # a candidate must take less than this share of the default's time, or it may be noise
 
 
 class Trial(NamedTuple):
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
     run: Callable[[str], Tensor]  # queues the named candidate and gives its result; must be safe to capture
     expected: Tensor  # from plain PyTorch
-    tolerance: float = 0.02  # of each row's error, relative to the row's norm
+    tolerance: float = 0.02  # of each token's error, relative to its norm
 
 
 class Stopwatch:
@@ -81,7 +81,7 @@ class Tuner:
         return chosen if chosen in candidates else candidates[0]
 
     def tune(self) -> None:
-        """Time the shapes that `choose` has met, those of fewest rows first. What time leaves waits for a restart."""
+        """Time the shapes that `choose` has met, smallest first. Those past the deadline wait for a restart."""
         if not self._untimed or not self._cache:
             return
         logger.info("Timing the kernels for {} shapes. KERNEL_TUNING=off skips this", len(self._untimed))

@@ -14,6 +14,7 @@ from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 from tgi_backends.ops.interface import WeightRows
 from tgi_backends.ops.reference import stack_dense
 from tgi_backends.ops.triton.block_formats import BLOCK_FORMATS, BlockFormat
+from tgi_backends.specs.model import Activation
 
 
 class Weight(NamedTuple):
@@ -35,21 +36,31 @@ class Weight(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """What rows are multiplied by. If `GATED`, the result is silu(x @ weight.T) * (x @ up.T), for one `order`."""
+    """A matmul's weights. It gives activation(x @ weight.T + bias), times (x @ up.T + up_bias) if `GATED`.
+
+    `weight` and `up` have the same `order`.
+    """
 
     weight: Weight
     bias: Tensor | None = None
     up: Weight | None = None
     up_bias: Tensor | None = None
     GATED: tl.constexpr = tl.constexpr(False)  # Triton 3.6 cannot compare `up` with None
+    ACTIVATION: tl.constexpr = tl.constexpr("")
 
     def halves(self) -> list[tuple[Weight, Tensor | None]]:
         """The weight with its bias, and if gated, `up` with its own."""
         return [(self.weight, self.bias)] + ([] if self.up is None else [(self.up, self.up_bias)])
 
 
-def gated(gate: Weight, up: Weight, gate_bias: Tensor | None = None, up_bias: Tensor | None = None) -> Factor:
-    return Factor(gate, gate_bias, up, up_bias, tl.constexpr(True))
+def plain(weight: Weight, bias: Tensor | None, activation: Activation | None) -> Factor:
+    return Factor(weight, bias, ACTIVATION=tl.constexpr(activation or ""))
+
+
+def gated(
+    gate: Weight, up: Weight, activation: Activation, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+) -> Factor:
+    return Factor(gate, gate_bias, up, up_bias, tl.constexpr(True), tl.constexpr(activation))
 
 
 def stack_weight(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.device, has_fp8: bool) -> Weight:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, gaps_are_intact, integers, spaced
-from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Step
+from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Scores, Step
 from tgi_backends.ops.reference import read_cache, write_cache
 
 HEADS = [
@@ -40,9 +40,9 @@ def fill_cache(ops, heads, lengths, kv_format=None):
     return cache, table
 
 
-def attend(ops, qkv, step, cache, heads, slopes=None, window=None):
+def attend(ops, qkv, step, cache, heads, slopes=None, window=None, scale=None, soft_cap=None):
     out = spaced(len(qkv), heads.query * heads.size)
-    ops.attend(qkv, step, cache, heads, slopes, window, out)
+    ops.attend(qkv, step, cache, heads, Scores(scale or heads.size**-0.5, soft_cap, slopes, window), out)
     assert gaps_are_intact(out)
     return out
 
@@ -91,6 +91,19 @@ def test_attend(make_ops, heads, alibi, window):
     assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
 
 
+@pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
+@pytest.mark.parametrize(
+    ("soft_cap", "alibi", "window", "kv_format"),
+    [(None, False, None, None), (50, False, None, None), (3, True, 70, "int8")],
+)
+def test_attend_with_a_scale_and_a_soft_cap(make_ops, heads, soft_cap, alibi, window, kv_format):
+    ops, counts, lengths = make_ops(torch.float16), [1, 1, 67, 9], [1, 131, 67, 140]
+    cache, table = fill_cache(ops, heads, lengths, kv_format)
+    slopes = torch.rand(heads.query) if alibi else None
+    arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads, slopes, window
+    assert_close(attend(ops, *arguments, 0.9, soft_cap), attend(REFERENCE, *arguments, 0.9, soft_cap))
+
+
 @each_cache
 @pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
 def test_attend_on_narrow_caches(make_ops, heads, kv_format):
@@ -108,16 +121,16 @@ def test_attend_with_scores_far_apart(make_ops):
 
 
 @pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
-@pytest.mark.parametrize("window", [None, 70])
-def test_chunks_give_the_same_bits_as_the_whole(make_ops, heads, window):
+@pytest.mark.parametrize("options", [{}, {"window": 70}, {"soft_cap": 5}], ids=str)
+def test_chunks_give_the_same_bits_as_the_whole(make_ops, heads, options):
     ops, counts = make_ops(torch.float16), [1, 62, 1, 1, 2, 33, 1, 49]
     cache, table = fill_cache(ops, heads, [150])
     qkv = 8 * random_qkv(150, heads)
     chunks = [
-        attend(ops, chunk, make_step(table, [len(chunk)], [length]), cache, heads, None, window)
+        attend(ops, chunk, make_step(table, [len(chunk)], [length]), cache, heads, **options)
         for chunk, length in zip(qkv.split(counts), accumulate(counts), strict=True)
     ]
-    assert torch.equal(torch.cat(chunks), attend(ops, qkv, make_step(table, [150], [150]), cache, heads, None, window))
+    assert torch.equal(torch.cat(chunks), attend(ops, qkv, make_step(table, [150], [150]), cache, heads, **options))
 
 
 @pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])

@@ -17,11 +17,3 @@ def test_add_low_rank(make_ops, dtype, tolerance, rows, inputs, outputs):
     assert gaps_are_intact(out)
     ops.add_low_rank(x[:1], adapters[:1], packed, before[:1])
     assert torch.equal(before[0], out[0])
-
-
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (200, 131)])
-def test_silu_multiply(make_ops, rows, width):
-    gate_up, out = spaced(rows, 2 * width), spaced(rows, width)
-    make_ops(torch.float32).silu_multiply(gate_up, out)
-    assert_close(out, torch.nn.functional.silu(gate_up[:, :width]) * gate_up[:, width:])
-    assert gaps_are_intact(out)

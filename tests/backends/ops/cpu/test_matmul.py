@@ -11,6 +11,7 @@ from tests.backends.ops.cpu.inputs import (
     integers,
     spaced,
 )
+from tests.backends.ops.options import each_activation
 from tgi_backends.ops import interface
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -18,16 +19,16 @@ each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_block_format = pytest.mark.parametrize("name", FACTOR_BYTES)
 
 
-def linear(ops, x, parts, bias=None):
+def linear(ops, x, parts, bias=None, activation=None):
     out = spaced(len(x), sum(part.rows for part in parts))
-    ops.linear(x, ops.pack(parts, bias), out)
+    ops.linear(x, ops.pack(parts, bias, activation), out)
     assert gaps_are_intact(out)
     return out
 
 
-def gated(ops, x, gate, up, bias=None):
+def gated(ops, x, gate, up, bias=None, activation="silu"):
     out = spaced(len(x), gate.rows)
-    ops.gated_linear(x, ops.pack_gated(gate, up, bias), out)
+    ops.gated_linear(x, ops.pack_gated(gate, up, bias, activation), out)
     assert gaps_are_intact(out)
     return out
 
@@ -63,6 +64,16 @@ def test_gated_linear_on_floats(make_ops, dtype):
     bias[:2] = torch.tensor([-300, 300])
     gate, up = float_weight(37, 50, dtype), float_weight(37, 50, dtype)
     assert_close(gated(ops, x, gate, up, bias), gated(REFERENCE, as_seen_by_floats(ops, x), gate, up, bias))
+
+
+@each_activation
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize("up_format", [None, "Q8_0"], ids=["one format", "two formats"])
+def test_activations_are_fused(make_ops, activation, rows, up_format):
+    ops, x, bias = make_ops(torch.float32), spaced(rows, 64), 2 * torch.randn(2 * 431)
+    pair = [float_weight(431, 64), block_weight(431, 64, up_format) if up_format else float_weight(431, 64)]
+    assert_close(linear(ops, x, pair, bias, activation), linear(REFERENCE, x, pair, bias, activation))
+    assert_close(gated(ops, x, *pair, bias, activation), gated(REFERENCE, x, *pair, bias, activation))
 
 
 @each_block_format

@@ -2,21 +2,61 @@ import pytest
 import torch
 
 from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, gaps_are_intact, integers, spaced
+from tests.backends.ops.options import (
+    check_activation_is_accurate,
+    check_soft_cap_is_accurate,
+    each_activation,
+    each_norm,
+    random_norm,
+)
 
 each_shape = pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 17), (200, 130)])
 
 
 @each_shape
-@pytest.mark.parametrize("with_delta", [False, True])
-def test_add_norm(make_ops, rows, width, with_delta):
-    residual, out, weight = spaced(rows, width), spaced(rows, width), torch.randn(width)
-    delta = spaced(rows, width) if with_delta else None
+@each_norm
+@pytest.mark.parametrize("way", ["with delta", "alone", "in place"])
+def test_add_norm(make_ops, rows, width, centred, biased, way):
+    residual, norm = spaced(rows, width).add_(3), random_norm(width, centred, biased)
+    delta = spaced(rows, width) if way == "with delta" else None
+    out = residual if way == "in place" else spaced(rows, width)
     expected_residual, expected = residual.clone(), torch.empty(rows, width)
-    REFERENCE.add_norm(expected_residual, delta, weight, 0.1, expected)
-    make_ops(torch.float32).add_norm(residual, delta, weight, 0.1, out)
-    assert torch.equal(residual, expected_residual)
+    REFERENCE.add_norm(expected_residual, delta, norm, expected)
+    make_ops(torch.float32).add_norm(residual, delta, norm, out)
+    assert out is residual or torch.equal(residual, expected_residual)
     assert_close(out, expected)
     assert gaps_are_intact(residual) and gaps_are_intact(out)
+
+
+@each_shape
+@each_activation
+@pytest.mark.parametrize("halves", [1, 2])
+def test_activate(make_ops, rows, width, activation, halves):
+    x, out, expected = spaced(rows, halves * width), spaced(rows, width), torch.empty(rows, width)
+    REFERENCE.activate(x, activation, expected)
+    make_ops(torch.float32).activate(x, activation, out)
+    assert_close(out, expected)
+    assert gaps_are_intact(out)
+
+
+@each_activation
+def test_activations_are_accurate(make_ops, activation):
+    check_activation_is_accurate(make_ops(torch.float32), activation)
+
+
+@each_shape
+@pytest.mark.parametrize("soft_cap", [None, 5])
+def test_scale(make_ops, rows, width, soft_cap):
+    x = spaced(rows, width)
+    expected = x.clone()
+    REFERENCE.scale(expected, 7.3, soft_cap)
+    make_ops(torch.float32).scale(x, 7.3, soft_cap)
+    assert_close(x, expected)
+    assert gaps_are_intact(x)
+
+
+def test_the_soft_cap_is_accurate(make_ops):
+    check_soft_cap_is_accurate(make_ops(torch.float32))
 
 
 @each_shape

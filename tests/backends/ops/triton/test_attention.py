@@ -2,6 +2,7 @@ import sys
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks.gpu.synthetic import scattered_step
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
-from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache
+from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Scores
 from tgi_backends.ops.reference import read_cache, write_cache
 
 GROUPED = Heads(query=8, kv=2, size=128, group=4)
@@ -40,7 +41,8 @@ def padded(step, sequences):
     )
 
 
-def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, window=None, padding=0):
+def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, padding=0, **options):
+    """`options` are fields of `Scores`."""
     step = scattered_step(sequences, ops.device)
     rows, used = len(step.slots), sum(length for _, length in sequences)
     cache = poisoned_cache(ops, used, heads, kv_format)
@@ -48,11 +50,12 @@ def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=Fals
     qkv = activations(ops, rows + padding, (heads.query + 2 * heads.kv) * heads.size)
     qkv[rows:] = torch.nan
     slopes = 0.5 ** torch.arange(2.0, heads.query + 2, device=ops.device) if alibi else None
+    scores = Scores(**{"scale": heads.size**-0.5, "slopes": slopes} | options)
     out = blank(ops, len(qkv), heads.query * heads.size)
     expected = widened(out[:rows])
-    reference.attend(qkv.float(), step, cache, heads, slopes, window, expected)
+    reference.attend(qkv.float(), step, cache, heads, scores, expected)
 
-    ops.attend(qkv, padded(step, padding) if padding else step, cache, heads, slopes, window, out)
+    ops.attend(qkv, padded(step, padding) if padding else step, cache, heads, scores, out)
 
     assert_matches(out[:rows], expected)
 
@@ -80,16 +83,14 @@ def flash_prompts(monkeypatch, device):
     """The rows of each prompt that torch's kernel gets. On the CPU, plain PyTorch stands in for that kernel."""
     from tgi_backends.ops.triton import attention
 
-    def stand_in(out, query, key, value, row_starts, entry_starts, most_rows, most_entries, window_size, enable_gqa):
-        for rows, entries in zip(pairwise(row_starts.tolist()), pairwise(entry_starts.tolist()), strict=True):
-            q, k, v = (
-                x[slice(*at)].float().transpose(0, 1) for x, at in [(query, rows), (key, entries), (value, entries)]
-            )
-            assert q.shape[1] <= most_rows and k.shape[1] <= most_entries
+    def stand_in(out, query, key, value, row_starts, key_starts, most_rows, most_keys, scale, window_size, enable_gqa):
+        for rows, keys in zip(pairwise(row_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+            q, k, v = (x[slice(*at)].float().transpose(0, 1) for x, at in [(query, rows), (key, keys), (value, keys)])
+            assert q.shape[1] <= most_rows and k.shape[1] <= most_keys
             distance = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
             visible = (distance >= -window_size[1]) & ((distance <= window_size[0]) | (window_size[0] < 0))
             if q.numel():
-                mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=enable_gqa)
+                mixed = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=enable_gqa)
                 out[slice(*rows)] = mixed.transpose(0, 1)
 
     def recording(qkv, staging, *others, attend_staged=attention.attend_staged):
@@ -115,6 +116,7 @@ def flash_prompts(monkeypatch, device):
         (UNGROUPED, {"alibi": True}),
         (UNEVEN, {"alibi": True, "window": 70}),
         (UNGROUPED, {"window": 1}),
+        (SMALL, {"scale": 0.4, "soft_cap": 3, "alibi": True, "kv_format": "int8"}),
         (Heads(query=4, kv=2, size=24, group=3, offset=1), {"alibi": True, "kv_format": "int8"}),
         (UNGROUPED, {"kv_format": "fp8_e4m3fn"}),
         (UNGROUPED, {"kv_format": "fp8_e5m2", "window": 24}),
@@ -138,7 +140,7 @@ def test_a_padded_step(make_ops, reference, sequences):
         ([(1, 2500)], {"alibi": True}, 8),
         ([(1, 1100), (1, 128), (1, 129), (1, 2)], {}, 8),
         ([(5, 1281)], {"kv_format": "int8"}, 8),
-        ([(12, 3000)], {"window": 500}, 8),
+        ([(12, 3000)], {"window": 500, "scale": 0.5, "soft_cap": 5}, 8),
         ([(1, 100), (70, 1700)], {"padding": 30}, 8),
         ([(20, 2000)], {"window": 1025, "alibi": True}, 3),
     ],
@@ -174,11 +176,11 @@ def test_more_sequences_than_one_load_of_their_lengths(make_ops, reference, monk
     ("sequences", "options", "served"),
     [
         ([(1, 50), (30, 30), (128, 200), (130, 130), (40, 40), (128, 128)], {}, [128, 130]),
-        ([(128, 128)] * 5, {"window": 50, "kv_format": "int8"}, [128] * 4),
+        ([(128, 128)] * 5, {"window": 50, "kv_format": "int8", "scale": 0.3}, [128] * 4),
         ([(128, 650), (129, 300), (130, 400)], {}, [129]),
         ([(1, 50), (30, 30)], {}, []),
     ],
-    ids=["a run of prompts", "too many prompts", "too many entries", "no long prompt"],
+    ids=["a run of prompts", "too many prompts", "too many keys", "no long prompt"],
 )
 def test_torchs_kernel_takes_the_long_prompts_that_fit(
     make_ops, reference, flash_prompts, monkeypatch, sequences, options, served
@@ -188,6 +190,27 @@ def test_torchs_kernel_takes_the_long_prompts_that_fit(
     choose_last(ops, monkeypatch)
     check_attention(ops, reference, Heads(query=2, kv=2, size=24, group=1), sequences, padding=500, **options)
     assert flash_prompts == served
+
+
+def test_torchs_kernel_is_not_offered_what_it_cannot_compute(monkeypatch):
+    from tgi_backends.ops.triton import TritonOps, attention
+
+    monkeypatch.setattr(attention, "paged_attention", MagicMock())
+    monkeypatch.setattr(attention, "attend_staged", MagicMock())
+    monkeypatch.setattr("torch.nn.attention.varlen", SimpleNamespace(varlen_attn_out=None), raising=False)
+    ops, offers = TritonOps(torch.device("meta"), torch.float16, gpu_of(132)), {}
+
+    def choose(shape, candidates, *_):
+        offers[shape] = attention.FLASH in candidates
+        return candidates[0]
+
+    monkeypatch.setattr(ops.tuner, "choose", choose)
+    step, cache = scattered_step([(600, 600)], ops.device), ops.allocate_cache(600, SMALL)
+    qkv, out, slopes = blank(ops, 600, 128), blank(ops, 600, 64), torch.empty(2, device=ops.device)
+    for scores in (Scores(0.1), Scores(0.2), Scores(0.1, window=9), Scores(0.1, 50), Scores(0.1, slopes=slopes)):
+        ops.attend(qkv, step, cache, SMALL, scores, out)
+    # The first two share one shape, so that layers which differ only in their scale are tuned once.
+    assert [has_flash for shape, has_flash in offers.items() if "prompt" in shape] == [True, True, False, False]
 
 
 @pytest.mark.slow
@@ -216,10 +239,10 @@ def test_slots_past_two_billion_elements(make_ops, reference):
     expected = widened(out)
 
     ops.rope_store(qkv, None, step.slots, cache, heads, None)
-    ops.attend(qkv, step, cache, heads, None, None, out)
+    ops.attend(qkv, step, cache, heads, Scores(1 / 16), out)
 
     assert torch.equal(read_cache(cache, step.slots).flatten(1), qkv[:, heads.size :].to(cache.data.dtype).float())
-    reference.attend(qkv.float(), step, cache, heads, None, None, expected)
+    reference.attend(qkv.float(), step, cache, heads, Scores(1 / 16), expected)
     assert_matches(out, expected)
 
 
@@ -274,5 +297,5 @@ def test_every_8_bit_float_is_read_back_exactly(ops, kv_format):
     every = torch.arange(256).to(torch.uint8).view(KV_DTYPES[kv_format]).float().nan_to_num(0, 0, 0)
     cache = KvCache(torch.stack([torch.zeros(256), every])[None].to(KV_DTYPES[kv_format]).to(ops.device))
     out = blank(ops, 1, 256)
-    ops.attend(activations(ops, 1, 768), scattered_step([(1, 1)], ops.device), cache, heads, None, None, out)
+    ops.attend(activations(ops, 1, 768), scattered_step([(1, 1)], ops.device), cache, heads, Scores(1 / 16), out)
     assert torch.equal(out[0].float().cpu(), every)

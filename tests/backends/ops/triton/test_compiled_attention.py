@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tgi_backends.ops.interface import Heads
+from tgi_backends.ops.interface import Heads, Scores
 
 LLAMA = Heads(query=32, kv=8, size=128, group=4)
 # A first step like warm-up's, then others whose sizes are odd, even and 1, to which Triton would like to specialise.
@@ -30,7 +30,7 @@ def compile_attention(capability, kv_format, candidate):
     for sequences in STEPS if candidate == 0 else STEPS[:1]:
         step = scattered_step(sequences, ops.device)
         qkv, out = (torch.empty(len(step.slots), n * 128, dtype=ops.dtype, device=ops.device) for n in (48, 32))
-        ops.attend(qkv, step, cache, LLAMA, None, None, out)
+        ops.attend(qkv, step, cache, LLAMA, Scores(128**-0.5), out)
         counts.append(len(gpu.compiled))
     kernels = paged_attention.device_caches[capability][0].values()
     return [(kernel.asm["ttgir"], kernel.asm["ptx"]) for kernel in kernels], counts
@@ -77,7 +77,7 @@ def test_torch_takes_the_flash_call_on_cuda_tensors(monkeypatch, window, sides):
 
     if not hasattr(varlen, "varlen_attn_out"):
         pytest.skip("this torch cannot write flash attention's result in place")
-    calls = []
+    calls, scores = [], Scores(0.3, window=window)
 
     class Recording(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -89,12 +89,12 @@ def test_torch_takes_the_flash_call_on_cuda_tensors(monkeypatch, window, sides):
     monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: True)
     with FakeTensorMode(), torch.inference_mode(), Recording():
         qkv, out = (torch.empty(600, n * 128, dtype=torch.bfloat16, device="cuda:0") for n in (48, 32))
-        assert flash_serves(qkv, out, LLAMA, None, Gpu(132, 227 << 10))
-        attend_staged(qkv, take_staging(Workspace(qkv.device), LLAMA, qkv.dtype), LLAMA, window, out)
+        assert flash_serves(qkv, out, LLAMA, scores, Gpu(132, 227 << 10))
+        attend_staged(qkv, take_staging(Workspace(qkv.device), LLAMA, qkv.dtype), LLAMA, scores, out)
 
-    [(result, query, key, value, row_starts, entry_starts, *options)] = calls
+    [(result, query, key, value, row_starts, key_starts, *options)] = calls
     assert options[-1] == SDPBackend.FLASH_ATTENTION.value, "cuDNN would align the mask to a prompt's first entry"
-    assert sides in options
+    assert sides in options and scores.scale in options
     assert result.shape == query.shape == (600, 32, 128) and key.shape[1:] == value.shape[1:] == (8, 128)
-    assert all(x.is_cuda and x.stride(-1) == 1 for x in (result, query, key, value, row_starts, entry_starts))
-    assert row_starts.dtype == entry_starts.dtype == torch.int32
+    assert all(x.is_cuda and x.stride(-1) == 1 for x in (result, query, key, value, row_starts, key_starts))
+    assert row_starts.dtype == key_starts.dtype == torch.int32

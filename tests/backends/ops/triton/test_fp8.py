@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from benchmarks.gpu.synthetic import dequantised, random_weight
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank
@@ -53,14 +53,16 @@ def test_experts(make_ops):
     assert_close(out, (torch.stack(list(map(multiply, inner, downs)), 2) * logits.softmax(1)[:, None]).sum(2))
 
 
-def test_weights_with_one_scale_in_each_row_can_use_scaled_mm(make_ops, monkeypatch):
+@pytest.mark.parametrize("is_gated", [True, False])
+def test_weights_with_one_scale_in_each_row_can_use_scaled_mm(make_ops, monkeypatch, is_gated):
     ops = make_ops(torch.bfloat16)
     gate, up = (with_one_scale_in_each_row(random_weight(32, 256, "FP8_G128")) for _ in range(2))
-    x, matrix = activations(ops, 5, 256), ops.pack_gated(gate, up)
+    matrix = ops.pack_gated(gate, up, None, "gelu") if is_gated else ops.pack([gate], None, "gelu")
+    x, op = activations(ops, 5, 256), ops.gated_linear if is_gated else ops.linear
     out, met = x.new_empty(5, 32), []
-    for name, trial in each_candidate(ops, monkeypatch, lambda: ops.gated_linear(x, matrix, out)):
-        ops.gated_linear(x, matrix, out.fill_(torch.nan))
-        assert_close(out, silu(multiply(x, gate)) * multiply(x, up))
+    for name, trial in each_candidate(ops, monkeypatch, lambda: op(x, matrix, out)):
+        op(x, matrix, out.fill_(torch.nan))
+        assert_close(out, gelu(multiply(x, gate)) * (multiply(x, up) if is_gated else 1))
         assert_passes(trial, name)
         met.append(name)
     assert met == ["tiles in 1 splits", "scaled_mm"]

@@ -29,7 +29,7 @@ def test_weights_stay_quantised_and_keep_their_values(make_ops, name):
     matrix, out = ops.pack([weight]), blank(ops, 20, 301)
     ops.embed(integers(range(20), ops.device), matrix, 0, out)
     torch.testing.assert_close(out.cpu(), dequantised(weight).read(0, 20), rtol=1e-6, atol=1e-7)
-    planes = make_ops(torch.float16).pack([weight])[0].factor.weight._replace(order=None)
+    planes = make_ops(torch.float16).pack([weight]).matmuls[0].factor.weight._replace(order=None)
     assert sum(plane.nbytes for plane in planes if torch.is_tensor(plane)) <= 1.06 * weight.read(0, 20).nbytes
 
 
@@ -41,8 +41,8 @@ def test_matmuls_in_another_order(ops, reference, rows, alike):
     check_linear(ops, reference, [gate, up], rows)
     x, out, bias = activations(ops, rows, 101), blank(ops, rows, 30), torch.randn(60, device=ops.device)
     expected = widened(out)
-    reference.gated_linear(x.float(), reference.pack_gated(gate, up, bias), expected)
-    ops.gated_linear(x, ops.pack_gated(gate, up, bias), out)
+    reference.gated_linear(x.float(), reference.pack_gated(gate, up, bias, "gelu_tanh"), expected)
+    ops.gated_linear(x, ops.pack_gated(gate, up, bias, "gelu_tanh"), out)
     assert_matches(out, expected)
 
 

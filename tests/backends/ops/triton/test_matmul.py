@@ -32,7 +32,7 @@ def test_blocks_are_taken_apart_as_the_gguf_package_does_it(block_format):
 @pytest.mark.parametrize("block_format", BLOCK_FORMATS)
 def test_weights_stay_quantised(make_ops, block_format):
     weight = random_weight(8, 512, block_format)
-    planes = make_ops(torch.float16).pack([weight])[0].factor.weight
+    planes = make_ops(torch.float16).pack([weight]).matmuls[0].factor.weight
     assert sum(plane.nbytes for plane in planes if torch.is_tensor(plane)) <= 1.12 * weight.read(0, 8).nbytes
 
 

@@ -30,16 +30,19 @@ def assert_passes(trial, name):
 
 
 @pytest.mark.parametrize(
-    ("block_format", "is_gated", "rows", "capability", "wanted"),
+    ("block_format", "is_gated", "activation", "rows", "capability", "wanted"),
     [
-        (None, True, 1, 90, {"row", "cublas", "tiles in 4 splits", "tiles in 2 splits"}),
-        ("INT4_G128", False, 1, 90, {"tiles in 2 splits", "row"}),
-        ("Q5_K", True, 40, 90, {"tiles in 2 splits", "cublas"}),
-        ("INT8_G32", False, 257, 90, {"cublas", "tiles in 1 splits"}),
-        ("FP8_G128", True, 3, 75, {"tiles in 4 splits", "tiles in 2 splits", "cublas"}),
+        (None, True, "silu", 1, 90, {"row", "cublas", "tiles in 4 splits", "tiles in 2 splits"}),
+        (None, False, "gelu", 1, 90, {"row", "cublas", "tiles in 4 splits", "tiles in 2 splits"}),
+        ("INT4_G128", False, None, 1, 90, {"tiles in 2 splits", "row"}),
+        ("Q5_K", True, "gelu_tanh", 40, 90, {"tiles in 2 splits", "cublas"}),
+        ("INT8_G32", False, "relu", 257, 90, {"cublas", "tiles in 1 splits"}),
+        ("FP8_G128", True, "silu", 3, 75, {"tiles in 4 splits", "tiles in 2 splits", "cublas"}),
     ],
 )
-def test_every_candidate(make_ops, reference, monkeypatch, block_format, is_gated, rows, capability, wanted):
+def test_every_candidate(
+    make_ops, reference, monkeypatch, block_format, is_gated, activation, rows, capability, wanted
+):
     from tgi_backends.ops.triton.launch import Gpu
 
     ops = make_ops(torch.float16, Gpu(2, 64 << 10, capability))
@@ -47,9 +50,10 @@ def test_every_candidate(make_ops, reference, monkeypatch, block_format, is_gate
     parts = [random_weight(40, width, block_format) for _ in range(1 + is_gated)]
     bias = torch.randn(40 * len(parts), device=ops.device)
     x, out = activations(ops, rows, width), blank(ops, rows, 40)
-    expected, matrix = widened(out), ops.pack_gated(*parts, bias) if is_gated else ops.pack(parts, bias)
+    expected = widened(out)
+    matrix = ops.pack_gated(*parts, bias, activation) if is_gated else ops.pack(parts, bias, activation)
     op = "gated_linear" if is_gated else "linear"
-    getattr(reference, op)(x.float(), reference.pack([dequantised(part) for part in parts], bias), expected)
+    getattr(reference, op)(x.float(), reference.pack([dequantised(part) for part in parts], bias, activation), expected)
     met = set()
     for name, trial in each_candidate(ops, monkeypatch, lambda: getattr(ops, op)(x, matrix, out)):
         out.fill_(torch.nan)
@@ -58,6 +62,14 @@ def test_every_candidate(make_ops, reference, monkeypatch, block_format, is_gate
         assert_passes(trial, name)
         met.add(name)
     assert met == wanted
+
+
+def test_each_activation_is_tuned_apart(make_ops, monkeypatch):
+    ops, weight, shapes = make_ops(torch.float16), random_weight(8, 32), set()
+    monkeypatch.setattr(ops.tuner, "choose", lambda shape, *_: shapes.add(shape) or "cublas")
+    for activation in (None, "gelu", "relu"):
+        ops.linear(activations(ops, 1, 32), ops.pack([weight], None, activation), blank(ops, 1, 8))
+    assert len(shapes) == 3
 
 
 def test_a_large_weight_is_widened_in_pieces(make_ops, reference, monkeypatch):

@@ -67,7 +67,7 @@ def test_decoding_has_a_program_for_each_multiprocessor(launches, block_format):
 
 @pytest.mark.parametrize(("block_format", "bits"), [("INT4_G128", 4.25), ("Q4_K", 5), ("Q8_0", 8.5)])
 def test_bits_read_for_each_weight(launches, block_format, bits):
-    planes = make_ops().pack([weight(HIDDEN, HIDDEN, block_format)])[0].factor.weight
+    planes = make_ops().pack([weight(HIDDEN, HIDDEN, block_format)]).matmuls[0].factor.weight
     assert 8 * sum(plane.nbytes for plane in planes if torch.is_tensor(plane)) == bits * HIDDEN**2
 
 

@@ -2,7 +2,15 @@ import pytest
 import torch
 
 from benchmarks.gpu.synthetic import integers
+from tests.backends.ops.options import (
+    check_activation_is_accurate,
+    check_soft_cap_is_accurate,
+    each_activation,
+    each_norm,
+    random_norm,
+)
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
+from tgi_backends.ops.interface import Norm
 
 
 @pytest.mark.parametrize("with_delta", [False, True])
@@ -10,21 +18,59 @@ from tests.backends.ops.triton.comparing import activations, assert_matches, bla
 def test_add_norm(ops, reference, rows, width, with_delta):
     residual, out = activations(ops, rows, width), blank(ops, rows, width)
     delta = activations(ops, rows, width) if with_delta else None
-    weight = torch.randn(width, device=ops.device)
+    norm = random_norm(width, False, False, ops.device)
     expected_residual, expected = widened(residual), widened(out)
-    reference.add_norm(expected_residual, delta, weight, 0.1, expected)
+    reference.add_norm(expected_residual, delta, norm, expected)
 
-    ops.add_norm(residual, delta, weight, 0.1, out)
+    ops.add_norm(residual, delta, norm, out)
 
     assert_matches(residual, expected_residual)
     assert_matches(out, expected)
 
 
+@each_norm
+def test_each_norm_in_place(ops, reference, centred, biased):
+    x, norm = activations(ops, 7, 200).add_(3), random_norm(200, centred, biased, ops.device)
+    expected = widened(x)
+    reference.add_norm(widened(x), None, norm, expected)
+    ops.add_norm(x, None, norm, x)
+    assert_matches(x, expected)
+
+
 def test_add_norm_squares_large_activations_without_overflow(ops):
     residual = torch.full((2, 64), 30000.0, dtype=ops.dtype, device=ops.device)
     out = blank(ops, 2, 64)
-    ops.add_norm(residual, None, torch.ones(64, device=ops.device), 1e-5, out)
+    ops.add_norm(residual, None, Norm(torch.ones(64, device=ops.device), 1e-5), out)
     assert_matches(out, torch.ones(2, 64, device=ops.device))
+
+
+@each_activation
+@pytest.mark.parametrize("halves", [1, 2])
+def test_activate(ops, reference, activation, halves):
+    x, out = activations(ops, 3, halves * 1100), blank(ops, 3, 1100)
+    expected = widened(out)
+    reference.activate(x.float(), activation, expected)
+    ops.activate(x, activation, out)
+    assert_matches(out, expected)
+
+
+@each_activation
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
+def test_activations_are_accurate(make_ops, activation):
+    check_activation_is_accurate(make_ops(torch.float32), activation)
+
+
+@pytest.mark.parametrize("soft_cap", [None, 5])
+def test_scale(ops, reference, soft_cap):
+    x = activations(ops, 3, 1100)
+    expected = widened(x)
+    reference.scale(expected, 7.3, soft_cap)
+    ops.scale(x, 7.3, soft_cap)
+    assert_matches(x, expected)
+
+
+def test_the_soft_cap_is_accurate(make_ops):
+    check_soft_cap_is_accurate(make_ops(torch.float16))
 
 
 def test_take_rows(ops):

@@ -71,7 +71,7 @@ def test_a_matmul_runs_the_winner_of_its_trial(make_ops, choices, block_format, 
 def test_attention_runs_the_winners_of_its_trials(make_ops, reference, choices):
     ops = make_ops(torch.float16)
     for _ in range(2):
-        check_attention(ops, reference, SMALL, [(1, 5), (30, 30)], alibi=True, window=100)
+        check_attention(ops, reference, SMALL, [(1, 5), (30, 30)], alibi=True, window=100, scale=0.5, soft_cap=2)
         ops.tune()
     assert choices == [False, False, True, True]
 
