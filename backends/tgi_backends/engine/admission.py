@@ -1,6 +1,5 @@
 """Checks a request against the model, and makes the sequence that will serve it."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Hashable
 from collections.abc import Sequence as Tokens

@@ -47,7 +47,7 @@ class TpPartModel:
         """Families that share a class prefix share their class."""
         if not cls.accepts:
             return True
-        (family, *variant), found = cls.accepts, checkpoint.config
+        (family, *variant), found = cls.accepts, checkpoint.spec
         prefixes = {FAMILIES[name].class_prefix if name in FAMILIES else name for name in (family, found.family)}
         return len(prefixes) == 1 and variant in ([], [found.variant])
 

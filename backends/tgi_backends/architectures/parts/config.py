@@ -115,7 +115,8 @@ class Config(Settings):
         expert = self.mlp(self.size("moe_intermediate_size") if has_own_size else None)
         if expert.activation != "silu":
             self.refuse("hidden_act", "our kernels compute experts only with silu", Inexpressible)
-        return MoeSpec(count, per_token, expert, **({"normalise_top_k": self.flag("norm_topk_prob")} | fields))
+        fields.setdefault("normalise_top_k", self.flag("norm_topk_prob"))
+        return MoeSpec(count, per_token, expert, **fields)
 
     def sparse_layers(self, layers: Iterable[LayerSpec], moe: MoeSpec | None) -> list[LayerSpec]:
         """Put experts in every `decoder_sparse_step`-th layer, but for the `mlp_only_layers`."""
