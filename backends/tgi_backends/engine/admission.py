@@ -25,7 +25,7 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     sequence.tokens += request.generated_ids
     _check_room(sequence)
     if params.max_new_tokens:
-        sequence.longest = min(sequence.longest, sequence.prompt_length + params.max_new_tokens)
+        sequence.max_length = min(sequence.max_length, sequence.prompt_length + params.max_new_tokens)
     sequence.scores_prompt, sequence.priority = params.prompt_logprobs, request.priority
     return sequence
 
@@ -36,27 +36,29 @@ def sequence_for_embedding(model: TpPartModel, key: Hashable, tokens: Tokens[int
     # The embedding counts as one generated token, but needs no position, hence the one extra.
     sequence = _sequence(model, key, tokens, model.limits.max_seq_length + 1, adapter_id=None)
     _check_room(sequence)
-    sequence.longest = len(tokens) + 1
+    sequence.max_length = len(tokens) + 1
     return sequence
 
 
-def _sequence(model: TpPartModel, key: Hashable, prompt: Tokens[int], longest: int, adapter_id: str | None) -> Sequence:
+def _sequence(
+    model: TpPartModel, key: Hashable, prompt: Tokens[int], max_length: int, adapter_id: str | None
+) -> Sequence:
     if not prompt:
         raise RequestError("The prompt has no tokens. Send some text.")
     _check_ids(model, prompt, "The prompt")
     rate = model.spec.cache_policy.rate(len(prompt))
-    # The last token is never fed. Mild compression may fill the pool before the longest sequence is reached.
-    longest = bisect_right(range(longest), model.limits.slots, key=lambda fed: peak_cache_length(fed, rate))
+    # The last token needs no slot. Mild compression may fill the pool before the longest sequence is reached.
+    max_length = bisect_right(range(max_length), model.limits.slots, key=lambda length: peak_cache_length(length, rate))
     stretched = len(prompt) > model.spec.stable_length
     adapter = model.adapter_ids.index(adapter_id) + 1 if adapter_id else 0
     scope = (adapter, len(prompt) if stretched else 0)
-    return Sequence(key, list(prompt), len(prompt), longest, rate, scope, adapter)
+    return Sequence(key, list(prompt), len(prompt), max_length, rate, scope, adapter)
 
 
 def _check_room(sequence: Sequence) -> None:
-    if len(sequence.tokens) >= sequence.longest:
+    if len(sequence.tokens) >= sequence.max_length:
         raise RequestError(
-            f"The input has {len(sequence.tokens)} tokens, and at most {sequence.longest - 1} fit. "
+            f"The input has {len(sequence.tokens)} tokens, and at most {sequence.max_length - 1} fit. "
             "Shorten it or set `truncate`."
         )
 

@@ -75,7 +75,7 @@ class Generation:
         tokens, stream = self.sequence.tokens, self._stream
         tokens.append(token_id)
         reason: FinishReason | None = None
-        if len(tokens) >= self.sequence.longest:
+        if len(tokens) >= self.sequence.max_length:
             reason = "length"
         elif token_id in self._eos_ids:
             reason = "eos_token"

@@ -13,7 +13,7 @@ class Pacer:
     """
 
     def __init__(self, spec: ModelSpec, seconds: float, sizes: Sequence[int]) -> None:
-        """`sizes` are the token counts that steps run best at. Prompts get the smallest however slow steps are."""
+        """`sizes` are the token counts that suit the kernels. Prompts get at least the smallest."""
         self._seconds = seconds
         self._sizes = sizes
         self._tokens = float(sizes[0])
@@ -35,7 +35,7 @@ class Pacer:
 
 
 def _depth_where_attention_equals_matmuls(spec: ModelSpec) -> float:
-    """Counts multiplications, and takes attention's to be half as fast."""
+    """The position at which a token's attention costs as much as its matmuls, which multiply twice as fast."""
     attention, mlp = spec.attention, spec.layers[-1].mlp
     used = [mlp] if isinstance(mlp, MlpSpec) else [mlp.expert] * mlp.experts_per_token + [mlp.shared]
     columns = 2 * (attention.heads + attention.kv_heads) * attention.head_dim

@@ -17,7 +17,7 @@ def after_nan(pool: SlotPool, sequence: Sequence) -> Sequence | None:
         sequence.id,
         sequence.tokens[:],
         sequence.prompt_length,
-        sequence.longest,
+        sequence.max_length,
         cache_scope=object(),  # equal to no other, so that it shares nothing
         adapter=sequence.adapter,
         priority=sequence.priority,

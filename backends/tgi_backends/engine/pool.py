@@ -30,7 +30,7 @@ class SlotPool:
         """Start a sequence with whatever the cache holds of its first `reusable` tokens."""
         if self._shares_prefixes:
             sequence.node, sequence.slots = self.cache.match(self.cache.root, _keys(sequence, 0, reusable))
-            sequence.fed = sequence.entries = sequence.shared = len(sequence.slots)
+            sequence.computed = sequence.cache_length = sequence.shared = len(sequence.slots)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Make sure that the sequence has `length` slots. Returns False if the pool has too few."""
@@ -51,7 +51,7 @@ class SlotPool:
 
         Others may use them in the very same step, since a layer stores all of a step's keys before any token attends.
         """
-        start, stop = sequence.shared, min(sequence.fed, len(sequence.tokens))
+        start, stop = sequence.shared, min(sequence.computed, len(sequence.tokens))
         if sequence.node and stop > start:
             keys, slots = _keys(sequence, start, stop), sequence.slots[start:stop]
             sequence.node, duplicates = self.cache.insert(sequence.node, keys, slots)
@@ -64,7 +64,7 @@ class SlotPool:
             self.cache.release(sequence.node)
         self._returned += sequence.duplicates + sequence.slots[sequence.shared :]
         sequence.node, sequence.slots, sequence.duplicates = None, [], []
-        sequence.fed = sequence.entries = sequence.compressed = sequence.shared = 0
+        sequence.computed = sequence.cache_length = sequence.compressed = sequence.shared = 0
 
     def invalidate(self, sequence: Sequence, start: int) -> None:
         """Stop the prefix cache from matching the sequence's tokens from `start` on."""

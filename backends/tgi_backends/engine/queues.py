@@ -17,13 +17,13 @@ _HEADROOM = 8
 
 
 class Queues:
-    def __init__(self, pool: SlotPool, places: int, counts: Counts) -> None:
+    def __init__(self, pool: SlotPool, max_sequences: int, counts: Counts) -> None:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # by rank
-        self.most_running: int | None = None  # for a while, fewer than there are places
+        self.most_running: int | None = None  # a lower limit for a while, after a large batch has failed
         self._pool = pool
         self._counts = counts
-        self._table_rows = list(reversed(range(places)))
+        self._table_rows = list(reversed(range(max_sequences)))
 
     def add(self, sequence: Sequence) -> None:
         self._look_up(sequence)  # only to learn how much of it is cached
@@ -108,7 +108,7 @@ class Queues:
 
     def _promised(self, sequence: Sequence) -> int:
         """The slots set aside for the rest of its prompt, and a few for its output."""
-        if sequence.fed >= len(sequence.tokens):
+        if sequence.computed >= len(sequence.tokens):
             return _HEADROOM
         return max(self._peak(sequence) - len(sequence.slots), 0) + _HEADROOM
 

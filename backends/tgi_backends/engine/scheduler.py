@@ -66,8 +66,8 @@ class Scheduler:
 
     def retract(self, sequence: Sequence, rejected: int) -> None:
         """Drop the rejected tokens at the end of a draft from the KV cache."""
-        sequence.fed -= rejected
-        sequence.entries -= rejected
+        sequence.computed -= rejected
+        sequence.cache_length -= rejected
 
     def schedule(self) -> tuple[StepPlan, list[Work]]:
         self._plan, self._works, self.admitted = StepPlan(), [], []
@@ -86,12 +86,16 @@ class Scheduler:
         prompts: list[Sequence] = []
         for sequence in self.running:  # pre-emption may shorten this list from its end meanwhile
             known = len(sequence.tokens)
-            if sequence.paused or known + sequence.in_flight >= sequence.longest:
+            if sequence.paused or known + sequence.in_flight >= sequence.max_length:
                 continue
             is_plain = not (sequence.compression or sequence.drafter or sequence.scores_prompt)
-            if is_plain and sequence.prompt_length <= sequence.fed >= known - 1 and sequence.fed < len(sequence.slots):
+            if (
+                is_plain
+                and sequence.prompt_length <= sequence.computed >= known - 1
+                and sequence.computed < len(sequence.slots)
+            ):
                 decoding.append(sequence)
-            elif sequence.fed >= known - 1:
+            elif sequence.computed >= known - 1:
                 self._advance(sequence)
             elif self._reserve(sequence):
                 prompts.append(sequence)
@@ -107,17 +111,17 @@ class Scheduler:
 
     def _decode(self, sequences: list[Sequence]) -> list[Work]:
         """A fast path of `_advance`, for sequences that decode one token and already have its slot."""
-        tokens = [one.tokens[one.fed] if one.fed < len(one.tokens) else LAST_SAMPLED for one in sequences]
-        positions = [one.fed for one in sequences]
+        tokens = [one.tokens[one.computed] if one.computed < len(one.tokens) else LAST_SAMPLED for one in sequences]
+        positions = [one.computed for one in sequences]
         self._plan.start_with_single_rows(
             [one.table_row or 0 for one in sequences],
             tokens,
             positions,
-            [one.slots[one.fed] for one in sequences],
+            [one.slots[one.computed] for one in sequences],
             [one.prompt_length for one in sequences],
         )
         for one in sequences:
-            one.fed = one.entries = one.fed + 1
+            one.computed = one.cache_length = one.computed + 1
             one.in_flight += 1
         fields = zip(sequences, positions, [[token] for token in tokens], positions, repeat(0), repeat(1))
         return list(map(tuple.__new__, repeat(Work), fields))  # twice as fast as calling `Work`
@@ -128,7 +132,7 @@ class Scheduler:
         kept_tokens, kept_allowance = 0, 0.0
         if first:
             kept_tokens = min(int(_FIRST_SHARE * self._token_budget), first.tokens_left - 1)
-            kept_allowance = min(_FIRST_SHARE * self._allowance, kept_tokens * self._pacer.cost(first.entries))
+            kept_allowance = min(_FIRST_SHARE * self._allowance, kept_tokens * self._pacer.cost(first.cache_length))
         self._token_budget -= kept_tokens
         self._allowance -= kept_allowance
         waiting = list(self.waiting) if admits and self.queues.has_free_row() else []
@@ -177,11 +181,11 @@ class Scheduler:
         if not self._open_window(sequence):
             return False
         most = min(sequence.tokens_left, self._budget.tokens, self._window_room(sequence))
-        return self.queues.grow(sequence, sequence.entries + int(most))
+        return self.queues.grow(sequence, sequence.cache_length + int(most))
 
     def _window_room(self, sequence: Sequence) -> float:
         rate = sequence.compression
-        return sequence.compressed + rate.window - sequence.entries if rate else math.inf
+        return sequence.compressed + rate.window - sequence.cache_length if rate else math.inf
 
     def _open_window(self, sequence: Sequence) -> bool:
         """Compress its cache if that is due. False if it was pre-empted instead."""
@@ -191,29 +195,29 @@ class Scheduler:
         """Schedule its next token, and as many more of its prompt or of a draft as the budget allows."""
         if not self._open_window(sequence):
             return
-        start, known = sequence.fed, len(sequence.tokens)
-        cost = self._pacer.cost(sequence.entries)
+        start, known = sequence.computed, len(sequence.tokens)
+        cost = self._pacer.cost(sequence.cache_length)
         extra_tokens = int(min(self._token_budget, self._allowance / cost, self._window_room(sequence) - 1))
         if sequence.scores_prompt:
             extra_tokens = min(extra_tokens, self._output_budget)
         tokens = sequence.tokens[start : start + 1 + extra_tokens] or [LAST_SAMPLED]
         sampled = int(start + len(tokens) >= known)
         if sequence.drafter and start == known - 1:
-            room = min(extra_tokens, self._output_budget, sequence.longest - known - 1, self.pool.available - 1)
+            room = min(extra_tokens, self._output_budget, sequence.max_length - known - 1, self.pool.available - 1)
             tokens += sequence.drafter.propose(sequence.tokens, room)
             sampled = len(tokens)
-        if not self.queues.grow(sequence, sequence.entries + len(tokens)):
+        if not self.queues.grow(sequence, sequence.cache_length + len(tokens)):
             return
         scored = len(tokens) - sampled if sequence.scores_prompt else 0
-        self._works.append(Work(sequence, start, tokens, sequence.entries, scored, sampled))
+        self._works.append(Work(sequence, start, tokens, sequence.cache_length, scored, sampled))
         self._token_budget -= len(tokens) - 1
         self._allowance -= (len(tokens) - 1) * cost
         self.prompt_chunks += sequence.is_prefilling
         if start < known - 1:
-            self.prompt_cost += (len(tokens) - 1) * self._pacer.cost(sequence.entries + len(tokens) // 2)
+            self.prompt_cost += (len(tokens) - 1) * self._pacer.cost(sequence.cache_length + len(tokens) // 2)
         self._output_budget -= max(scored + sampled - 1, 0)
-        sequence.fed += len(tokens)
-        sequence.entries += len(tokens)
+        sequence.computed += len(tokens)
+        sequence.cache_length += len(tokens)
         if sampled:
             sequence.in_flight += 1
             sequence.scores_prompt = False
@@ -225,11 +229,11 @@ class Scheduler:
     def _compress(self, sequence: Sequence) -> bool:
         assert sequence.compression
         window, kept = sequence.compression
-        if not self.queues.grow(sequence, sequence.entries + kept):
+        if not self.queues.grow(sequence, sequence.cache_length + kept):
             return False
         assert sequence.table_row is not None
-        slots = sequence.slots[sequence.entries : sequence.entries + kept]
+        slots = sequence.slots[sequence.cache_length : sequence.cache_length + kept]
         self._plan.compressions.append(Compression(sequence.table_row, sequence.compressed, window, slots))
-        self.pool.drop(sequence, sequence.compressed, sequence.entries)
-        sequence.entries = sequence.compressed = sequence.compressed + kept
+        self.pool.drop(sequence, sequence.compressed, sequence.cache_length)
+        sequence.cache_length = sequence.compressed = sequence.compressed + kept
         return True

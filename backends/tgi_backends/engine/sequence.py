@@ -14,9 +14,9 @@ class Sequence:
     id: Hashable
     tokens: list[int]  # the prompt and the output that the host has read
     prompt_length: int
-    longest: int  # no token is sampled past this length
+    max_length: int  # no token is sampled past this length
     compression: CompressionRate | None = None  # of its KV cache, under the model's cache policy
-    # Sequences share cache entries only if this is equal: it holds all else that the entries depend on.
+    # Sequences share a prefix only if this is equal: it is all but the tokens that keys and values depend on.
     cache_scope: Hashable = None
     adapter: int = 0  # 0 is the base model
     scores_prompt: bool = False  # its prompt's logprobs are wanted, and not yet computed
@@ -32,8 +32,8 @@ class Sequence:
 
     in_flight: int = 0  # tokens sampled on the device that the host has not read
     table_row: int | None = None  # its row of the slot table, while it is running
-    fed: int = 0  # tokens that are in the KV cache, or in a step that will put them there
-    entries: int = 0  # the slots that those fill: as many, unless the cache is compressed
+    computed: int = 0  # tokens that are in the KV cache, or in a step that will put them there
+    cache_length: int = 0  # the slots that those fill: as many, unless the cache is compressed
     compressed: int = 0  # how many of those slots hold compressed windows
     slots: list[int] = field(default_factory=list)  # by position in the cache, with a few to spare
     node: Node | None = None  # where its path in the prefix cache ends
@@ -49,9 +49,9 @@ class Sequence:
     @property
     def is_prefilling(self) -> bool:
         """Computing its prompt, or after pre-emption its output so far."""
-        return self.fed < max(self.prompt_length, len(self.tokens) - 1)
+        return self.computed < max(self.prompt_length, len(self.tokens) - 1)
 
     @property
     def tokens_left(self) -> int:
         """How many to compute before its next token is sampled; an estimate while it waits."""
-        return len(self.tokens) - (self.cached_tokens if self.table_row is None else self.fed)
+        return len(self.tokens) - (self.cached_tokens if self.table_row is None else self.computed)

@@ -32,7 +32,7 @@ class Server:
         for sequence, *_, sampled in works:
             sequence.tokens += [0] * sampled
             sequence.in_flight = 0
-            if len(sequence.tokens) == sequence.longest:
+            if len(sequence.tokens) == sequence.max_length:
                 self.scheduler.remove(sequence)
 
     def steps_to_first_token(self, sequence, each_step=lambda: None):

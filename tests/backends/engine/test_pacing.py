@@ -26,7 +26,7 @@ def serve(prompts, streams, seconds_per_token):
     steps = []
     for prompt in prompts:
         scheduler.add(sequence := Sequence(-1, [-1] * prompt, prompt, prompt + 1))
-        while sequence.fed < prompt:
+        while sequence.computed < prompt:
             for one in scheduler.running:
                 one.tokens += [0] * one.in_flight
                 one.in_flight = 0

@@ -86,8 +86,8 @@ def random_sequence(rng, key, compresses, pool, drafts):
     tokens = prompt + rng.choices(range(3), k=rng.choice([0, 0, 0, 1, 5]))
     sequence = Sequence(key, tokens, len(prompt), len(tokens) + rng.randint(1, 16), cache_scope=rng.random() < 0.2)
     sequence.compression = CompressionRate(WINDOW, WINDOW // rng.choice([2, 4])) if compresses else None
-    while peak_cache_length(sequence.longest - 1, sequence.compression) > pool.size:
-        sequence.longest -= 1
+    while peak_cache_length(sequence.max_length - 1, sequence.compression) > pool.size:
+        sequence.max_length -= 1
     sequence.priority = rng.choice([0, 0, 0, -1, 1])
     sequence.scores_prompt = rng.random() < 0.2
     sequence.drafter = Drafter(3) if drafts and rng.random() < 0.5 else None
@@ -126,13 +126,13 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
         for sequence, start, tokens, position, _, sampled in works:
             kept = sequence.compression.kept if compresses else WINDOW
             assert position == start // WINDOW * kept + start % WINDOW
-            assert sequence.entries <= peak_cache_length(sequence.fed, sequence.compression)
+            assert sequence.cache_length <= peak_cache_length(sequence.computed, sequence.compression)
             if sampled:
                 assert start + len(tokens) - sampled + 1 == len(live[sequence])  # no token is drawn twice
                 new = [*tokens[len(tokens) - sampled + 1 :][: rng.randrange(sampled)], rng.randrange(3)]
                 live[sequence] += new
                 device.last_sampled[sequence.table_row] = new[-1]
-                assert len(live[sequence]) <= sequence.longest
+                assert len(live[sequence]) <= sequence.max_length
                 drawn.append((sequence, new, sampled))
         # With overlap, the host reads a step's tokens only after it has planned the next.
         read, unread = (unread, drawn) if overlaps and rng.random() < 0.9 else (unread + drawn, [])
@@ -141,7 +141,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
                 sequence.tokens += new
                 sequence.in_flight -= 1
                 scheduler.retract(sequence, sampled - len(new))
-                if len(sequence.tokens) == sequence.longest or rng.random() < 0.02:
+                if len(sequence.tokens) == sequence.max_length or rng.random() < 0.02:
                     scheduler.remove(sequence)
                     del live[sequence]
                     finished += 1
@@ -179,17 +179,17 @@ def test_the_pool_reuses_the_longest_prefix_that_is_still_there(seed):
             held.append(sequence)
         elif action == "grow":
             sequence = rng.choice(held)
-            wanted, had = rng.randint(sequence.fed, len(sequence.tokens)), len(sequence.slots)
+            wanted, had = rng.randint(sequence.computed, len(sequence.tokens)), len(sequence.slots)
             busy = {slot for one in held for slot in one.slots}
             busy |= {slot_of[key] for one in held for key in prefixes(one)[: one.shared]}
             assert pool.grow(sequence, wanted) == (wanted - had <= pool.size - len(busy))
             taken = sequence.slots[had:]
             assert busy.isdisjoint(taken)
             slot_of = {key: slot for key, slot in slot_of.items() if slot not in taken}
-            sequence.fed = wanted if wanted <= len(sequence.slots) else sequence.fed
+            sequence.computed = wanted if wanted <= len(sequence.slots) else sequence.computed
         else:
             sequence = rng.choice(held)
-            slot_of = dict(zip(prefixes(sequence)[: sequence.fed], sequence.slots, strict=False)) | slot_of
+            slot_of = dict(zip(prefixes(sequence)[: sequence.computed], sequence.slots, strict=False)) | slot_of
             getattr(pool, action)(sequence)
             if action == "release":
                 held.remove(sequence)
@@ -206,7 +206,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
         pool.attach(sequence, len(tokens))
         hit = sequence.shared
         assert pool.grow(sequence, len(tokens))
-        sequence.fed = len(tokens)
+        sequence.computed = len(tokens)
         pool.release(sequence)
         return hit
 
