@@ -13,7 +13,7 @@ from tgi_launcher.children import Child
 from tgi_launcher.errors import Fault, Interrupted
 from tgi_launcher.ranks import Ranks
 from tgi_launcher.restarts import Restarts
-from tgi_launcher.stalls import Clock, is_deadlock
+from tgi_launcher.stalls import is_deadlock
 from tgi_launcher.supervisor import Supervisor
 from tgi_launcher.worker_links import WorkerLinks
 
@@ -28,14 +28,13 @@ class HeadNode:
         workers: WorkerLinks,
         start_router: Callable[[], Child] | None,
         supervisor: Supervisor,
-        clock: Clock,
     ) -> None:
         self._options = options
         self._ranks = ranks
         self._workers = workers
         self._start_router = start_router
         self._supervisor = supervisor
-        self._clock = clock
+        self._clock = supervisor.clock
         self._restarts = Restarts(options.max_restarts)
         self._router: Child | None = None
         # The built-in router starts beside the ranks and outlives their restarts. TGI's starts after them each time.

@@ -51,7 +51,7 @@ def launch(options: Options, environ: Mapping[str, str]) -> None:
     with (
         contextlib.suppress(Interrupted),
         Reaper(folder, addresses.socket_paths(prefix, options) if prefix else []) as reaper,
-        Supervisor(reaper.note_groups) as supervisor,
+        Supervisor(Clock(options.stall_timeout), reaper.note_groups) as supervisor,
     ):
         server = _Server(options, {**environ, SCRATCH_VARIABLE: str(folder)}, prefix or folder / "shard", supervisor)
         server.find_model()
@@ -80,20 +80,18 @@ class _Server:
         return checked
 
     def supervise(self, checked: Status, tgi_router: TgiRouter | None, workdir: Path) -> None:
-        options, supervisor, clock = self._options, self._supervisor, Clock(self._options.stall_timeout)
+        options, supervisor = self._options, self._supervisor
         files = ModelFiles(options, self._model, checked["adapter_folders"])
-        ranks = Ranks(options, self._environ, files, self._prefix, supervisor, clock)
+        ranks = Ranks(options, self._environ, files, self._prefix, supervisor)
         config = cluster_config(options, files, checked["device"]) if options.nnodes > 1 else {}
         if options.node_rank:
-            WorkerNode(options, config, ranks, supervisor, clock).run()
+            WorkerNode(options, config, ranks, supervisor).run()
             return
         start_router: Callable[[], Child] | None = None if options.router else partial(self._start_router, files)
         if tgi_router:
             start_router = self._prepare_tgi_router(tgi_router, workdir, ranks, files)
         host = f"[{options.hostname}]" if ":" in options.hostname else options.hostname
-        head = HeadNode(
-            options, ranks, WorkerLinks(options, config, supervisor, clock), start_router, supervisor, clock
-        )
+        head = HeadNode(options, ranks, WorkerLinks(options, config, supervisor), start_router, supervisor)
         head.run(f"http://{host}:{options.port}" if start_router else f"unix://{self._socket}")
 
     def _start_router(self, files: ModelFiles) -> Child:

@@ -4,7 +4,6 @@ import json
 import socket
 from typing import Any
 
-from tgi_launcher.stalls import Clock
 from tgi_launcher.supervisor import Supervisor
 
 _LONGEST_LINE = 2**16
@@ -14,12 +13,12 @@ _LONGEST_TEXT = 4000
 class Link:
     """Never blocks or raises: an error, a line that is no message, or a long silence closes it."""
 
-    def __init__(self, connection: socket.socket, supervisor: Supervisor, clock: Clock) -> None:
+    def __init__(self, connection: socket.socket, supervisor: Supervisor) -> None:
         self.is_open = True
-        self.opened_at = self._heard_at = self._beat_at = clock.now
+        self.opened_at = self._heard_at = self._beat_at = supervisor.clock.now
         self._connection = connection
         self._supervisor = supervisor
-        self._clock = clock
+        self._clock = supervisor.clock
         self._unfinished_line = b""
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

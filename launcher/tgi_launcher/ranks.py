@@ -12,26 +12,20 @@ from tgi_launcher import addresses, commands
 from tgi_launcher.children import Child
 from tgi_launcher.errors import Fault
 from tgi_launcher.model_files import ModelFiles
-from tgi_launcher.stalls import Clock, Liveness, find_stalled
+from tgi_launcher.stalls import Liveness, find_stalled
 from tgi_launcher.supervisor import Supervisor
 
 
 class Ranks:
     def __init__(
-        self,
-        options: Options,
-        environ: Mapping[str, str],
-        files: ModelFiles,
-        prefix: Path,
-        supervisor: Supervisor,
-        clock: Clock,
+        self, options: Options, environ: Mapping[str, str], files: ModelFiles, prefix: Path, supervisor: Supervisor
     ) -> None:
         self.status: Status = {}  # what the first rank has reported, even after its end
         self._options = replace(options, uds_path=str(prefix), world_size=options.num_shard)
-        self._environ = {**environ, **files.environ, "LIGHTSHARD_HEARTBEAT": str(clock.interval)}
+        self._environ = {**environ, **files.environ, "LIGHTSHARD_HEARTBEAT": str(supervisor.clock.interval)}
         self._files = files
         self._supervisor = supervisor
-        self._clock = clock
+        self._clock = supervisor.clock
         self._ranks: list[Liveness] = []
 
     @property

@@ -1,11 +1,11 @@
 """Options are checked against each other, and those that depend on the machine are settled."""
 
 import ipaddress
+import os
 import shutil
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from loguru import logger
 
@@ -24,7 +24,7 @@ def resolve_options(options: Options, environ: Mapping[str, str]) -> Options:
         raise LaunchError("--ngrok (NGROK) is not supported: run the ngrok agent beside the server, pointed at --port.")
     if conflicts := limit_conflicts(options):
         raise LaunchError(conflicts[0])
-    if options.tokenizer_config_path and not Path(options.tokenizer_config_path).is_file():
+    if options.tokenizer_config_path and not os.path.isfile(options.tokenizer_config_path):  # noqa: PTH113
         raise LaunchError(f"--tokenizer-config-path: there is no file {options.tokenizer_config_path}.")
     if options.node_rank >= options.nnodes:
         raise LaunchError(
@@ -43,7 +43,7 @@ def resolve_options(options: Options, environ: Mapping[str, str]) -> Options:
     )
     Kvargs.parse(kvargs_of(options))  # what the shards would refuse is refused before a long download
     log_no_effect(options, NoEffect.ALWAYS)
-    if Path(options.model_id).exists():
+    if os.path.lexists(options.model_id):
         log_no_effect(options, NoEffect.LOCAL_MODEL)
     if options.num_shard == 1:
         log_no_effect(options, NoEffect.ONE_SHARD)

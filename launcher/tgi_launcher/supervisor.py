@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tgi_launcher.children import Child, explain_end
 from tgi_launcher.errors import Fault, Interrupted, LaunchError
+from tgi_launcher.stalls import Clock
 
 _SAME_SIGNAL_SECONDS = 0.25  # tools such as `timeout` send one signal twice, to the process and to its group
 _KILL_TIMEOUT = 30  # a process inside a driver or a lost mount may not die at all
@@ -19,8 +20,9 @@ _KILL_TIMEOUT = 30  # a process inside a driver or a lost mount may not die at a
 class Supervisor:
     """A context that stops whatever is still running when it is left."""
 
-    def __init__(self, note_groups: Callable[[list[int]], None] = lambda _: None) -> None:
+    def __init__(self, clock: Clock, note_groups: Callable[[list[int]], None] = lambda _: None) -> None:
         """`note_groups` is told the children's process groups whenever they change."""
+        self.clock = clock
         self.signalled_twice = False
         self._note_groups = note_groups
         self._signalled_at: float | None = None

@@ -21,7 +21,6 @@ from tgi_backends.options.schema import Options
 from tgi_launcher.cluster_config import describe_disagreement
 from tgi_launcher.errors import Fault, LaunchError
 from tgi_launcher.link import Link
-from tgi_launcher.stalls import Clock
 from tgi_launcher.supervisor import Supervisor
 
 _SPARE_CONNECTIONS = 16  # that may wait to say hello, beyond one for each node
@@ -29,13 +28,13 @@ _HELLO_SECONDS = 10
 
 
 class WorkerLinks:
-    def __init__(self, options: Options, config: Mapping[str, str], supervisor: Supervisor, clock: Clock) -> None:
+    def __init__(self, options: Options, config: Mapping[str, str], supervisor: Supervisor) -> None:
         self.one_is_leaving = False
         self.moved_at = 0.0  # when one of their ranks last made progress
         self._count = options.nnodes
         self._config = config
         self._supervisor = supervisor
-        self._clock = clock
+        self._clock = supervisor.clock
         self._links: dict[int, Link] = {}
         self._newcomers: list[Link] = []  # connections that have not said hello, oldest first
         self._port: int | None = None  # of the running ranks' rendezvous, which tells one start from the next
@@ -91,7 +90,7 @@ class WorkerLinks:
     def _greet_newcomers(self) -> None:
         if self._listener:
             with contextlib.suppress(OSError):
-                self._newcomers.append(Link(self._listener.accept()[0], self._supervisor, self._clock))
+                self._newcomers.append(Link(self._listener.accept()[0], self._supervisor))
         newcomers, self._newcomers = self._newcomers, []
         for newer, link in enumerate(reversed(newcomers)):
             if messages := link.receive():

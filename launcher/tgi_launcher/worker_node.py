@@ -16,7 +16,6 @@ from tgi_launcher.errors import Fault, Interrupted, LaunchError
 from tgi_launcher.link import Link
 from tgi_launcher.ranks import Ranks
 from tgi_launcher.restarts import Restarts
-from tgi_launcher.stalls import Clock
 from tgi_launcher.supervisor import Supervisor
 
 _CONNECT_SECONDS = 2
@@ -24,14 +23,12 @@ _RETRY_SECONDS = 0.5
 
 
 class WorkerNode:
-    def __init__(
-        self, options: Options, config: Mapping[str, str], ranks: Ranks, supervisor: Supervisor, clock: Clock
-    ) -> None:
+    def __init__(self, options: Options, config: Mapping[str, str], ranks: Ranks, supervisor: Supervisor) -> None:
         self._options = options
         self._config = config
         self._ranks = ranks
         self._supervisor = supervisor
-        self._clock = clock
+        self._clock = supervisor.clock
         self._restarts = Restarts(options.max_restarts)
         self._port: int | None = None  # of the ranks' rendezvous, which tells one start from the next
         self._missing_since: float | None = None  # None until node 0 has first answered
@@ -47,7 +44,7 @@ class WorkerNode:
             except OSError:  # node 0 is not up yet, and its name may not even resolve
                 pass
             else:
-                self._serve_head(Link(connection, self._supervisor, self._clock))
+                self._serve_head(Link(connection, self._supervisor))
             if self._missing_since and time.monotonic() - self._missing_since > self._clock.timeout:
                 self._note_loss(f"Node 0 has not come back in {self._clock.timeout:g} s.")
             self._supervisor.poll(_RETRY_SECONDS)

@@ -12,10 +12,11 @@ import os, sys
 from tgi_backends.options.schema import Options
 from tgi_launcher.children import Child
 from tgi_launcher.logs import configure_logs
+from tgi_launcher.stalls import Clock
 from tgi_launcher.supervisor import Supervisor
 
 configure_logs(Options(), {})
-with Supervisor() as supervisor:
+with Supervisor(Clock(0)) as supervisor:
     scripts = zip(sys.argv[1::2], sys.argv[2::2])
     group = [Child(name, ["sh", "-c", "ulimit -c 0; " + script], os.environ) for name, script in scripts]
     for child in group:
