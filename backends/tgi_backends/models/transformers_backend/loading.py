@@ -61,8 +61,7 @@ def _load_model(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> A
         config=config,
         generation_config=transformers.GenerationConfig(),
         dtype=ops.dtype,
-        # Transformers' default attention leaves the cap out.
-        attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
+        attn_implementation=_required_attention(config),
         weights_only=True,
         ignore_mismatched_sizes=True,  # to be named below
         output_loading_info=True,
@@ -74,6 +73,11 @@ def _load_model(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> A
     return model.to(ops.device).eval()
 
 
+def _required_attention(config: Any) -> str | None:
+    """Transformers' default attention leaves a soft cap out."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
 def _is_buffer(checkpoint: Checkpoint, name: str) -> bool:
     stored = checkpoint.tensors.get(name)
     is_true_bias = name.endswith(".bias") and stored is not None and len(stored.shape) == 1
@@ -81,10 +85,8 @@ def _is_buffer(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, TransformersNetwork]]:
-    own_attention = model.config._attn_implementation
     yield "in batches on our attention and KV cache", PluggedNetwork(model, *arguments)
-    if model.config._attn_implementation != own_attention:
-        model.set_attn_implementation(own_attention)
+    model.set_attn_implementation(model.get_correct_attn_implementation(_required_attention(model.config)))
     yield "one request at a time on its own cache", SeparateNetwork(model, *arguments)
     uncached = SeparateNetwork(model, *arguments)
     uncached.keeps_caches = False
