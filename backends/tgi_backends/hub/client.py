@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from huggingface_hub import HfApi, HfFileMetadata, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, HfFileMetadata, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, utils
 
 from tgi_backends.checkpoints.sources.stored import StoredTensor, bytes_of
 from tgi_backends.common.errors import LoadError
@@ -34,7 +34,7 @@ class HeaderOnly(StoredTensor):
 
 
 class Commit:
-    """Making one asks the Hub which commit the revision names, and which files that has. Use it under `explained`."""
+    """Making one asks the Hub which commit the revision names, and which files that has. Use it under `using_hub`."""
 
     def __init__(self, wanted: Wanted, cache: Path, timeout: float = 30) -> None:
         self._repository, self._cache, self._token = wanted.repository, cache, _token()
@@ -72,33 +72,40 @@ def _token() -> str | None:
 
 
 def _retried(call: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
-    """The library resumes a broken connection, but retries a busy Hub in only some calls, which differ by release."""
+    """The library retries only some of its requests, and which ones differs by release."""
     for pause in _PAUSES:
         try:
             return call(*arguments, **keywords)
         except Exception as error:
             response = _response(error)
-            if response is None or response.status_code not in _BUSY_STATUSES:
+            was_cut_off = type(error).__name__ == "ChunkedEncodingError"  # which releases from 1.0 resume themselves
+            if not was_cut_off and getattr(response, "status_code", None) not in _BUSY_STATUSES:
                 raise
-            asked = response.headers.get("Retry-After", "")
+            asked = getattr(response, "headers", {}).get("Retry-After", "")
             time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
     return call(*arguments, **keywords)
 
 
 def _response(error: Exception) -> Any:
     """The Hub's answer behind an error, if there was one."""
-    return getattr(error, "response", getattr(error.__cause__, "response", None))
+    own = getattr(error, "response", None)
+    return getattr(error.__cause__, "response", None) if own is None else own
 
 
 @contextmanager
-def explained(wanted: Wanted, cache: Path) -> Iterator[None]:
-    """Turn any failure into a LoadError. The library's HTTP client, and so the types of its errors, vary by release."""
+def using_hub(wanted: Wanted, cache: Path) -> Iterator[None]:
+    """Keep the library's progress bars out of the log, and turn any failure into a LoadError."""
+    had_bars = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
     try:
         yield
     except LoadError:
         raise
-    except Exception as error:
+    except Exception as error:  # the library's HTTP client, and so the types of its errors, vary by release
         raise LoadError(_explain(error, wanted, cache)) from None
+    finally:
+        if had_bars:
+            utils.enable_progress_bars()
 
 
 def _explain(error: Exception, wanted: Wanted, cache: Path) -> str:

@@ -13,13 +13,12 @@ from multiprocessing.pool import ThreadPool  # unlike an executor's, its threads
 from pathlib import Path
 
 from huggingface_hub import HfFileMetadata
-from huggingface_hub.utils import disable_progress_bars
 
 from tgi_backends.checkpoints.layout import INDEX, indexed_files, weight_entries
 from tgi_backends.checkpoints.sources.folder import merge_parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
-from tgi_backends.hub.client import Commit, explained
+from tgi_backends.hub.client import Commit, using_hub
 from tgi_backends.hub.repository import EOS_FILES, Wanted, code_files, small_files
 from tgi_backends.planning.memory import readable_size
 
@@ -31,7 +30,7 @@ _SHORT_TIMEOUT = 5  # seconds; a server with no route to the Hub waits this long
 
 def complete_snapshot(wanted: Wanted, cache: Path, snapshot: Path) -> None:
     """Add the small files that a cached commit lacks."""
-    with explained(wanted, cache), disable_progress_bars():
+    with using_hub(wanted, cache):
         _fetch_small_files(Commit(replace(wanted, revision=snapshot.name), cache, _SHORT_TIMEOUT))
 
 
@@ -51,7 +50,7 @@ class Download:
         self._wanted, self._cache, self._report = wanted, cache, report
         self._root = cache / wanted.folder_name
         self.has_config = False
-        with explained(wanted, cache), disable_progress_bars():
+        with using_hub(wanted, cache):
             self._commit = Commit(wanted, cache)
             self.model, self._weights = self._start()
         if absent := [name for name in self._weights if name not in self._commit.files]:
@@ -86,12 +85,12 @@ class Download:
         """The tensors' names, shapes and types. Only safetensors files give them without being downloaded."""
         if not self.has_config or not all(name.endswith(".safetensors") for name in self._weights):
             return None
-        with explained(self._wanted, self._cache), ThreadPool(_PARALLEL_FILES) as pool:
+        with using_hub(self._wanted, self._cache), ThreadPool(_PARALLEL_FILES) as pool:
             parts = pool.map(self._commit.headers, self._weights)
         return merge_parts(dict(zip(map(Path, self._weights), parts, strict=True)))
 
     def finish(self) -> None:
-        with explained(self._wanted, self._cache), disable_progress_bars():
+        with using_hub(self._wanted, self._cache):
             if self.missing:
                 self._fetch_weights()
             # The branch is pointed at the commit last, so that it never names a snapshot that is half there.
