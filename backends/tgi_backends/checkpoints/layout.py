@@ -23,12 +23,13 @@ def list_folder(folder: Path) -> list[str]:
 
 
 def weight_entries(names: Collection[str]) -> list[str]:
-    """One index, or else the weight files themselves. Safetensors are preferred."""
+    """The `.index.json` that lists the weight files, or else the files themselves. Safetensors are preferred."""
     for usual in _USUAL_NAMES:
         if usual in names:
             return [usual]
         suffix = PurePosixPath(usual).suffix
         loose = [name for name in names if name.endswith(suffix) and "/" not in name and not _NOT_WEIGHTS.search(name)]
+        # An index whose files were never downloaded must not hide the `.bin` files that were.
         if usual + INDEX in names and (loose or not any(name.endswith(".bin") for name in names)):
             return [usual + INDEX]
         if loose:
@@ -68,7 +69,7 @@ def is_gguf(name: str) -> bool:
 
 
 def choose_gguf(names: Collection[str], quantisation: str | None, model_id: str) -> list[str]:
-    """The parts of the one GGUF model among `names` that is meant; none if there is no GGUF file."""
+    """The parts of the GGUF model whose name ends in `quantisation`, or of the only one. Empty if there is none."""
     models = sorted(
         {
             all_parts(name)[0]
@@ -92,7 +93,7 @@ def choose_gguf(names: Collection[str], quantisation: str | None, model_id: str)
 
 
 def find_gguf(path: Path) -> Path | None:
-    """The first part of the GGUF model at `path`, or None for a folder in Hugging Face's layout."""
+    """The first part of the GGUF model at `path`, or None for a folder of safetensors or `.bin` files."""
     if not is_present(path):
         raise LoadError(f"{path} does not exist. Set --model-id to a model's folder, a GGUF file or a Hub repository.")
     if not path.is_dir():

@@ -21,11 +21,14 @@ def spans_of(spec: WeightSpec, share: Share, head_dim: int) -> tuple[range, rang
 
 
 class TensorSlice:
-    """`[rows, columns]` of type `dtype`; a vector is one column.
+    """This rank's `[rows, columns]` of a weight, of type `dtype`; a vector is one column.
 
-    A cut through quantised columns keeps the whole blocks that cover it; `used_columns` says which are this rank's.
-    Floats that are to be `held_as` blocks are read in whole blocks too, so that they round alike however they are cut.
-    Then `order` places this rank's columns among the `held_columns`, as in `WeightRows`.
+    Quantised weights come in blocks of neighbouring columns, and a rank's share may begin or end inside one. The whole
+    block is then read, and `used_columns` says which of the columns are this rank's.
+
+    `held_as` is the block format that a float weight is quantised to as it loads. Whole blocks are read for that too,
+    so that it rounds the same on any number of ranks. Of those `held_columns`, `order` numbers the ones that are this
+    rank's, and has -1 for the others.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class TensorSlice:
             raise IndexError(f"rows {start} to {stop} of {self.rows}")
         if not (size := self._paired_head):
             return self._read_stored(start, stop)
+        # llama.cpp interleaves the two halves of each query and key head. This puts them back.
         first = start // size * size
         heads = self._read_stored(first, -(-stop // size) * size)
         head, channel = np.divmod(np.arange(start - first, stop - first), size)

@@ -5,9 +5,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-# Set by our launcher, whose children share their results, and which removes this folder at its own end.
+# A folder that our launcher owns and removes, so that what one of its children makes there is left for the others.
 SCRATCH_VARIABLE = "LIGHTSHARD_SCRATCH"
-# A service manager signals every process. A background job gets no stdin, so the pipe moves to another number.
+# A shell job that removes the folder once a pipe from this process closes. It ignores signals, since a service manager
+# sends them to every process, and reads descriptor 3, since a background job is given no stdin.
 _REMOVE_WHEN_STDIN_CLOSES = 'trap "" HUP INT TERM; exec 3<&0; { read _ <&3; rm -rf -- "$0"; } &'
 
 

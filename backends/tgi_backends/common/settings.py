@@ -25,7 +25,7 @@ class Settings:
         return value is not None and not (isinstance(value, str) and not value.strip())
 
     def first_of(self, *keys: str) -> str:
-        """The spelling of a key that is in use."""
+        """Of several names for one setting, the first that is set."""
         return next(filter(self.has, keys), keys[0])
 
     def with_defaults(self, **defaults: Any) -> "Settings":

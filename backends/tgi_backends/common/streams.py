@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-_NOBODY_READS = (errno.EPIPE, errno.ECONNRESET, errno.EBADF, errno.EIO)  # the last is a terminal that has closed
+_NOBODY_READS = (errno.EPIPE, errno.ECONNRESET, errno.EBADF, errno.EIO)  # EIO is from a terminal that has closed
 _BACKLOG_LINES = 10_000
 _EXIT_SECONDS = 5  # for the reader to take the last lines
 
@@ -27,7 +27,7 @@ class _Output(io.FileIO):
 
 def guard_streams() -> None:
     """Drop output that nobody reads. Call it before any file is opened."""
-    # Or the next socket would take a closed stream's number, and receive what native code prints.
+    # Point closed streams at /dev/null. Otherwise the next socket would get descriptor 1 or 2, and with it C's output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -46,7 +46,7 @@ class LogSink:
     """
 
     def __init__(self, render: Callable[[Any], bytes], render_warning: Callable[[str], bytes]) -> None:
-        """Each makes a line: one of loguru's message, and the other of a text."""
+        """`render` makes a line from a loguru message, and `render_warning` from the sink's own warning."""
         self._render = render
         self._render_warning = render_warning
         self._lines: deque[bytes] = deque(maxlen=_BACKLOG_LINES)

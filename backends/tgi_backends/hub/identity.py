@@ -38,8 +38,8 @@ Parts = dict[str, list[Path]]  # by the name that a change is reported under
 class Fingerprint:
     path: str  # of a model, an adapter or a single file
     is_adapter: bool
-    stamp: str  # of the files' sizes and times; while it holds, nothing need be read
-    digests: dict[str, str]
+    stamp: str  # a hash of the files' sizes and times; while it is unchanged, they need not be read again
+    digests: dict[str, str]  # hashes of the contents, by file name, with all weight files under `WEIGHTS`
 
     @classmethod
     def take(cls, path: str | Path, is_adapter: bool = False) -> "Fingerprint":
@@ -71,7 +71,7 @@ def to_environment(fingerprints: Iterable[Fingerprint]) -> dict[str, str]:
 
 
 def from_environment(environ: Mapping[str, str]) -> list[Fingerprint]:
-    """There are none without our launcher."""
+    """Empty unless our launcher started this process."""
     return [Fingerprint(**fields) for fields in json.loads(environ.get(_VARIABLE) or "[]")]
 
 

@@ -24,7 +24,8 @@ Message = Mapping[str, Any]
 _GGUF_KEY = "tokenizer.chat_template"
 _BAICHUAN_ROLE_IDS = {"user": 195, "assistant": 196}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# Applications explain tags such as <tool_call> in these turns, and send back the <think> that the model wrote.
+# In these roles' messages, tags such as <tool_call> and <think> stay single tokens: a system prompt explains them, and
+# an assistant message repeats what the model wrote.
 _ROLES_WITH_TAGS = ("system", "developer", "assistant")
 
 
@@ -42,7 +43,10 @@ class Prompt:
         locate: Callable[[str], list[Span]] | None = None,
         turns: Sequence[tuple[list[int], str]] = (),
     ) -> None:
-        """`marked` has the marks of `Controls`. `turns` are the same in parts, if ids stand between those."""
+        """`marked` is the text with the marks that controls.py puts inside control tokens that the client typed.
+
+        `turns` is for a model with no template: each message's text, after the ids that open its role's turn.
+        """
         self.text = unmarked(marked)
         self._marked = marked
         self._turns = turns or [([], marked)]
@@ -50,12 +54,12 @@ class Prompt:
         self._locate = locate
 
     def count_by_window(self, size: int) -> Iterator[int]:
-        """The tokens in each `size` characters, where a control token that the client typed counts as its text."""
+        """The number of tokens in each window of `size` characters, so that counting can stop once it is too high."""
         for start in range(0, len(self._marked), size):
             yield len(self._encode(self._marked[start : start + size]))
 
     def spans(self) -> list[Span]:
-        """`ids` with their offsets in `text`. Those are 0 if the ids were not made from it."""
+        """`ids` with their offsets in `text`. The offsets are all 0 for a prompt that was built from `turns`."""
         return self._locate(self._marked) if self._locate else [(token, 0, 0) for token in self.ids]
 
     @cached_property
@@ -84,7 +88,7 @@ class Chat:
         }
 
     def quote(self, value: Any, keep_tags: bool = False) -> Any:
-        """Keep a client's control tokens as text. `render` does so for all that is not `Quoted`."""
+        """Mark control tokens in a client's value, so that they stay text. `render` does so unless it is `Quoted`."""
         return value if self._parses_control_tokens else self._controls.quote(value, keep_tags)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, /, **variables: Any) -> Prompt:
@@ -103,7 +107,7 @@ class Chat:
         last = chat[-1]
         unfinished = last.get("role") == "assistant" and "content" in last and not last.get("tool_calls")
         continued = variables.pop("continue_final_message", unfinished and not variables.get("add_generation_prompt"))
-        # The trailing space shows whether the template trims the message.
+        # To continue a message, the prompt is cut at a mark put after it. A space shows whether the template trims it.
         mark = f"END{secrets.token_hex(8)}"
         if continued:
             last["content"] = _with_ending(last.get("content"), mark + " ")
@@ -212,7 +216,7 @@ def _templates_in(values: Mapping[str, Any], origin: object) -> dict[str, str]:
 def _template_sources(
     folder: Path, gguf_path: Path | None, config_path: str | Path | None
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each place that may hold templates, with them by name. The first has the last word."""
+    """Each place that may hold templates, with its templates by name. Earlier places win."""
     if config_path:
         yield str(config_path), _templates_in(read_json(Path(config_path)), config_path)
     if gguf_path:

@@ -1,4 +1,4 @@
-"""Keeping the control tokens that a client types as text.
+"""Keeping control tokens, such as <|im_start|>, as plain text when a client types them, so that it cannot forge a turn.
 
 Before a template sees the client's strings, a mark goes inside each control token in them. The marks come out of the
 rendered prompt again, and a token that spans the place of one is encoded as ordinary text.
@@ -18,16 +18,16 @@ from tgi_backends.text.vocabulary import Span
 _MARK = str(10**17 + secrets.randbelow(10**17))  # digits pass through `tojson`, `upper` and the like unchanged
 _BARRED = re.compile(r"<[|\uff5c].+>")  # DeepSeek opens turns with such tokens, and does not call them special
 _TAG = re.compile(r"<.+>|\[.+\]")
-_SHORTEST = 3  # some models pad with a character of ordinary text
+_SHORTEST = 3  # characters; some models' padding token is an ordinary character
 _LONGEST_COMPARED = 48
 
 
 class Quoted(str):
-    """Our own words, whose control tokens count. Any of the client's among them have been through `quote`."""
+    """Text that the server wrote, whose control tokens are real. Any client text in it has been through `quote`."""
 
 
 class Controls:
-    """The special tokens, those that open turns, and the tags: other added tokens that the template knows."""
+    """A model's control tokens: the special ones, those that open turns, and tags in its template, such as <think>."""
 
     def __init__(self, tokenizer: Tokenizer, template: str, role_ids: Iterable[int]) -> None:
         self._tokenizer = tokenizer
@@ -58,7 +58,7 @@ class Controls:
         return [token for token, _, _ in self.spans(marked)]
 
     def spans(self, marked: str) -> list[Span]:
-        """With offsets in the text without its marks."""
+        """The tokens, with offsets in the text as it is once the marks are taken out."""
         parts = well_formed(marked).split(_MARK)
         text, marks = "".join(parts), list(itertools.accumulate(map(len, parts)))
         spans = self._encoder.spans(text)
@@ -73,12 +73,12 @@ class Controls:
         return list(self._spell_out(text, self._encoder.spans_with_only(text, self._ids, real), real))
 
     def _is_control(self, text: str, span: Span) -> bool:
-        """Not so for the unknown token, where it stands for a character."""
+        """Whether the text spells the control token. The unknown token may instead stand for a rare character."""
         token, start, stop = span
         return token in self._names and _folded(self._names[token]) in _folded(text[start:stop])
 
     def _spell_out(self, text: str, spans: list[Span], real: Mapping[int, int]) -> Iterator[Span]:
-        """Some vocabularies also hold a control token as an ordinary piece."""
+        """Split a typed control token into characters, for vocabularies that also hold it as an ordinary piece."""
         for span in spans:
             token, start, stop = span
             if not self._is_control(text, span) or text.find(self._names[token], start, stop) in real:
@@ -116,7 +116,7 @@ def _starts(tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 def _rest(endings: list[str], may_end: bool) -> str:
-    """Sorted strings as a tree of choices, so that matching costs the same however many there are."""
+    """A regex for any of the sorted `endings`, nested as a trie so that matching costs the same for any number."""
     choices = [
         first and re.escape(first) + _rest([ending[1:] for ending in group], may_end)
         for first, group in itertools.groupby(endings, lambda ending: ending[:1])

@@ -25,7 +25,7 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     try:
         out_dir.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
-            (out_dir / name).unlink(missing_ok=True)  # it may be a link into a cache
+            (out_dir / name).unlink(missing_ok=True)  # it may be a link into a cache, which must not be written
             (out_dir / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
     except OSError as error:
         raise LoadError(f"{out_dir} cannot be written: {error.strerror}. Choose another folder.") from None

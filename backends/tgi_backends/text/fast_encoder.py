@@ -79,7 +79,10 @@ class FastEncoder(Encoder):
 
 
 class _Renamed:
-    """The same tokenizer, but its control tokens have secret names. These are as long, so that offsets hold."""
+    """A copy of a tokenizer whose control tokens have random names, so that only those we substitute are matched.
+
+    Each name is as long as the real one, which keeps offsets right.
+    """
 
     def __init__(self, original: tokenizers.Tokenizer, controls: frozenset[int]) -> None:
         self._backend = tokenizers.Tokenizer(original.model)

@@ -32,7 +32,7 @@ def folder_settings(folder: Path, name: str) -> Settings:
 
 
 def tokenizer_settings(folder: Path, config_path: Path | None) -> Settings:
-    """The folder's tokenizer_config.json, under the keys of another that the operator names."""
+    """The folder's tokenizer_config.json, overridden by the file of --tokenizer-config-path."""
     settings = folder_settings(folder, "tokenizer_config.json")
     if config_path is None:
         return settings
@@ -46,7 +46,7 @@ def token_content(token: Any) -> str | None:
 
 def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary:
     settings = tokenizer_settings(folder, config_path)
-    if not settings.has("added_tokens_decoder"):  # before transformers 4.34, this file had the last word
+    if not settings.has("added_tokens_decoder"):  # saved before transformers 4.34, when special_tokens_map.json won
         older = read_optional_json(folder / "special_tokens_map.json")
         chosen = read_json(config_path) if config_path else {}
         settings = Settings({**settings.values, **older, **chosen}, settings.origin)
@@ -106,6 +106,7 @@ def _from_backend(backend: tokenizers.Tokenizer, path: Path, settings: Settings,
     backend.add_special_tokens([content for content in known if content not in present])
     encoder = FastEncoder(backend, str(path))
 
+    # Encoding any text shows which special tokens the tokenizer puts before and after it.
     framed = backend.encode("a")
     own = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [len(framed.ids)]
     prefix, suffix = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
@@ -118,7 +119,7 @@ def _from_backend(backend: tokenizers.Tokenizer, path: Path, settings: Settings,
 
 
 def _from_pieces(folder: Path, settings: Settings, converted: bool) -> Vocabulary:
-    """Transformers converts the model of a Llama tokenizer, and then overrides some of what the file says."""
+    """Read tokenizer.model. `converted` is for Llama's kind, where transformers overrides some of the file's rules."""
     with _parsing(folder / "tokenizer.model") as path, open_binary(path) as file:
         model = ModelProto.FromString(file.read())
         if not model.pieces:
@@ -155,6 +156,7 @@ def _vocabulary(
 
 
 def _asked_for(encoder: Encoder, settings: Settings, end: str, default: bool = False) -> list[int]:
+    """The BOS or EOS id, if `add_bos_token` or `add_eos_token` asks for it. `end` is "bos" or "eos"."""
     if not settings.flag(f"add_{end}_token", default):
         return []
     content = token_content(settings.values.get(f"{end}_token"))

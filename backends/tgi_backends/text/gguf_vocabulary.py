@@ -14,6 +14,7 @@ from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder, Tra
 from tgi_backends.text.vocabulary import Encoder, Vocabulary
 
 _PREFIX = "tokenizer.ggml."
+# From llama.cpp's name for a pre-tokenizer to the `split` of `byte_level_bpe`.
 _SPLITS = {
     "gpt-2": "gpt2",
     "smollm": "digits",
@@ -26,7 +27,7 @@ _SPLITS = {
 }
 _ID_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _PIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
-# A file names one EOS, where the model's generation_config.json listed several.
+# A GGUF file names only one EOS token, though the model may have several. So these also end an answer.
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<EOT>")
 
 

@@ -14,10 +14,10 @@ from tgi_backends.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
 _LONGEST_MESSAGE = 500
-_LONGEST_UNTRIED = 2048  # characters; too few to nest deeply
+_LONGEST_UNTRIED = 2048  # characters; a longer grammar could crash llguidance, so a child process compiles it first
 # llguidance quotes the Lark text that it was given, which is not what the client wrote.
 _LARK_DETAILS = re.compile(r"^at 1\(8\): |\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
-# Looking ahead through text that a grammar forces takes as long as that text is, at every token.
+# Otherwise, where a grammar allows only one continuation, llguidance scans all of it again at every token.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
@@ -63,7 +63,7 @@ class GrammarCompiler:
         self._cache: OrderedDict[tuple[str, str], Matcher] = OrderedDict()
 
     def has(self, kind: str, source: str) -> bool:
-        """Whether `compile` would only have to copy."""
+        """Whether the grammar is cached, so that `compile` will be quick."""
         return (kind, source) in self._cache
 
     def compile(self, kind: str, source: str) -> Matcher:
@@ -116,7 +116,7 @@ class _Tokens:
         self._single_bytes = {piece[0]: token for token, piece in enumerate(data) if len(piece) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Any split will do, since no grammar forces tokens."""
+        """llguidance tokenizes text only to force tokens, which is switched off. So any split will do."""
         return [self._single_bytes[byte] for byte in data if byte in self._single_bytes]
 
 

@@ -1,4 +1,7 @@
-"""A schema's numbers that llguidance cannot take: it reads each as a float64, and each bound as an int64."""
+"""Numbers in a JSON schema that llguidance would get wrong: it reads each as a float64, and each bound as an int64.
+
+A `node` is one schema or subschema.
+"""
 
 import math
 import operator
@@ -25,13 +28,14 @@ def is_rounded(value: Any) -> bool:
     """Whether llguidance would write another number in place of one in this JSON value."""
     if isinstance(value, dict | list):
         return any(map(is_rounded, value.values() if isinstance(value, dict) else value))
-    if value == -(2**63):  # it can crash on this one
+    if value == -(2**63):  # llguidance can crash on this one
         return True
     if type(value) is not int:
         return False
     if abs(value) < 2**63:
         return float(value) != value
-    return abs(value) > 10**_LARGEST_EXPONENT or Fraction(repr(float(value))) != value  # it writes the shortest digits
+    # Beyond an int64, llguidance writes the shortest digits that identify the float.
+    return abs(value) > 10**_LARGEST_EXPONENT or Fraction(repr(float(value))) != value
 
 
 def has_rounded_value(node: dict[str, Any]) -> bool:
@@ -75,13 +79,13 @@ def tighten_bounds(node: dict[str, Any]) -> None:
             sign = 1 if key in UPPER else -1
             upper = min(sign * node[key], _WIDEST_BOUND)
             if EXACT < abs(upper) <= _WIDEST_BOUND:
-                # Unless the type is integer, it compares with the float's shortest digits.
+                # Unless the type is integer, llguidance takes the bound to be the float's shortest digits.
                 is_integer, limit = node.get("type") in ("integer", ["integer"]), sign * node[key]
                 limit = Fraction(limit) - key.startswith("exclusive")
                 upper = float(upper)
                 while upper > limit or (not is_integer and Fraction(repr(upper)) > limit):
                     upper = math.nextafter(upper, -math.inf)
-                upper = int(upper)  # its parser may round a float's digits the other way
+                upper = int(upper)  # written as a float, llguidance might round it outwards
             elif 0 < abs(upper) < _FINEST_BOUND:
                 upper = 0 if upper > 0 else -_FINEST_BOUND
             node[key] = sign * upper
@@ -118,7 +122,7 @@ def big_number_patterns(low: int, high: int, exponents: bool) -> Iterator[str]:
 
 
 def _between(low: str, high: str) -> str:
-    """Both have as many digits."""
+    """A regex for the numbers from `low` to `high`, which have the same number of digits."""
     rest = len(low) - 1
     if not low.strip("0") and not high.strip("9"):
         return f"[0-9]{{{len(low)}}}" if low else ""

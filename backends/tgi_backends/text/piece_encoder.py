@@ -17,9 +17,10 @@ Piece = ModelProto.SentencePiece
 
 
 class PieceEncoder(Encoder):
-    """`literals` are matched first, and each stretch between them is encoded alone.
+    """`literals` are added tokens, such as <s>. They are matched first, and each stretch between them is encoded alone.
 
-    With `space_once`, the model's leading space goes only before a text that does not start with one or with a literal.
+    SentencePiece may put a space before every stretch. With `space_once` (transformers' `legacy=False`), it does so
+    only at the very start of a text, and only if no space is there.
     """
 
     def __init__(self, model: Any, literals: Mapping[int, AddedToken], space_once: bool = False) -> None:

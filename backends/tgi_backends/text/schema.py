@@ -24,7 +24,7 @@ _CONSTRAINTS = {"$ref", "type", "enum", "const", "required", "pattern", "format"
 
 
 class Unwritable(Exception):
-    """Keywords that only llguidance can combine. The message says which."""
+    """A mix of keywords that we cannot write Lark rules for, and must leave to llguidance. The message says which."""
 
 
 def narrow_schema(schema: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def constraints(node: Node) -> Node:
-    """Without annotations, definitions, and the keywords that no grammar expresses."""
+    """The node without its annotations, its definitions, and the keywords that no grammar can express."""
     return {key: value for key, value in node.items() if key in _CONSTRAINTS}
 
 
@@ -83,7 +83,7 @@ def resolve(root: Node, pointer: str) -> Any:
 
 
 def merge(parts: list[Node]) -> Node:
-    """One schema for what satisfies all of these, which have no `$ref` or combinator. It has `const` as `enum`."""
+    """The intersection of schemas that have no `$ref`, `allOf`, `anyOf` or `oneOf`. A `const` becomes an `enum`."""
     merged: Node = {}
     for part in parts:
         for group in _GROUPS:

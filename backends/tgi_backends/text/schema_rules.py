@@ -1,7 +1,7 @@
 """A JSON schema as Lark rules.
 
-llguidance compiles a schema itself, but rounds its numbers. So the objects and arrays on the way to a big integer are
-written out here, and all beside that way is left to llguidance. So is a part with keywords that are not written here.
+llguidance can compile a schema itself, but rounds integers beyond 2^53. So we write the rules for such integers, and
+for the objects and arrays that contain them. Every other part is handed to llguidance whole, as a `%json` rule: a leaf.
 """
 
 import copy
@@ -15,7 +15,7 @@ from tgi_backends.text import numbers
 from tgi_backends.text.schema import Node, Unwritable, constraints, merge, narrow_schema, resolve, subschemas
 
 _OPTIONS = {
-    # With free white space, a model can go on for ever without saying anything.
+    # If any white space were allowed, a model could emit it for ever.
     "whitespace_flexible": False,
     "item_separator": ", ?",
     "key_separator": ": ?",
@@ -24,13 +24,14 @@ _OPTIONS = {
     "lenient": True,
 }
 _COMMA, _COLON = "/, ?/", "/: ?/"
-_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # one spelling for each, so that none can pass for a listed key
+_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # no \u escapes, which could spell a listed key a second way
 _CHOICES = ("$ref", "allOf", "anyOf", "oneOf")
 _STRING_KEYS = ("minLength", "maxLength", "pattern", "format")
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", float: "number", type(None): "null"}
 _MOST_WRITTEN = 400_000  # characters
 _MOST_READ = 2_000_000  # characters; a part of the schema counts again for each part that holds it
-_MOST_CHECKS, _LONGEST_CHECKED = 256, 2048  # a longer part could nest deeply enough to crash llguidance
+# How many leaves are tested for being satisfiable, and how long they may be: a longer one could crash llguidance.
+_MOST_CHECKS, _LONGEST_CHECKED = 256, 2048
 
 
 class _GiveUp(Exception):
@@ -38,7 +39,7 @@ class _GiveUp(Exception):
 
 
 def schema_rules(name: str, schema: Node) -> str:
-    """Rules whose names start with `name`, which is the whole schema's. Raises ValueError."""
+    """Lark rules for the schema. The top one is called `name`, and the others start with it. Raises ValueError."""
     schema = copy.deepcopy(schema)
     narrow_schema(schema)
     if any(map(_has_big_number, subschemas(schema))):
@@ -87,7 +88,7 @@ def _counts(node: Node, least_key: str, most_key: str) -> tuple[int, int]:
 
 
 class _Writer:
-    """Its methods give the name or the body of a rule, which is empty if nothing satisfies the schema."""
+    """Collects rules. Each method returns a rule's name or body, or "" if nothing satisfies its part of the schema."""
 
     def __init__(self, name: str, root: Node) -> None:
         self._name = name
@@ -118,7 +119,7 @@ class _Writer:
             self._reused.add(name := self._known[id(schema)][1])
             return name
         name = f"{self._name}_part{len(self._known)}"
-        self._known[id(schema)] = schema, name  # already, since it may refer to itself
+        self._known[id(schema)] = schema, name  # before it is written, since it may refer to itself
         if self._add(self._all_of([schema]), name=name):
             return name
         if name in self._reused:
@@ -142,7 +143,7 @@ class _Writer:
             try:
                 return self._add(*self._choices(parts))
             except Unwritable as error:
-                if has_references:  # which llguidance can follow only from the root
+                if has_references:  # a leaf is cut off from the definitions that they point to
                     raise _GiveUp(error) from None
                 _refuse_rounding(whole, str(error))
         return self._leaf(whole)
@@ -234,7 +235,8 @@ class _Writer:
         properties = node.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
         least, most = _counts(node, "minProperties", "maxProperties")
-        # `tails[count]` is what may follow that many members. Without a maximum, the last stands for any more too.
+        # `tails[count]` is the rule for the rest of the object after that many members. Without `maxProperties`, the
+        # last one also covers every higher count.
         top = most if most < 2**31 else max(least, 1)
         self._read += 20 * (top + 1) * (len(properties) + 1)
         if self._read > _MOST_READ:

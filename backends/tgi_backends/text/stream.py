@@ -16,7 +16,7 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = (), until: str = ""
     ) -> None:
-        """Stop strings count only until the text holds `until`."""
+        """Once the output contains `until`, stop strings no longer apply."""
         self._until = until
         self.stopped = False
         self._tokenizer = tokenizer
@@ -24,7 +24,7 @@ class TextStream:
         self._tail_length = max(1, *map(len, (until, *self._stops))) - 1
         self._tail = ""  # the end of the text, where a stop string may have begun
         self._parts: list[str] = []
-        self._held = b""
+        self._held = b""  # the first bytes of a character that a later token will finish
         # A prompt given as ids may end inside a character.
         self._decode(b"".join(map(tokenizer.token_bytes, prompt_ids[-_LONGEST_CHARACTER:])), final=False)
 
@@ -48,7 +48,7 @@ class TextStream:
         name = data.decode(errors="replace")
         self.stopped = any(stop in self._tail + name for stop in self._stops)
         if last or self.stopped:
-            self._held = b""  # no token is left to carry it
+            self._held = b""  # no token will follow to finish the character
         return name
 
     def flush(self) -> str:

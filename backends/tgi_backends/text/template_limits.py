@@ -1,6 +1,7 @@
 """A sandbox in which a request cannot make a template build a huge text, or loop for minutes.
 
-Whatever can enlarge a value is paid for from one budget before it runs, so no value outgrows the input by more.
+Each render has a budget of characters and of loop iterations. An operation that can enlarge a value first spends what
+it may add (the `_paid` functions), and fails if the budget is gone.
 """
 
 import re
@@ -137,7 +138,7 @@ def _paid_output(value: Any) -> Any:
 
 
 def _paid_parts(parts: list[Any]) -> str:
-    """The longest part is free, or a template that appends to a text would pay for all of it each time."""
+    """Jinja's `~`. The longest part is free, or a template that appends to a text would pay for all of it each time."""
     longest = max((len(part) for part in parts if isinstance(part, str)), default=0)
     spend(sum(map(text_size, parts)) - longest)
     return "".join(map(str, parts))
@@ -190,7 +191,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         return render
 
     def concat(self, pieces: Iterable[str]) -> str:
-        """The template's own words are not paid for as they are written, so they are counted here."""
+        """Joins the output. A template's literal text passes through no hook, so it is counted here."""
         kept, size = [], 0
         for piece in pieces:
             size += len(piece)

@@ -66,7 +66,7 @@ class Tokenizer:
         return data
 
     def _plain_text(self, token_id: int) -> str | None:
-        """What the token adds to a text, if it is whole characters and not special."""
+        """What the token adds to a text, or None if it is special or holds part of a character."""
         if token_id in self.special_ids or not 0 <= token_id < self.vocab_size:
             return None
         text = self.vocabulary.encoder.token_bytes(token_id).decode(errors="replace")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-SPACE_MARK = "▁"
+SPACE_MARK = "▁"  # how SentencePiece spells a space
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 Span = tuple[int, int, int]  # a token's id, and where it starts and stops in the text, in characters
@@ -26,7 +26,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def spans_with_only(self, text: str, controls: frozenset[int], real: Mapping[int, int]) -> list[Span]:
-        """Match the added tokens in `controls` only where `real`, which maps offsets to ids in order, has them."""
+        """Like `spans`, but the added tokens in `controls` are plain text, except at the offsets in `real`.
+
+        `real` maps an offset to the id of the token that starts there, in rising order.
+        """
 
     @abstractmethod
     def find(self, token: str) -> int | None: ...

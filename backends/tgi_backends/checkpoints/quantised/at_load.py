@@ -4,7 +4,7 @@ from tgi_backends.checkpoints.sources.stored import SIZES
 from tgi_backends.options.schemes import Scheme
 from tgi_backends.specs.weights import WeightSpec
 
-# The first that takes the least memory is used, so later ones serve widths that the first would pad too much.
+# Rows are padded to whole blocks. The format that then takes the least memory is used, and the first on a tie.
 _FORMATS: dict[Scheme, tuple[str, ...]] = {"int8": ("Q8_0",), "int4": ("Q4_K", "Q4_1"), "fp8": ("FP8_G128", "FP8_G32")}
 # These are small, and a router's error changes which experts run.
 _KEPT_AS_FLOATS = ("router", ".embed")

@@ -1,4 +1,7 @@
-"""A matrix that a checkpoint stores as codes, scales and zero points, and its repacking into our blocks."""
+"""A matrix that a checkpoint stores quantised, and its repacking into the block formats that our kernels take.
+
+A code is one weight's quantised value. A group is the weights of a row that share a scale and a zero point.
+"""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -11,7 +14,8 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import FETCH_AGAIN
 
 _NUMPY_TYPES = {**PLAIN_TYPES, "F32": "f4", "F16": "f2", "BF16": "u2"}
-# GPTQ and AWQ store a matrix transposed, so reading any of its rows passes over all of it. Hence many at a time.
+# GPTQ and AWQ store a matrix transposed, so reading a few of its rows passes over all of it. So rows are repacked a
+# large stripe at a time, and handed out from that.
 _WEIGHTS_PER_STRIPE = 1 << 24
 
 
@@ -68,7 +72,7 @@ class CodedTensor(StoredTensor):
 
     @property
     def block_size(self) -> int:
-        """Ranks that cut it at multiples of this need no padding."""
+        """A split of the columns at multiples of this needs no padding."""
         return max(size for size in (1, *self.formats().values()) if self.group_size % size == 0)
 
     @abstractmethod
@@ -77,7 +81,7 @@ class CodedTensor(StoredTensor):
 
     @cached_property
     def scattered_groups(self) -> np.ndarray | None:
-        """Under act-order, each column's group."""
+        """Each column's group, or None if groups are runs of neighbours. GPTQ's act-order scatters them."""
         if self.group_index is None:
             return None
         groups = read_values(self.group_index).ravel()
@@ -89,7 +93,7 @@ class CodedTensor(StoredTensor):
         return groups
 
     def formats(self) -> dict[str, int]:
-        """Those that can hold it, with their block sizes."""
+        """The block formats that can hold this kind of code, with their block sizes."""
         return {name: size for name, (kind, size) in GROUP_FORMATS.items() if kind == self.dtype}
 
 
@@ -105,7 +109,8 @@ class CodedSlice:
         groups = (np.arange(tensor.columns) // tensor.group_size if scattered is None else scattered)[as_slice(columns)]
         counts, formats = np.bincount(groups), tensor.formats()
         if scattered is not None and len(columns) < tensor.columns:
-            self.dtype = min(formats, key=formats.__getitem__)  # groups of any size, yet the same for every expert
+            # A rank gets any number of each group's columns. The smallest block pads least, and suits every expert.
+            self.dtype = min(formats, key=formats.__getitem__)
         else:
             self.dtype = min(formats, key=lambda name: (-(-counts // formats[name])).sum() * SIZES[name][1])
         size = formats[self.dtype]
@@ -135,11 +140,11 @@ class CodedSlice:
         tensor = self._tensor
         codes = tensor.read(rows.start, rows.stop, self._columns)
         if self.order is not None:
-            codes = codes.take(self.order, axis=1)  # padding meets zeros, so any code will do
+            codes = codes.take(self.order, axis=1)  # padding is multiplied by zero, so any code will do
         codes = codes.reshape(len(rows), len(self._block_groups), -1)
         scales, zeros = (factor[:, self._block_groups, None] for factor in tensor.factors(rows))
         fields = [scales.astype(np.float32, order="C").view(np.uint8)]
-        if tensor.dtype == "INT4":
+        if tensor.dtype == "INT4":  # as in Q4_0, byte i holds codes i and i + 16 of each 32
             halves = np.ascontiguousarray(codes).view(np.uint64).reshape(*codes.shape[:2], -1, 2, 2)
             codes = (halves[..., 0, :] | halves[..., 1, :] << 4).view(np.uint8).reshape(*codes.shape[:2], -1)
         elif tensor.dtype == "INT8":

@@ -24,7 +24,7 @@ _KINDS = (("int", 4), ("int", 8), ("float", 8))
 
 @dataclass(frozen=True)
 class CompressedTensor(CodedTensor):
-    """Integers are signed, and are raised by half their range where words pack them."""
+    """Integer codes are stored as signed bytes, or packed into int32 words with half their range added."""
 
     codes: StoredTensor
     scales: StoredTensor
@@ -50,7 +50,7 @@ class CompressedTensor(CodedTensor):
 
 
 class CompressedReader:
-    """The config says what may occur. Which matrices are quantised, and how, is read off their tensors."""
+    """The config gives only the possible group and block sizes. Each matrix's own tensors say how it is quantised."""
 
     def __init__(self, settings: Settings) -> None:
         self._group_sizes: list[int] = []
@@ -72,7 +72,7 @@ class CompressedReader:
             weights.refuse("num_bits", f"only int4, int8 and FP8 are supported. Instead, {ALTERNATIVES}")
         weights.choice("strategy", ("tensor", "channel", "group", "block"))
         self._group_sizes.append(weights.integer("group_size", -1, least=-1))
-        sides = weights.word("block_structure").split("x")  # once written as "128x128"
+        sides = weights.word("block_structure").split("x")  # older releases wrote "128x128"
         is_text = all(map(str.isdecimal, sides))
         self._blocks.append(tuple(map(int, sides)) if is_text else weights.integers("block_structure"))
 
@@ -86,7 +86,7 @@ class CompressedReader:
             kind = "INT8" if codes.dtype in BYTES else "FP8"
         else:
             return None
-        # Despite its name, the second also multiplies.
+        # Despite its name, weight_scale_inv multiplies the codes just as weight_scale does.
         name = "weight_scale_inv" if parts.has("weight_scale_inv") else "weight_scale"
         scales = parts.get(name, FLOATS)
         height, size = self._extent_of_a_scale(parts, name, scales)
@@ -99,6 +99,7 @@ class CompressedReader:
         return CompressedTensor(shape, kind, parts.stem, size, index, codes, scales, zeros, height)
 
     def _extent_of_a_scale(self, parts: Parts, name: str, scales: StoredTensor) -> tuple[int, int]:
+        """How many rows and columns share one scale."""
         if scales.size == 1:
             return parts.rows, parts.columns
         for block in self._blocks:

@@ -26,13 +26,14 @@ _READERS: dict[str, type[Reader]] = {
     "fbgemm_fp8": compressed.CompressedReader,
 }
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
-# AutoGPTQ saves a bias for every matrix. The others are for rounding activations and the KV cache, which we do our way.
+# AutoGPTQ saves a bias even for a matrix that has none. The others are fixed scales for activations and the KV cache,
+# where our kernels compute their own.
 _UNUSED = re.compile(r"\.(bias|(input|output|q|k|v|kv)_(scale|scale_ub|zero_point))$")
 _LABELS: dict[type, str] = {gptq.GptqTensor: "GPTQ", gptq.AwqTensor: "AWQ"}
 
 
 def declared_settings(config: Settings, folder: Path) -> Settings:
-    """Wherever the checkpoint describes its quantisation. Raises for a kind that we cannot read."""
+    """The quantisation settings, from config.json or a file of their own. Raises for a kind that we cannot read."""
     settings = config.section(config.first_of("quantization_config", "compression_config"))
     for name in _SETTINGS_FILES:
         if not settings.values:
@@ -74,7 +75,7 @@ def gather_matrices(
 
 
 def settle_scheme(kvargs: Kvargs, tensors: Mapping[str, StoredTensor], origin: str) -> tuple[Scheme | None, str | None]:
-    """How float weights are to be rounded, and what to tell the operator. No weight is ever quantised twice."""
+    """What float weights are quantised to as they load, and a line for the log. No weight is quantised twice."""
     mode = next((mode for mode in kvargs.mode if mode in WEIGHT_MODES), None)
     flag = f"--mode {mode}" if mode else f"--quantize {kvargs.quantize}"
     coded = [tensor for tensor in tensors.values() if isinstance(tensor, CodedTensor)]

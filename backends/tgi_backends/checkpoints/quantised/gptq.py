@@ -1,4 +1,4 @@
-"""GPTQ and AWQ. Both store a matrix transposed, as int32 words of codes, beside `[groups, outputs]` factors."""
+"""GPTQ and AWQ. Both store a matrix transposed, as int32 words of codes, beside scales and zero points."""
 
 from dataclasses import dataclass
 
@@ -21,8 +21,8 @@ class GptqTensor(CodedTensor):
     words: StoredTensor
     scales: StoredTensor
     zeros: StoredTensor
-    zero_offset: int  # the first checkpoint format stores each zero point less one
-    borrows: bool  # GPTQModel subtracts those ones from whole words, so a zero point of 0 borrows from the next
+    zero_offset: int  # 1 for the "gptq" format, which stores each zero point minus one, and 0 for "gptq_v2"
+    borrows: bool  # GPTQModel subtracts that from whole words, so a zero point of 0 borrows from its neighbour
 
     def _read(self, rows: range, columns: range) -> np.ndarray:
         words, wanted = words_around(columns, self.bits)
@@ -37,7 +37,7 @@ class GptqTensor(CodedTensor):
         return read_values(self.scales, columns=rows).T, zeros
 
     def _by_output(self, packed: StoredTensor, outputs: range, rows: range | None = None, added: int = 0) -> np.ndarray:
-        """`[outputs, any]`, from a tensor whose rows pack the outputs."""
+        """Unpack a tensor whose words hold consecutive outputs, and transpose it to `[outputs, rows]`."""
         per_word = 32 // self.bits
         columns, wanted = words_around(outputs, self.bits)
         words = np.ascontiguousarray(read_values(packed, rows, columns).T).view(np.uint32) + np.uint32(added)
@@ -76,7 +76,7 @@ class GptqReader:
         layout = settings.first_of("checkpoint_format", "format")
         require(layout, "gptq", "gptq_v2", "gemm")
         if is_awq:
-            require("version", "gemm", "exllama")  # the second names kernels for the same files
+            require("version", "gemm", "exllama")  # "exllama" files are laid out as "gemm" ones are
         self._zero_offset = 0 if settings.word(layout) == "gptq_v2" else 1
         self._borrows = "gptqmodel" in str(settings.section("meta").values.get("quantizer")).lower()
         self._group_size = settings.integer(settings.first_of("group_size", "q_group_size"), -1, least=-1)

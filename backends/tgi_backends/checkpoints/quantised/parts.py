@@ -6,12 +6,15 @@ from typing import NoReturn
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, PLAIN_TYPES, StoredTensor
 from tgi_backends.common.errors import LoadError
 
+# Stored types by kind. Words are int32 values that pack several codes, and tiny floats are FP8.
 FLOATS = tuple(FLOAT_TYPES.values())
 WORDS, BYTES, TINY_FLOATS = ([name for name in PLAIN_TYPES if PLAIN_TYPES[name] == code] for code in ("i4", "i1", "u1"))
 INDICES = [name for name in PLAIN_TYPES if name not in TINY_FLOATS]
 
 
 class Parts:
+    """The tensors named `STEM.PART`, such as `model.layers.0.mlp.up_proj.qweight`."""
+
     def __init__(self, tensors: Mapping[str, StoredTensor], stem: str, shape: tuple[int, ...], origin: str) -> None:
         self.stem = stem
         self.rows, self.columns = shape
