@@ -12,6 +12,7 @@ from tgi_backends.common.streams import guard_streams
 from tgi_backends.options.command_line import Given, parse_flags
 from tgi_backends.options.option import Program, UsageError
 from tgi_router.http.server import serve
+from tgi_router.memory import pin_mmap_threshold
 from tgi_router.settings import StartError
 from tgi_router.telemetry.logs import configure_logs
 
@@ -20,6 +21,7 @@ _NAME = "python -m tgi_router"
 
 def main() -> None:
     guard_streams()
+    pin_mmap_threshold()
     configure_logs("INFO")
     try:
         flags = parse_flags(Program.ROUTER, _NAME, "Lightshard's HTTP router.", sys.argv[1:])

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from tgi_router.memory import run_and_trim
+
 T = TypeVar("T")
 
 # Up to the first size, tokenising costs about as much as a trip to another thread. Past the last, it takes much memory.
@@ -27,4 +29,4 @@ class Lanes:
         turn, threads = self._lanes[lane - 1]
         # Waiting is done here, since the executor's queue would keep the bodies of clients that have left.
         async with turn:
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
+            return await asyncio.get_running_loop().run_in_executor(threads, run_and_trim, size, work)
