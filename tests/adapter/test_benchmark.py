@@ -1,11 +1,12 @@
 import re
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from tests.launcher.running import LLAMA, Launcher
-from tgi_adapter.benchmark.runs import Run
+from tgi_adapter.benchmark.runs import Run, decode_seconds
 from tgi_adapter.benchmark.tables import latency_table, throughput_table
 
 
@@ -38,7 +39,7 @@ def test_tgis_flags_give_a_progress_bar_and_a_row_for_each_batch_size(server):
 @pytest.mark.parametrize(
     ("flags", "told"),
     [
-        (["-m", "/nowhere"], "No shard answers at /nowhere"),
+        (["-m", "/nowhere"], "No shard answers at /nowhere. Run this as the server's user, and leave out -m"),
         (["-s", "300"], "The shard refused a request"),
         (["-d", "300"], "Lower --sequence-length or --decode-length"),
         (["--top-p", "7"], "top_p"),
@@ -50,6 +51,27 @@ def test_bad_input_gets_one_message(server, flags, told):
     assert result.returncode
     assert told in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_socket_of_a_killed_server_is_passed_over(server):
+    (server.tmp / "lightshard-killed").mkdir()
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(server.tmp / "lightshard-killed/shard-0"))
+    result = benchmark(server.tmp, "-b", "1", "-r", "1")
+    assert result.returncode == 0, result.stderr
+
+
+def test_without_the_prefix_cache_only_a_batch_of_one_is_timed():
+    with Launcher(LLAMA, "--max-total-tokens", "200", environ={"PREFIX_CACHING": "0"}).wait_until_healthy() as uncached:
+        result = benchmark(uncached.tmp, "-b", "1", "-b", "8", "-s", "150", "-r", "1")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "at batch size 8, since the prompts did not stay in the prefix cache" in result.stderr
+
+
+def test_decode_time_covers_sequences_that_take_turns():
+    """Each step takes a second, and each sequence decodes for 100 after its first token."""
+    assert decode_seconds([1, 1, 1], 101, 100) == decode_seconds([1, 2, 2], 102, 100) == 100
+    assert decode_seconds([1, 1, 102], 202, 100) == pytest.approx(200, abs=1)
 
 
 def test_the_figures():

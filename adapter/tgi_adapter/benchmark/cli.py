@@ -1,6 +1,7 @@
 """The command line, which is TGI's."""
 
 import os
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -69,9 +70,9 @@ def benchmark(
     }
     template = pb.Request(parameters=pb.NextTokenChooserParameters(**sampling), top_n_tokens=top_n_tokens)
     results: dict[int, list[Run]] = {size: [] for size in batch_size or _BATCH_SIZES}
-    socket = master_shard_uds_path or _find_socket()
-    with grpc.insecure_channel(f"unix:{socket}", [("grpc.max_receive_message_length", -1)]) as channel:
-        shard = Shard(channel, socket, template)
+    path = master_shard_uds_path or _find_socket()
+    with grpc.insecure_channel(f"unix:{path}", [("grpc.max_receive_message_length", -1)]) as channel:
+        shard = Shard(channel, path, template)
         with tqdm(total=len(results) * (warmups + runs), unit="run") as progress:
             for size, timed in results.items():
                 progress.set_description(f"Batch size {size}")
@@ -91,13 +92,26 @@ def _find_socket() -> Path:
     """Our launcher keeps its sockets in a private folder, unless it is given --shard-uds-path."""
     given = os.environ.get("SHARD_UDS_PATH", "").strip()
     places = [Path(f"{given}-0")] if given else [_TGI_SOCKET, *Path(tempfile.gettempdir()).glob("lightshard-*/shard-0")]
-    match [place for place in places if place.is_socket()]:
+    match [place for place in places if _accepts_connections(place)]:
         case [only]:
             return only
         case []:
-            raise BenchmarkError("No shard is running. Start the server, or give a --master-shard-uds-path.")
+            raise BenchmarkError(
+                "No shard is running. Start the server and run this as its user, or give a --master-shard-uds-path."
+            )
         case several:
             raise BenchmarkError(f"Choose a --master-shard-uds-path from {', '.join(map(str, several))}.")
+
+
+def _accepts_connections(path: Path) -> bool:
+    """A container that was killed and started again still has its old sockets."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(10)
+        try:
+            client.connect(str(path))
+        except OSError:
+            return False
+    return True
 
 
 def main() -> None:

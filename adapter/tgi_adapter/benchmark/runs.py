@@ -31,7 +31,8 @@ class Shard:
             self._vocabulary = range(self._stub.Info(pb.InfoRequest(), timeout=10).vocab_size)
         except grpc.RpcError:
             raise BenchmarkError(
-                f"No shard answers at {socket}. Run this as the server's user, and check --master-shard-uds-path."
+                f"No shard answers at {socket}. Run this as the server's user, and leave out -m "
+                "(--master-shard-uds-path) to have the server's socket found."
             ) from None
         if not self._vocabulary:
             raise BenchmarkError(f"{socket} is not a Lightshard shard. Check --master-shard-uds-path.")
@@ -43,11 +44,17 @@ class Shard:
         """
         prompts = [random.choices(self._vocabulary, k=prompt_tokens) for _ in range(batch_size)]
         prefill, _ = self._generate(prompts, 1)
-        total, first_tokens = self._generate(prompts, 1 + new_tokens)
-        return Run(prompt_tokens, new_tokens, prefill, total - first_tokens)
+        total, firsts = self._generate(prompts, 1 + new_tokens)
+        if batch_size > 1 and any(first.cached_tokens < prompt_tokens - 1 for first in firsts):
+            raise BenchmarkError(
+                f"Decode cannot be timed apart from prefill at batch size {batch_size}, since the prompts did not stay "
+                "in the prefix cache. Serve with PREFIX_CACHING on, or lower --batch-size or --sequence-length."
+            )
+        starts = [first.queue_seconds + first.prefill_seconds for first in firsts]
+        return Run(prompt_tokens, new_tokens, prefill, decode_seconds(starts, total, new_tokens))
 
-    def _generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
-        """The seconds until all have their last token, and until all have their first."""
+    def _generate(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, list[pb.FirstToken]]:
+        """The seconds until all have their last token, and the shard's account of each one's first."""
         batch = pb.Batch(id=self._batch_id, size=len(prompts))
         stopping = pb.StoppingCriteriaParameters(max_new_tokens=new_tokens, ignore_eos_token=True)
         for number, prompt in enumerate(prompts):
@@ -66,5 +73,13 @@ class Shard:
                 raise BenchmarkError(f"The shard refused a request: {generation.error.message}")
         if sum(len(generation.tokens.ids) for generation in generations) < len(prompts) * new_tokens:
             raise BenchmarkError("The server ended the sequences early. Lower --sequence-length or --decode-length.")
-        firsts = [generation.first_token for generation in generations]
-        return seconds, max(first.queue_seconds + first.prefill_seconds for first in firsts)
+        return seconds, [generation.first_token for generation in generations if generation.HasField("first_token")]
+
+
+def decode_seconds(starts: list[float], end: float, steps: int) -> float:
+    """The time in which a batch decoded, from when each sequence had its first token.
+
+    It runs from the last start if they are at most a step apart. A batch that is more than the engine runs at once
+    takes turns, so there it runs from the first start, less the share of the others' first tokens.
+    """
+    return max(end - max(starts), (end - min(starts)) * steps / (steps + 1))
