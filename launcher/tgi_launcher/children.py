@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -36,7 +37,7 @@ class Child:
         self.status: Status = {}
         self.is_being_stopped = False
         self.raw_output: deque[str] = deque(maxlen=30)  # its last lines that were not log records
-        self.oom_kills_at_start = oom_kills()
+        self.oom_kills_survived = oom_kills()  # the cgroup's count when this child was last known to live
         self._ready_text = ready_text
         (log, log_end), (channel, channel_end) = os.pipe(), os.pipe()
         self.pipes: dict[int, Callable[[str], None]] = {log: self._relay_log, channel: self._note_status}
@@ -65,6 +66,11 @@ class Child:
     @property
     def ready(self) -> bool:
         return self.status.get("ready", False)
+
+    def note_oom_kills(self, count: int | None) -> None:
+        """Those that it has outlived were of other processes. `count` must be read before this call."""
+        if count != self.oom_kills_survived and self.process.returncode is None and _is_spared(self.process.pid):
+            self.oom_kills_survived = count
 
     def _note_status(self, line: str) -> None:
         with contextlib.suppress(ValueError):  # a line is cut short if the child is killed while it writes
@@ -97,12 +103,20 @@ def explain_end(group: Sequence[Child]) -> Fault:
     if code >= 0:
         return Fault(f"The {child.name} process exited with status {code}.{details}", is_refusal=code > 0)
     if code == -signal.SIGKILL:
-        if oom_kills() != child.oom_kills_at_start:
+        if oom_kills() != child.oom_kills_survived:
             return Fault(f"The {child.name} process was killed because memory ran out. {_MEMORY_REMEDY}")
-        is_unknown = child.oom_kills_at_start is None
+        is_unknown = child.oom_kills_survived is None
         details = f" If you did not send it, memory ran out. {_MEMORY_REMEDY}" if is_unknown else ""
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return Fault(f"The {child.name} process was killed by {name}.{details}")
+
+
+def _is_spared(pid: int) -> bool:
+    """No SIGKILL is pending. A large process seems to run for seconds after one, while its memory is freed."""
+    with contextlib.suppress(OSError):
+        if pending := re.search(rb"ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes()):
+            return not int(pending[1], 16) & 1 << (signal.SIGKILL - 1)
+    return False
 
 
 def _die_with_parent() -> Callable[[], None] | None:

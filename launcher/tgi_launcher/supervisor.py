@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from tgi_backends.common.cgroups import oom_kills
 from tgi_launcher.children import Child, explain_end
 from tgi_launcher.errors import Fault, Interrupted, LaunchError
 from tgi_launcher.stalls import Clock
@@ -27,6 +28,7 @@ class Supervisor:
         self._note_groups = note_groups
         self._signalled_at: float | None = None
         self._children: list[Child] = []
+        self._oom_kills_read_at = 0.0
         self._selector = selectors.DefaultSelector()
         self._unfinished_lines: dict[int, bytes] = {}  # by pipe
 
@@ -69,7 +71,7 @@ class Supervisor:
         while child.running:
             if self.signalled:
                 raise Interrupted
-            self.poll(None)
+            self.poll(self.clock.interval)
         self._drain()
         self.kill([child])
         if child.process.returncode:
@@ -114,6 +116,7 @@ class Supervisor:
         """Wait for a child's output or end, a signal or a socket, and handle the output. False if nothing came."""
         events = self._selector.select(timeout)
         self._reap_orphans()
+        self._note_oom_kills()
         for key, _ in events:
             if key.data:
                 self._read_lines(key.fd, key.data)
@@ -145,6 +148,12 @@ class Supervisor:
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
         self.signalled_twice = time.monotonic() - self._signalled_at > _SAME_SIGNAL_SECONDS
+
+    def _note_oom_kills(self) -> None:
+        if time.monotonic() >= self._oom_kills_read_at + self.clock.interval:  # not for every line of log
+            self._oom_kills_read_at, count = time.monotonic(), oom_kills()
+            for child in self._children:
+                child.note_oom_kills(count)
 
     def _reap_orphans(self) -> None:
         """As a container's first process, the launcher inherits every orphan, which stays a zombie until waited for."""

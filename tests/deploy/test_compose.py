@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tgi_launcher.cli import parse_command_line
+from tgi_launcher.command_line import parse_command_line
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 STACKS = sorted(path.name for path in DEPLOY.glob("compose.*.yaml"))

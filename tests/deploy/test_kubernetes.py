@@ -4,7 +4,7 @@ import yaml
 
 from tests.deploy.test_compose import DEPLOY
 from tests.router.test_faults import scripted
-from tgi_launcher.cli import parse_command_line
+from tgi_launcher.command_line import parse_command_line
 
 DEPLOYMENT, SERVICE, BUDGET = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
 POD = DEPLOYMENT["spec"]["template"]

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.deploy.test_compose import DEPLOY
-from tgi_launcher.cli import parse_command_line
+from tgi_launcher.command_line import parse_command_line
 from tgi_launcher.resolve import resolve_options
 
 SET, SERVICE, POLICY = yaml.safe_load_all((DEPLOY / "kubernetes-nodes.yaml").read_text())

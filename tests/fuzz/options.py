@@ -11,7 +11,7 @@ from tgi_backends.options.kvargs import Kvargs, kvargs_of
 from tgi_backends.options.modes import MODES, normalise_mode
 from tgi_backends.options.option import Program, flag_name
 from tgi_backends.options.schema import OPTIONS
-from tgi_launcher.cli import parse_command_line
+from tgi_launcher.command_line import parse_command_line
 from tgi_launcher.resolve import resolve_options
 
 # No command line or variable can hold a NUL, and bytes that are not UTF-8 arrive as low surrogates.

@@ -2,10 +2,14 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
+
+from tgi_launcher.children import Child
+from tgi_launcher.supervisor import Supervisor
 
 SUPERVISE = """
 import os, sys
@@ -66,3 +70,20 @@ def test_a_fatal_error_goes_to_our_launcher_or_else_to_the_log():
         error = json.load(channel)["error"]
     assert (ours.returncode, ours.stdout, "--dtype" in error) == (1, b"", True)
     assert json.loads(subprocess.run(command, capture_output=True, timeout=60).stdout)["text"].strip() == error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("is_victim", "told"), [(True, "because memory ran out"), (False, "killed by SIGKILL.")])
+def test_only_an_oom_kill_that_a_child_did_not_outlive_is_blamed(monkeypatch, is_victim, told):
+    count = 0
+    for module in ("children", "supervisor"):
+        monkeypatch.setattr(f"tgi_launcher.{module}.oom_kills", lambda: count)
+    supervisor = Supervisor()
+    child = supervisor.watch(Child("rank 0", ["sleep", "60"], os.environ))
+    count = 1
+    if is_victim:
+        os.kill(child.process.pid, signal.SIGKILL)  # until it is waited for, it seems to run, as a large one does
+    supervisor.poll(0)
+    child.process.kill()
+    child.process.wait()
+    assert told in str(supervisor.failure([child]))

@@ -15,7 +15,7 @@ from tgi_backends.options.manual import with_current_table
 from tgi_backends.options.option import Program, UsageError
 from tgi_backends.options.schema import OPTIONS, Options
 from tgi_launcher import commands
-from tgi_launcher.cli import parse_command_line
+from tgi_launcher.command_line import parse_command_line
 from tgi_launcher.logs import configure_logs, log_level, parse_record
 from tgi_launcher.resolve import resolve_options
 
@@ -280,3 +280,12 @@ def test_only_another_programs_router_variable_is_dropped():
     for value in ("openrouter", "http://gateway:4000"):
         given = parse_command_line([], {"ROUTER": value})
         assert (given.read().router, given.warnings) == (None, [f"ROUTER={value!r} names no program, and is ignored."])
+
+
+@pytest.mark.parametrize(
+    ("argv", "given", "port"),
+    [([], "", 80), ([], " \r", 80), ([], "81", 81), (["-p", "82"], "", 82), (["serve"], "", 8080)],
+)
+def test_an_empty_port_is_the_images(argv, given, port):
+    assert parse(argv, {"PORT": given, "LIGHTSHARD_DEFAULT_PORT": "80"}).port == port
+    assert parse([], {"PORT": ""}).port == 3000

@@ -3,6 +3,8 @@
 import json
 import signal
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -73,3 +75,10 @@ def test_an_interrupt_while_loading_ends_quietly():
         launcher.process.send_signal(signal.SIGINT)
         assert launcher.process.wait(60) == 0
         assert (launcher.survivors(), launcher.sockets(), launcher.errors()) == ([], [], [])
+
+
+def test_a_signal_during_the_imports_is_handled(tmp_path):
+    """As a container's first process, the launcher would not even get it without a handler."""
+    (tmp_path / "loguru.py").write_text("import signal; signal.raise_signal(signal.SIGTERM); raise SystemExit(9)")
+    ended = subprocess.run([sys.executable, "-m", "tgi_launcher"], cwd=tmp_path, capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, b"")
