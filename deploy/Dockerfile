@@ -12,7 +12,7 @@ RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-ins
     && python3 -m venv /opt/lightshard \
     && install -d -m 1777 /data /run/lightshard
 # Only /data, /run/lightshard and /tmp are written to. torch asks for the user's name, which an arbitrary uid lacks.
-ENV PATH=/opt/lightshard/bin:$PATH HF_HOME=/data HOME=/tmp USER=lightshard PORT=80
+ENV PATH=/opt/lightshard/bin:$PATH HF_HOME=/data HOME=/tmp USER=lightshard PORT=80 LIGHTSHARD_DEFAULT_PORT=80
 # As in TGI's image there is no USER, since volumes made for that one belong to root, and no HEALTHCHECK, which
 # could not know of a --port. The Compose files set both.
 EXPOSE 80
@@ -34,6 +34,14 @@ FROM with-gcc AS dependencies
 # Where Python packages come from, as pip reads these.
 ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_TRUSTED_HOST
 COPY --from=requirements /pins /opt/lightshard/pins
+# Another build of torch, such as cu128 or cpu, as uv names them. It brings its own versions of Triton and CUDA.
+ARG TORCH_BACKEND
+RUN if [ -n "$TORCH_BACKEND" ]; then cd /opt/lightshard \
+    && sed -i -E '/^(torch|triton|nvidia-.*|cuda-.*)==/d' pins/constraints.txt \
+    && pip install --no-cache-dir --target /tmp/uv uv \
+    && /tmp/uv/bin/uv pip install --no-cache --python bin/python --torch-backend "$TORCH_BACKEND" \
+      ${PIP_INDEX_URL:+--default-index "$PIP_INDEX_URL"} -c pins/constraints.txt "$(grep '^torch[>=]' pins/requirements.txt)" \
+    && rm -r /tmp/uv; fi
 # A read-only root cannot keep bytecode, so it is compiled now, on every core. Some packages hold files that do not parse.
 RUN cd /opt/lightshard && pip install --no-cache-dir --no-compile -c pins/constraints.txt -r pins/requirements.txt \
     && { python -m compileall -qq -j 0 lib || true; }

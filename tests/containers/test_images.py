@@ -58,6 +58,11 @@ PyMODINIT_FUNC PyInit_probe(void) { return PyModule_Create(&module); }""", "prob
 '''
 
 
+def test_the_cpu_image_hides_gpus_whatever_it_is_given(cpu_image):
+    show = "import os; print(repr(os.environ['CUDA_VISIBLE_DEVICES']))"
+    assert docker("run", "--rm", "--env=CUDA_VISIBLE_DEVICES=0,1", "--entrypoint=python", cpu_image, "-c", show) == "''"
+
+
 def test_the_cpu_image_serves_through_transformers(written_for_tgi, tmp_path):
     """torch lost files to make the image small, and transformers imports far more of it than our own models do."""
     torch.manual_seed(0)

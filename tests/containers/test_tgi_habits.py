@@ -48,7 +48,7 @@ def test_hostname_left_as_the_containers_id(written_for_tgi):
 def test_variables_that_compose_leaves_empty(written_for_tgi):
     names = [*LAUNCHER_VARIABLES, "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT"]
     names += ["LOG_LEVEL", "CUDA_VISIBLE_DEVICES", "PREFIX_CACHING", "ATTENTION", "OMP_NUM_THREADS", "SM_NUM_GPUS"]
-    with written_for_tgi(environment={name: "${NOT_SET:-}" for name in names if name != "PORT"}) as stack:
+    with written_for_tgi(environment=dict.fromkeys(names, "${NOT_SET:-}")) as stack:
         assert_answers(stack.up().wait_until_healthy())
 
 

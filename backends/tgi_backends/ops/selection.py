@@ -18,6 +18,7 @@ from tgi_backends.ops.reference import ReferenceOps
 from tgi_backends.ops.self_check import check_ops, describe
 from tgi_backends.ops.usage import Usage
 from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.planning.gpus import visible_gpus
 
 Build = Callable[[], Ops[Any, Any]]
 Exchange = Callable[[Any], list[Any]]  # gives every rank's value, in order of rank
@@ -36,9 +37,24 @@ def select_device(kvargs: Kvargs) -> torch.device:
         return torch.device("cpu")
     if torch.cuda.is_available():
         return claim_gpu(kvargs)
+    problem = _why_gpus_are_unusable() if visible_gpus(kvargs) else None
     if kvargs.device == "cuda":
-        raise LoadError("No CUDA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES, or run on the CPU.")
+        raise LoadError(
+            problem or "No CUDA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES, or run on the CPU."
+        )
+    if problem:
+        logger.warning("SERVING ON THE CPU, far more slowly. {} If the CPU is meant, pass `--kernels cpu`.", problem)
     return torch.device("cpu")
+
+
+def _why_gpus_are_unusable() -> str:
+    cause = "has no CUDA support. Install"
+    if cuda := torch.version.cuda:
+        cause = f"cannot use them. Update the driver until `nvidia-smi` shows CUDA {cuda} or later, or install"
+    return (
+        f"The driver shows GPUs, but torch {torch.__version__} {cause} a build of torch for the driver's CUDA "
+        "version: for the image, as in `--build-arg TORCH_BACKEND=cu128`."
+    )
 
 
 def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, exchange: Exchange) -> Ops[Any, Any]:

@@ -14,6 +14,11 @@ def free_on_gpus(kvargs: Kvargs) -> list[int | None]:
     """The bytes that the ranks may use on each visible GPU, None if unknown. Empty if they will use the CPU."""
     if kvargs.device == "cpu" or kvargs.kernels == "cpu" or not _torch_has_cuda():
         return []
+    return visible_gpus(kvargs)
+
+
+def visible_gpus(kvargs: Kvargs) -> list[int | None]:
+    """The same for each GPU that the driver and CUDA_VISIBLE_DEVICES show, whether or not torch can use it."""
     try:
         lines = subprocess.run(_QUERY, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):

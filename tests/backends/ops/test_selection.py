@@ -184,6 +184,7 @@ def test_a_gpu_that_torch_has_no_code_for_is_refused(gpus, monkeypatch, targets,
 
 
 def test_each_rank_takes_its_gpu(gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # hides this machine's own
     assert select_device(settings()) == CPU
     with pytest.raises(LoadError, match="No CUDA GPU"):
         select_device(settings(device="cuda"))
@@ -192,6 +193,24 @@ def test_each_rank_takes_its_gpu(gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     assert [select_device(settings(tp_rank=3, world_size=4))] == current == [torch.device("cuda", 1)]
     assert select_device(settings(kernels="cpu")) == select_device(settings(device="cpu")) == CPU
+
+
+@pytest.mark.parametrize(("cuda", "remedy"), [("13.2", "shows CUDA 13.2 or later"), (None, "no CUDA support")])
+def test_gpus_that_torch_cannot_use_are_not_passed_over_in_silence(gpus, log, monkeypatch, tmp_path, cuda, remedy):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0, GPU-a, 81000, 80000")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert select_device(settings()) == CPU
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert select_device(settings(kernels="cpu")) == CPU
+    assert not log
+    assert select_device(settings()) == CPU
+    (warning,) = log
+    assert all(text in warning for text in ("ON THE CPU", remedy, "TORCH_BACKEND"))
+    with pytest.raises(LoadError, match=remedy):
+        select_device(settings(device="cuda"))
 
 
 def test_a_kernel_cache_that_cannot_be_written_is_replaced(tmp_path, monkeypatch):
