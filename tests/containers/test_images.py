@@ -28,7 +28,7 @@ def test_every_package_is_the_pinned_one(request, target):
 def test_the_cuda_image_serves_without_a_gpu_and_can_compile_for_one(written_for_tgi, cuda_image):
     with written_for_tgi(image=cuda_image, user="1000", read_only=True, tmpfs=["/tmp:exec", "/data:exec"]) as stack:
         assert_answers(stack.up().wait_until_healthy())
-        assert stack.http.get("/info").json()["model_device_type"] == "cpu"
+        assert stack.http.get("/info").json()["kernels"].startswith("cpu")
         server = stack["tgi"]
         assert "/usr/local/nvidia/lib64" in server.exec("printenv", "LD_LIBRARY_PATH").split(":")
         assert "/usr/local/nvidia/bin" in server.exec("printenv", "PATH").split(":")

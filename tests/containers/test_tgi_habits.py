@@ -57,7 +57,7 @@ def test_a_whole_shared_env_file(written_for_tgi, tmp_path):
     with written_for_tgi(env_file="shared.env", command=[]) as stack:
         assert_answers(stack.up().wait_until_healthy(), {"Authorization": "Bearer open sesame"})
         assert "tgi_request_success 1" in stack.http.get("/metrics").text
-        assert all(f"{name}=" in stack["tgi"].log for name in ("MODE", "ROUTER"))
+        assert all(re.search(f"WARNING.*{name}", stack["tgi"].log) for name in ("MODE", "ROUTER"))
 
 
 @pytest.mark.parametrize(("cache", "mount"), [("", "/data"), ("hub", "/data"), ("", "/data/hub")])
