@@ -57,8 +57,9 @@ class Container:
         """As the engine judges it, by the service's own check."""
 
         def is_healthy():
-            state = self.inspect()["State"]
-            assert state["Status"] in ("running", "restarting", "created"), self.log
+            facts = self.inspect()
+            state = facts["State"]
+            assert state["Status"] in ("running", "restarting", "created") and facts["RestartCount"] < 3, self.log
             return state["Health"]["Status"] == "healthy"
 
         wait_for(is_healthy, "the health check")
