@@ -11,16 +11,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tgi_router.api import embeddings
+from tgi_router.api import embeddings, hosted
 from tgi_router.api.openai import answers
 from tgi_router.api.openai.chat import chat_completions
 from tgi_router.api.openai.completions import completions
 from tgi_router.api.openai.requests import ChatRequest, CompletionRequest
-from tgi_router.api.tgi import generate, hosted, tokenize
+from tgi_router.api.status import status_routes
+from tgi_router.api.tgi import generate, tokenize
 from tgi_router.api.tgi import schemas as native
-from tgi_router.api.tgi.status import status_routes
 from tgi_router.http.bodies import BodyBudget
-from tgi_router.http.context import Handler, RequestContext
+from tgi_router.pipeline.context import Handler, RequestContext
 from tgi_router.service import Service
 from tgi_router.telemetry.request_log import ID_HEADER, RequestLog
 

@@ -10,7 +10,7 @@ import grpc
 from tgi_backends.options.schema import Options
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
-from tgi_router.backend.batcher import Batcher
+from tgi_router.backend.dispatcher import Batcher
 from tgi_router.backend.outages import Outages
 from tgi_router.backend.shard import Model, Stub
 from tgi_router.lanes import Lanes

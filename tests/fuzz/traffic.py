@@ -19,14 +19,15 @@ from tgi_backends.text.grammar import GrammarCompiler, GrammarError
 from tgi_backends.text.stream import TextStream
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.api import hosted
 from tgi_router.api.openai.chat import chat_completions
 from tgi_router.api.openai.completions import completions
-from tgi_router.api.tgi import generate, hosted, tokenize
-from tgi_router.chat.markers import StopFilter
+from tgi_router.api.tgi import generate, tokenize
 from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
 from tgi_router.http.bodies import BodyBudget, parse_json
-from tgi_router.http.context import Exchange
 from tgi_router.http.errors import ApiError
+from tgi_router.outputs.markers import StopFilter
+from tgi_router.pipeline.context import Exchange
 
 SCHEMA = {
     "type": "object",

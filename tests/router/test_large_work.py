@@ -20,7 +20,7 @@ from tgi_router import bodies
 from tgi_router.cli import main
 from tgi_router.api.tgi import generate, tokenize
 from tgi_router.api.openai import completions
-from tgi_router.api.openai.choices import ChoiceReader
+from tgi_router.outputs.pieces import ChoiceReader
 
 def gate(owner, name):
     function, closed = getattr(owner, name), pathlib.Path({folder!r}, name)

@@ -17,10 +17,10 @@ from tgi_backends.text.chat import Chat
 from tgi_backends.text.grammar import GrammarCompiler
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.api.openai.requests import ChatRequest
-from tgi_router.chat.conversation import render_conversation
-from tgi_router.chat.markers import StopFilter
+from tgi_router.chat.rendering import render_conversation
 from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
 from tgi_router.inputs.grammars import json_grammar
+from tgi_router.outputs.markers import StopFilter
 
 TOKENIZER = load_tokenizer(FIXTURES / "llama3-tied")
 SCHEMAS = {"note": {"type": "object", "properties": {"text": {"type": "string"}}}, 'say "é"': {"type": "object"}}

@@ -14,10 +14,10 @@ from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.http.bodies import IN_SLICES, Body, Count, TokenIds
-from tgi_router.http.context import RequestContext, json_response
 from tgi_router.http.errors import GenerationFailed, InvalidInput
 from tgi_router.inputs.prompts import encode_beginning, encode_prompt, too_long
 from tgi_router.inputs.validation import require
+from tgi_router.pipeline.context import RequestContext, json_response
 from tgi_router.service import Service
 from tgi_router.settings import MAX_EMBEDDING_INPUTS
 from tgi_router.slices import serialised

@@ -12,8 +12,8 @@ from tgi_backends.text.chat import Chat
 from tgi_backends.text.schema_rules import schema_rules
 from tgi_router.api.openai.answers import ToolCallDelta
 from tgi_router.api.openai.requests import AllowedToolsChoice, ChatRequest, FunctionDefinition, NamedTool
-from tgi_router.chat.markers import find_first, safe_length
 from tgi_router.http.errors import ToolError
+from tgi_router.outputs.markers import find_first, safe_length
 
 _ID_LENGTH = 9  # letters and digits, which Mistral's templates insist on
 

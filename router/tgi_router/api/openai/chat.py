@@ -15,15 +15,15 @@ from tgi_router.api.openai.answers import (
     TopLogprob,
     Usage,
 )
-from tgi_router.api.openai.choices import Candidate, ChoiceReader, ChunkWriter, Piece, Scored, new_envelope, new_usage
 from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.backend.jobs import Sequence
-from tgi_router.chat.conversation import render_conversation
+from tgi_router.chat.rendering import render_conversation
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
-from tgi_router.http.context import RequestContext
-from tgi_router.http.events import EventStream
 from tgi_router.inputs.prompts import refuse_if_huge
 from tgi_router.inputs.validation import build_requests, build_template, check_alternatives
+from tgi_router.outputs.pieces import Candidate, ChoiceReader, ChunkWriter, Piece, Scored, new_envelope, new_usage
+from tgi_router.pipeline.context import RequestContext
+from tgi_router.pipeline.events import EventStream
 from tgi_router.service import Service
 from tgi_router.slices import serialised
 

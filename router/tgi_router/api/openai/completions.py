@@ -8,19 +8,9 @@ from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.openai.answers import CompletionChoice, CompletionLogprobs, Usage
-from tgi_router.api.openai.choices import (
-    ChoiceReader,
-    ChunkWriter,
-    Piece,
-    Scored,
-    new_envelope,
-    new_usage,
-)
 from tgi_router.api.openai.requests import CompletionRequest
 from tgi_router.backend.jobs import Sequence
-from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import SuffixGiven, TooManyPrompts
-from tgi_router.http.events import EventStream
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
 from tgi_router.inputs.validation import (
     build_requests,
@@ -29,6 +19,16 @@ from tgi_router.inputs.validation import (
     count_echoed_scores,
     require,
 )
+from tgi_router.outputs.pieces import (
+    ChoiceReader,
+    ChunkWriter,
+    Piece,
+    Scored,
+    new_envelope,
+    new_usage,
+)
+from tgi_router.pipeline.context import RequestContext
+from tgi_router.pipeline.events import EventStream
 from tgi_router.service import Service
 from tgi_router.settings import MAX_CHOICES
 from tgi_router.slices import serialised

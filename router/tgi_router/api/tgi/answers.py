@@ -3,7 +3,7 @@
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.tgi.schemas import Ending, FinishReason, SequenceDetails, StreamResponse, Token
 from tgi_router.backend.jobs import Sequence
-from tgi_router.http.events import event
+from tgi_router.pipeline.events import event
 
 _REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",

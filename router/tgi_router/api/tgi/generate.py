@@ -9,9 +9,7 @@ from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.tgi.answers import TokenEvents, write_details
 from tgi_router.api.tgi.schemas import GenerateRequest
 from tgi_router.backend.jobs import Sequence
-from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import ApiError
-from tgi_router.http.events import STREAM_HEADERS, EventStream, event
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
 from tgi_router.inputs.validation import (
     Options,
@@ -21,6 +19,8 @@ from tgi_router.inputs.validation import (
     require,
     sampling_fields,
 )
+from tgi_router.pipeline.context import RequestContext
+from tgi_router.pipeline.events import STREAM_HEADERS, EventStream, event
 from tgi_router.service import Service
 from tgi_router.slices import serialised
 

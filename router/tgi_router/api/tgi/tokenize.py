@@ -14,11 +14,11 @@ from tgi_backends.text.chat import Prompt
 from tgi_backends.text.vocabulary import Span
 from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.api.tgi.schemas import SimpleToken, TokenizeRequest
-from tgi_router.chat.conversation import render_conversation
+from tgi_router.chat.rendering import render_conversation
 from tgi_router.chat.tools import plan_tools
-from tgi_router.http.context import RequestContext
 from tgi_router.http.errors import InvalidInput
 from tgi_router.inputs.prompts import count_past
+from tgi_router.pipeline.context import RequestContext
 from tgi_router.service import Service
 from tgi_router.settings import MAX_LISTED_TOKENS
 

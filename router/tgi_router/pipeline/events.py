@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tgi_router.backend.jobs import Job
-from tgi_router.http.context import RequestContext
+from tgi_router.pipeline.context import RequestContext
 from tgi_router.settings import KEEP_ALIVE_SECONDS
 
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}

@@ -14,8 +14,8 @@ from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.api.tgi.generate import answer_stream, answer_whole, read_requests
 from tgi_router.api.tgi.schemas import CompatGenerateRequest, GenerateParameters, GenerateRequest
 from tgi_router.http.bodies import Body
-from tgi_router.http.context import RequestContext, json_response
 from tgi_router.http.errors import NoInstances
+from tgi_router.pipeline.context import RequestContext, json_response
 from tgi_router.service import Service
 
 

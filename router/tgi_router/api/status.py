@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.tgi.schemas import ErrorResponse
 from tgi_router.backend.shard import is_loss
-from tgi_router.http.context import json_response
+from tgi_router.pipeline.context import json_response
 from tgi_router.service import Service
 
 _SHARD_SECONDS = 5

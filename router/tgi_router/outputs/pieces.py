@@ -11,7 +11,7 @@ from tgi_backends.text.tokenizer import Tokenizer
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.openai.answers import Envelope, FinishReason, Usage
 from tgi_router.backend.jobs import Job, Sequence
-from tgi_router.chat.markers import StopFilter
+from tgi_router.outputs.markers import StopFilter
 from tgi_router.service import Service
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

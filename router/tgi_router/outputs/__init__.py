@@ -1,0 +1,1 @@
+"""From the tokens that the shard sends to text."""

@@ -1,0 +1,1 @@
+"""The way of every POST request through the router."""
