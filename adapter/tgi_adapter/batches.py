@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 class Entry:
     """A request whose last token has not been delivered."""
 
-    wire_id: int
+    wire_id: int  # the router's
     engine_id: int  # our own, since a restarted router counts from 0 again
     max_new_tokens: int
-    extended: bool  # its router understands our own fields, such as `Generation.error`
+    extended: bool  # it came as token ids, so its sender knows our additions to TGI's protocol, such as errors
     reserved: int = 0  # the most tokens that it can come to hold
-    next_step: int = 0  # its prompt's length until the first token, then 1
+    next_step: int = 0  # its tokens in the next step: the prompt's length until the first token, then 1
     held: Output | None = None  # to deliver before anything more is taken from the engine
 
 
@@ -50,6 +50,7 @@ class Batches:
         return batch
 
     def keep(self, batch_id: int, wire_ids: Collection[int]) -> Batch:
+        """Cancel the batch's other requests."""
         with self._lock:
             batch = self._batches.get(batch_id, {})
             # An open call takes its finished requests out meanwhile, without the lock.

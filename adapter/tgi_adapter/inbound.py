@@ -29,4 +29,11 @@ def read_request(
     """Leaves out the router's slots and chunks."""
     given = from_wire(wire, DEFAULTS)
     given["prompt_logprobs"] = prompt_logprobs
-    return Request(engine_id, tuple(prompt), SamplingParams(**given), adapter_id=adapter_id, priority=wire.priority)
+    return Request(
+        engine_id,
+        tuple(prompt),
+        SamplingParams(**given),
+        generated_ids=tuple(wire.generated_ids),
+        adapter_id=adapter_id,
+        priority=wire.priority,
+    )

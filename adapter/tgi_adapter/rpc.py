@@ -20,7 +20,7 @@ from tgi_proto.v3 import generate_pb2 as v3
 if TYPE_CHECKING:
     from tgi_backends.engine.engine import Engine
 
-# Threads start only on demand. Embeddings and probes each hold one while they wait, and must not starve Decode.
+# Threads start only on demand. Each open call holds one, so waiting embeddings must not use them all up.
 _MAX_CALLS = 256
 _OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
 
@@ -53,6 +53,8 @@ def _handler(service: ShardService, method: MethodDescriptor, version: int) -> g
             for response in answer(request, version):
                 yield response.SerializeToString()
 
+    if method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(repeatedly, request_deserializer=read)
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(repeatedly, request_deserializer=read)
     return grpc.unary_unary_rpc_method_handler(once, request_deserializer=read)

@@ -1,14 +1,13 @@
 """The shard protocol's methods, once for `generate.v1`, `v2` and `v3`.
 
 Newer packages only add fields, so every message is read and written as v3's. The exceptions are v1's `Generation`
-and one field of its Warmup.
+and one field of its Warmup. TGI's routers use Prefill and Decode, and the built-in one Generate (see stream.py).
 """
 
 import itertools
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
@@ -16,7 +15,8 @@ from loguru import logger
 from tgi_adapter.adapters import adapter_of_tgi_request
 from tgi_adapter.batches import Batch, Batches, Entry
 from tgi_adapter.inbound import read_prompt, read_request
-from tgi_adapter.outbound import write_first_token, write_generation, write_generation_v1, write_prompt_alternatives
+from tgi_adapter.outbound import failed_start, write_generation, write_generation_v1
+from tgi_adapter.stream import STREAMING_INTERVAL, GenerateCall
 from tgi_adapter.timings import Timings
 from tgi_adapter.warmup import BLOCK_SIZE, RouterTraits, answer_warmup
 from tgi_backends.engine.requests import EngineStopped, Finish, Output, RequestError, Token
@@ -30,9 +30,7 @@ if TYPE_CHECKING:
 
 # TGI's router admits no request while a call is open, so Decode must not wait long.
 _DECODE_WAIT = 0.04
-_FOLLOW_SECONDS = 0.25
-# Handing tokens on costs about the same for one as for several, so faster ones go out together.
-_FOLLOW_PACE = 0.015
+_FOLLOW_SECONDS = 0.25  # after which a Follow call ends, so that its caller can merge batches and cancel
 # TGI's router reads answers of at most 4 MiB; the rest is for the batch's ids.
 _ANSWER_BYTES = 4 * 2**20 - 2**16
 
@@ -49,17 +47,18 @@ class ShardService:
         self._url = url
         self._batches = Batches(engine)
         self._engine_ids = itertools.count()
+        self._call_numbers = itertools.count(1)
         self._router = RouterTraits.recall(engine.info.capacity)
-        self._drained_at = 0.0
-        self._instance = secrets.randbits(64)
+        self._drained_at = 0.0  # when output was last taken from the engine
+        self._instance = secrets.randbits(64)  # by which a router notices a restart
         self._timings = Timings(engine)
-        self._lists_steps = False  # the router is the built-in one
+        self._lists_steps = False  # the router understands the `steps` of an answer
 
     def ServiceDiscovery(self, request: pb.ServiceDiscoveryRequest, version: int) -> pb.ServiceDiscoveryResponse:
         return pb.ServiceDiscoveryResponse(urls=[self._url])
 
     def Health(self, request: pb.HealthRequest, version: int) -> pb.HealthResponse:
-        self._require_engine()
+        self._engine.require_running()
         return pb.HealthResponse()
 
     def Info(self, request: pb.InfoRequest, version: int) -> pb.InfoResponse:
@@ -119,7 +118,7 @@ class ShardService:
         response = v1.PrefillResponse() if version == 1 else pb.PrefillResponse()
         entries = [self._admit(wire, version) for wire in request.batch.requests]
         if request.batch.id == PROBE_ID:
-            # Probes overlap the router's loop and each other, and are never followed by a Decode.
+            # TGI's health check. It may overlap any other call, and no Decode follows, so it runs to its end here.
             probe = {entry.engine_id: entry for entry in entries}
             while probe:
                 self._drain(response, probe, _DECODE_WAIT, version)
@@ -138,7 +137,7 @@ class ShardService:
         response, known = pb.DecodeResponse(), pb.CachedBatch()
         batch_id, batch = self._merge(request.batches, response, version)
         self._describe(known, batch_id, batch, version)
-        pace = _DECODE_WAIT if request.only_ends else _FOLLOW_PACE
+        pace = _DECODE_WAIT if request.only_ends else STREAMING_INTERVAL
         while True:
             response.ClearField("batch")
             gather = 0.0 if self._batches.count > 1 else max(self._drained_at + pace - time.monotonic(), 0)
@@ -147,14 +146,14 @@ class ShardService:
             if not batch or self._batches.count > 1 or time.monotonic() > started + _FOLLOW_SECONDS:
                 yield response
                 return
-            # A request's last token changes the batch's size, and its first the size of the next step.
+            # The batch's description changes exactly when a request has had its first or its last token.
             if response.generations and (not request.only_ends or left != known):
                 yield response
                 response, known = pb.DecodeResponse(), left
 
-    def _require_engine(self) -> None:
-        if self._engine.failure:
-            raise EngineStopped(f"The engine has stopped: {self._engine.failure}")
+    def Generate(self, commands: Iterator[pb.Commands], version: int) -> Iterator[pb.Outputs]:
+        self._lists_steps = True
+        return GenerateCall(self._engine, self._timings, next(self._call_numbers)).run(commands)
 
     def _merge(self, batches: Sequence[pb.CachedBatch], response: Any, version: int) -> tuple[int, Batch]:
         ids = [batch.id for batch in batches]
@@ -170,11 +169,8 @@ class ShardService:
         entry = Entry(wire.id, next(self._engine_ids), wire.stopping_parameters.max_new_tokens, bool(wire.input_ids))
         try:
             self._start(entry, wire, version)
-        except RequestError as error:
-            entry.held = Output(finish=Finish("error", str(error), 0, invalid=True))
         except Exception as error:
-            logger.exception("Request {} could not be started", wire.id)
-            entry.held = Output(finish=Finish("error", f"{type(error).__name__}: {error}", 0))
+            entry.held = Output(finish=failed_start(wire.id, error))
         return entry
 
     def _start(self, entry: Entry, wire: pb.Request, version: int) -> None:
@@ -186,8 +182,6 @@ class ShardService:
             is_chat = self._router.says_special_tokens and not wire.add_special_tokens
             adapter_id = adapter_of_tgi_request(adapter_id, is_chat, info.adapter_ids, info.model_path)
         request = read_request(wire, entry.engine_id, prompt, prompt_logprobs, adapter_id)
-        if wire.generated_ids:
-            request = replace(request, generated_ids=tuple(wire.generated_ids))
         entry.reserved = min(len(prompt) + entry.max_new_tokens, self._engine.info.max_seq_length)
         entry.next_step = len(prompt)
         self._engine.add(request)
@@ -218,22 +212,20 @@ class ShardService:
         ready = self._batches.collect(batch, timeout, 1 if version == 1 else None, gather)
         if ready:
             self._drained_at = time.monotonic()
-        self._require_engine()
+        self._engine.require_running()
         if len(ready) == len(batch):
             _fail_if_all_are_bad(ready)
-        write = write_generation_v1 if version == 1 else write_generation
         room = _ANSWER_BYTES
         for entry, output in ready:
             if output.finish and not entry.extended:
                 self._finish_for_tgi(entry, output, output.finish, version)
             generation = response.generations.add(request_id=entry.wire_id)
-            write(generation, output)
-            if output.prompt_tokens and entry.extended:
-                write_prompt_alternatives(generation, output.prompt_tokens)
-            if output.prefill and entry.extended:
-                write_first_token(generation, output.prefill)
+            if version == 1:
+                write_generation_v1(generation, output)
+            else:
+                write_generation(generation, output, entry.extended)
             size = generation.ByteSize()
-            if size > room and room < _ANSWER_BYTES:
+            if size > room and room < _ANSWER_BYTES:  # it goes into the next answer
                 del response.generations[-1]
                 entry.held = output
                 continue
@@ -246,7 +238,9 @@ class ShardService:
                 batch.pop(entry.engine_id, None)
 
     def _finish_for_tgi(self, entry: Entry, output: Output, finish: Finish, version: int) -> None:
-        """TGI has no error for one request, and resubmits one that ends short of its length for that reason."""
+        """End it as if by EOS where TGI has no better way: it knows no error for one request, and it would submit a
+        request again that stopped at the model's longest sequence.
+        """
         if finish.reason == "error":
             logger.warning("Request {} was ended early: {}", entry.wire_id, headline(finish.text))
             if version > 1 or not output.tokens:

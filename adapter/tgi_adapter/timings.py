@@ -14,7 +14,7 @@ class Timings:
         self._last_prefill = self._last_decode = StepTime(0, 0, 0, 0)
 
     def list_steps(self, response: Any) -> None:
-        """For the built-in router, which counts each step once."""
+        """For the built-in router: every step that has run since the last such list."""
         if steps := self._engine.take_step_times():
             seconds, delivery_seconds, prompts, decoded = zip(*steps, strict=True)
             listed = response.steps

@@ -19,12 +19,12 @@ class RouterTraits:
     """What a router's start-up reveals. TGI's never repeats it, so our launcher hands this to restarted shards."""
 
     capacity: int  # as the router was told
-    warmed_up: bool = True
-    says_special_tokens: bool = True
+    warmed_up: bool = True  # v0.8.2 never calls Warmup
+    says_special_tokens: bool = True  # it sets `add_special_tokens`, which routers up to v2.2.0 lack
 
     @classmethod
     def recall(cls, capacity: int) -> "RouterTraits":
-        """With nothing kept, a router that outlived its shards is taken to be recent."""
+        """What the shard before this one learned. Without that, the router is taken to be a recent release."""
         return cls(**{"capacity": capacity} | json.loads(os.environ.get("LIGHTSHARD_ROUTER_TRAITS") or "{}"))
 
     def keep(self) -> None:

@@ -11,7 +11,16 @@ import pytest
 
 from tests.adapter.client import Router
 from tgi_adapter.rpc import start_server
-from tgi_backends.engine.requests import EngineStats, Finish, Output, Prefill, RequestError, StepTime, Token
+from tgi_backends.engine.requests import (
+    EngineStats,
+    EngineStopped,
+    Finish,
+    Output,
+    Prefill,
+    RequestError,
+    StepTime,
+    Token,
+)
 
 BOS, EOS = 1, 2
 
@@ -44,6 +53,10 @@ class ScriptedEngine:
         if request.prompt_ids[-3:] == tuple(b"bad"):
             raise RequestError("the prompt is {bad}")
         self.added.append(request)
+
+    def require_running(self):
+        if self.failure:
+            raise EngineStopped(str(self.failure))
 
     def cancel(self, engine_id):
         self.cancelled.append(engine_id)
@@ -323,7 +336,7 @@ def test_follow_paces_from_its_last_tokens_and_not_from_an_empty_wait(engine, v3
 
 
 def test_follow_gathers_nothing_while_another_batch_waits(engine, v3, monkeypatch):
-    monkeypatch.setattr("tgi_adapter.service._FOLLOW_PACE", 600)
+    monkeypatch.setattr("tgi_adapter.service.STREAMING_INTERVAL", 600)
     batch = v3.prefill(0, v3.request(0, "a", 4)).batch
     engine.emit(0, [token()])
     v3.call("Decode", batches=[batch])

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -81,18 +81,23 @@ class Engine:
         else:
             self._commands.put(partial(self._loop.add, generation))
 
+    def refuse(self, request_id: int, finish: Finish) -> None:
+        """End a request that could not be added, so that the thread which takes output hears of it."""
+        self._mailbox.open(request_id)
+        self._mailbox.post({request_id: Output(finish=finish)})
+
     def cancel(self, request_id: int) -> None:
         self._grammars.cancel(request_id)
         self._mailbox.close(request_id)
         self._commands.put(partial(self._loop.remove, request_id))
 
     def take(
-        self, ids: Iterable[int], timeout: float, max_tokens: int | None = None, gather: float = 0.0
+        self, ids: Collection[int], timeout: float, max_tokens: int | None = None, gather: float = 0.0
     ) -> dict[int, Output]:
         """Wait for output from any of `ids`, and give all that is ready. Taking its finish closes a request.
 
         For the first `gather` seconds of `timeout`, a token ends the wait only if it is a request's first or last, or
-        if another request has arrived, for which the reader must make room.
+        if another request has arrived, for which the reader must make room. `ids` may change during the wait.
         """
         return self._mailbox.take(ids, timeout, max_tokens, gather)
 
@@ -106,6 +111,10 @@ class Engine:
             if not result.done():
                 raise EngineStopped(self._why_stopped())
         return [result.result() for result in results]
+
+    def require_running(self) -> None:
+        if self.failure:
+            raise EngineStopped(self._why_stopped())
 
     def stats(self) -> EngineStats:
         scheduler, pool = self._loop.scheduler, self._loop.scheduler.pool

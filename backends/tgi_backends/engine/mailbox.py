@@ -1,7 +1,7 @@
-"""Output that waits for its reader."""
+"""Output that the engine's thread has posted, until the request's reader takes it."""
 
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 from tgi_backends.engine.requests import Output
 
@@ -16,10 +16,10 @@ class Mailbox:
         lock = threading.Lock()
         self._changed, self._became_urgent = threading.Condition(lock), threading.Condition(lock)
         self._open: set[Hashable] = set()
-        self._begun: set[Hashable] = set()
-        self._urgent: set[Hashable] = set()  # whose ready output has their first token or their finish
+        self._begun: set[Hashable] = set()  # that have had their first token
+        self._urgent: set[Hashable] = set()  # whose output cannot wait: a first token, a finish, or many tokens
         self._ready: dict[Hashable, Output] = {}
-        self._arrivals = 0
+        self._arrivals = 0  # requests opened so far
 
     def open(self, request_id: int) -> bool:
         """False if the id is in use."""
@@ -51,6 +51,8 @@ class Mailbox:
                 if (held := self._ready.setdefault(request_id, output)) is not output:
                     held.tokens += output.tokens
                     held.finish = held.finish or output.finish
+                    if len(held.tokens) >= MOST_UNREAD // 2:  # or a reader that only gathers would pause the engine
+                        self._urgent.add(request_id)
                     if len(held.tokens) >= MOST_UNREAD:
                         full.append(request_id)
             self._changed.notify_all()
@@ -62,16 +64,17 @@ class Mailbox:
         held = self._ready.get(request_id)
         return held is not None and len(held.tokens) >= MOST_UNREAD
 
-    def take(self, ids: Iterable[int], timeout: float, max_tokens: int | None, gather: float = 0) -> dict[int, Output]:
-        wanted, taken = list(ids), {}
+    def take(
+        self, ids: Collection[int], timeout: float, max_tokens: int | None, gather: float = 0
+    ) -> dict[int, Output]:
+        """Wait up to `gather` seconds for urgent output of `ids` or a new request, and then for any output of `ids`."""
+        taken = {}
         with self._changed:
             if gather:
                 seen = self._arrivals
-                self._became_urgent.wait_for(
-                    lambda: self._arrivals != seen or not self._urgent.isdisjoint(wanted), gather
-                )
-            self._changed.wait_for(lambda: not self._ready.keys().isdisjoint(wanted), timeout - gather)
-            for request_id in wanted:
+                self._became_urgent.wait_for(lambda: self._arrivals != seen or not self._urgent.isdisjoint(ids), gather)
+            self._changed.wait_for(lambda: not self._ready.keys().isdisjoint(ids), timeout - gather)
+            for request_id in list(ids):
                 if (output := self._ready.pop(request_id, None)) is None:
                     continue
                 if max_tokens and len(output.tokens) > max_tokens:

@@ -89,6 +89,11 @@ class TextGenerationServiceStub(object):
                 request_serializer=tgi__proto_dot_v3_dot_generate__pb2.FollowRequest.SerializeToString,
                 response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Generate = channel.stream_stream(
+                '/generate.v3.TextGenerationService/Generate',
+                request_serializer=tgi__proto_dot_v3_dot_generate__pb2.Commands.SerializeToString,
+                response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.Outputs.FromString,
+                _registered_method=True)
 
 
 class TextGenerationServiceServicer(object):
@@ -163,6 +168,13 @@ class TextGenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Generate(self, request_iterator, context):
+        """All of a router's requests on one call, with no batches. When either side ends it, its requests are cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TextGenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -220,6 +232,11 @@ def add_TextGenerationServiceServicer_to_server(servicer, server):
                     servicer.Follow,
                     request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.FollowRequest.FromString,
                     response_serializer=tgi__proto_dot_v3_dot_generate__pb2.DecodeResponse.SerializeToString,
+            ),
+            'Generate': grpc.stream_stream_rpc_method_handler(
+                    servicer.Generate,
+                    request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.Commands.FromString,
+                    response_serializer=tgi__proto_dot_v3_dot_generate__pb2.Outputs.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -519,6 +536,33 @@ class TextGenerationService(object):
             '/generate.v3.TextGenerationService/Follow',
             tgi__proto_dot_v3_dot_generate__pb2.FollowRequest.SerializeToString,
             tgi__proto_dot_v3_dot_generate__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Generate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/generate.v3.TextGenerationService/Generate',
+            tgi__proto_dot_v3_dot_generate__pb2.Commands.SerializeToString,
+            tgi__proto_dot_v3_dot_generate__pb2.Outputs.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,10 +15,11 @@ from tgi_router.settings import StartError
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.1
-_OPTIONS = (
+CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.http2.bdp_probe", 0),  # keeps the buffer small, so that the engine pauses soon if we stop reading
     ("grpc.client_idle_timeout_ms", 2**31 - 1),  # never, so that a closed connection means a lost shard
     # The socket appears when the model has loaded, and the default back-off would add seconds to the start.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -61,8 +62,8 @@ class Model:
     restarts: Restarts = field(default_factory=Restarts)
 
 
-def open_channel(settings: Options) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"unix:{settings.master_shard_uds_path}", options=_OPTIONS)
+def open_channel(settings: Settings) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(f"unix:{settings.master_shard_uds_path}", options=CHANNEL_OPTIONS)
 
 
 def is_loss(error: grpc.aio.AioRpcError) -> bool:

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from tgi_backends.engine.mailbox import Mailbox
+from tgi_backends.engine.mailbox import MOST_UNREAD, Mailbox
 from tgi_backends.engine.requests import Finish, Output, Token
 
 FOR_EVER = 120
@@ -60,6 +60,14 @@ def test_an_arrival_ends_the_gathering(mailbox):
             if wait([taken], timeout=0.1).done:
                 break
         assert token_ids(taken.result(0)) == {1: [11]}
+
+
+def test_gathering_ends_before_the_engine_has_to_pause(mailbox):
+    with ThreadPoolExecutor() as pool:
+        taken = pool.submit(mailbox.take, [1], FOR_EVER, None, FOR_EVER)
+        for token_id in range(MOST_UNREAD - 1):
+            post(mailbox, 1, token_id)
+        assert token_ids(taken.result(FOR_EVER / 2))[1][:3] == [0, 1, 2]
 
 
 def test_gathering_ends_by_itself(mailbox):
