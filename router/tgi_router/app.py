@@ -9,54 +9,54 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
 
-from tgi_router.api import embeddings, hosted
+from tgi_router.api import hosted
+from tgi_router.api.dialects import OPENAI, ErrorResponse, OpenAIErrorResponse
+from tgi_router.api.embeddings import EMBED, EMBEDDINGS
 from tgi_router.api.openai import answers
-from tgi_router.api.openai.chat import chat_completions
-from tgi_router.api.openai.completions import completions
+from tgi_router.api.openai.chat import CHAT_COMPLETIONS
+from tgi_router.api.openai.completions import COMPLETIONS
 from tgi_router.api.openai.requests import ChatRequest, CompletionRequest
 from tgi_router.api.status import status_routes
-from tgi_router.api.tgi import generate, tokenize
-from tgi_router.api.tgi import schemas as native
-from tgi_router.http.bodies import BodyBudget
-from tgi_router.pipeline.context import Handler, RequestContext
+from tgi_router.api.tgi import schemas as tgi
+from tgi_router.api.tgi.generate import GENERATE, GENERATE_STREAM
+from tgi_router.api.tgi.tokenize import CHAT_TOKENIZE, TOKENIZE
+from tgi_router.pipeline.context import RequestContext
+from tgi_router.pipeline.routes import Route, Switch
 from tgi_router.service import Service
-from tgi_router.telemetry.request_log import ID_HEADER, RequestLog
+from tgi_router.telemetry.request_log import ID_HEADER
 
 
-class _Route(NamedTuple):
+class _Post(NamedTuple):
+    """The types are for the OpenAPI document alone."""
+
     path: str
-    handler: Handler
-    body: Any
+    route: Route | Switch
     answer: Any
     event: Any = None
+    body: Any = None  # of a switch; a route names its own
 
 
-_ROUTES = (
-    _Route(
-        "/",
-        hosted.root,
-        native.CompatGenerateRequest,
-        list[native.GenerateResponse] | list[list[float]],
-        native.StreamResponse,
+_POSTS = (
+    _Post(
+        "/", hosted.ROOT, list[tgi.GenerateResponse] | list[list[float]], tgi.StreamResponse, tgi.CompatGenerateRequest
     ),
-    _Route("/generate", generate.generate, native.GenerateRequest, native.GenerateResponse),
-    _Route("/generate_stream", generate.generate_stream, native.GenerateRequest, None, native.StreamResponse),
-    _Route("/tokenize", tokenize.tokenize, native.TokenizeRequest, list[native.SimpleToken]),
-    _Route("/chat_tokenize", tokenize.chat_tokenize, ChatRequest, native.ChatTokenizeResponse),
-    _Route("/embed", embeddings.embed, embeddings.EmbedRequest, list[list[float]]),
-    _Route("/v1/chat/completions", chat_completions, ChatRequest, answers.ChatCompletion, answers.ChatCompletionChunk),
-    _Route("/v1/completions", completions, CompletionRequest, answers.Completion, answers.Completion),
-    _Route("/v1/embeddings", embeddings.openai_embeddings, embeddings.EmbeddingsRequest, answers.Embeddings),
-    _Route(
+    _Post("/generate", GENERATE, tgi.GenerateResponse),
+    _Post("/generate_stream", GENERATE_STREAM, None, tgi.StreamResponse),
+    _Post("/tokenize", TOKENIZE, list[tgi.SimpleToken]),
+    _Post("/chat_tokenize", CHAT_TOKENIZE, tgi.ChatTokenizeResponse),
+    _Post("/embed", EMBED, list[list[float]]),
+    _Post("/v1/chat/completions", CHAT_COMPLETIONS, answers.ChatCompletion, answers.ChatCompletionChunk),
+    _Post("/v1/completions", COMPLETIONS, answers.Completion, answers.Completion),
+    _Post("/v1/embeddings", EMBEDDINGS, answers.Embeddings),
+    _Post(
         "/invocations",
-        hosted.invocations,
-        native.CompatGenerateRequest | ChatRequest | CompletionRequest,
-        list[native.GenerateResponse] | answers.ChatCompletion | answers.Completion | list[list[float]],
-        native.StreamResponse | answers.ChatCompletionChunk | answers.Completion,
+        hosted.INVOCATIONS,
+        list[tgi.GenerateResponse] | answers.ChatCompletion | answers.Completion | list[list[float]],
+        tgi.StreamResponse | answers.ChatCompletionChunk | answers.Completion,
+        tgi.CompatGenerateRequest | ChatRequest | CompletionRequest,
     ),
-    _Route("/vertex", hosted.vertex, hosted.VertexRequest, hosted.VertexResponse),
+    _Post("/vertex", hosted.VERTEX, hosted.VertexResponse),
 )
 _FAILURES = {
     "400": "The body is not JSON",
@@ -70,12 +70,8 @@ _FAILURES = {
 
 
 class _App(FastAPI):
-    def build_middleware_stack(self) -> ASGIApp:
-        """Outermost, so that the framework's own answers get an id too."""
-        return RequestLog(super().build_middleware_stack())
-
     def openapi(self) -> dict[str, Any]:
-        """The routes read their own bodies, so the framework cannot see their types."""
+        """The pipeline reads the bodies, so FastAPI cannot see their types."""
         if self.openapi_schema:
             return self.openapi_schema
         document = super().openapi()
@@ -86,16 +82,16 @@ class _App(FastAPI):
             components.update(schema.pop("$defs", {}))
             return {"schema": schema}
 
-        for route in _ROUTES:
-            operation = document["paths"][route.path]["post"]
-            operation["requestBody"] = {"required": True, "content": {"application/json": describe(route.body)}}
-            kinds = {"application/json": route.answer, "text/event-stream": route.event}
+        for path, route, answer, event, body in _POSTS:
+            operation = document["paths"][path]["post"]
+            body = route.body if isinstance(route, Route) else body
+            operation["requestBody"] = {"required": True, "content": {"application/json": describe(body)}}
+            kinds = {"application/json": answer, "text/event-stream": event}
             operation["responses"]["200"]["content"] = {media: describe(kind) for media, kind in kinds.items() if kind}
-            if route.path.startswith("/v1/"):
-                errors = {"application/json": describe(answers.OpenAIErrorResponse)}
+            if route.dialect is OPENAI:
+                errors = {"application/json": describe(OpenAIErrorResponse)}
             else:
-                either = native.ErrorResponse | answers.OpenAIErrorResponse
-                kind = either if route.handler is hosted.invocations else native.ErrorResponse
+                kind = ErrorResponse | OpenAIErrorResponse if route is hosted.INVOCATIONS else ErrorResponse
                 errors = {"application/json": describe(kind), "text/plain": describe(str)}
             for status, meaning in _FAILURES.items():
                 operation["responses"][status] = {"description": meaning, "content": errors}
@@ -104,10 +100,9 @@ class _App(FastAPI):
 
 def create_app(service: Service) -> FastAPI:
     app = _App(title="Lightshard", version=service.version, openapi_url="/api-doc/openapi.json", redoc_url=None)
-    bodies = BodyBudget(service.settings.max_concurrent_requests * service.settings.payload_limit)
-    for route in _ROUTES:
-        handler = route.handler
-        app.post(route.path, name=handler.__name__, description=handler.__doc__)(_endpoint(service, handler, bodies))
+    for path, route, *_ in _POSTS:
+        function = route.translate if isinstance(route, Route) else route.choose
+        app.post(path, name=function.__name__, description=function.__doc__)(_endpoint(service, route))
     app.include_router(status_routes(service))
     app.add_exception_handler(HTTPException, _status_alone)
     app.add_middleware(
@@ -126,8 +121,8 @@ async def _status_alone(request: Request, error: Exception) -> Response:
     return Response(status_code=error.status_code, headers=error.headers)
 
 
-def _endpoint(service: Service, handler: Handler, bodies: BodyBudget) -> Callable[[], Awaitable[Response]]:
+def _endpoint(service: Service, route: Route | Switch) -> Callable[[], Awaitable[Response]]:
     async def endpoint() -> Response:
-        return RequestContext(service, handler, bodies)
+        return RequestContext(service, route)
 
     return endpoint

@@ -11,8 +11,8 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
 from tgi_backends.options.command_line import Given, parse_flags
 from tgi_backends.options.option import Program, UsageError
-from tgi_router.http.server import serve
 from tgi_router.settings import StartError
+from tgi_router.startup import serve
 from tgi_router.telemetry.logs import configure_logs
 
 _NAME = "python -m tgi_router"

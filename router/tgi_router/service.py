@@ -1,27 +1,25 @@
-"""What the routes share."""
+"""What all requests share: the settings, the tokenizer, the shard's clients and the metrics."""
 
-import asyncio
-from collections.abc import Callable
+import contextlib
 from importlib.metadata import PackageNotFoundError, version
-from typing import TypeVar
 
 import grpc
 
 from tgi_backends.options.schema import Options
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
-from tgi_router.backend.dispatcher import Batcher
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.backend.dispatcher import Dispatcher
+from tgi_router.backend.embedder import Embedder
 from tgi_router.backend.outages import Outages
-from tgi_router.backend.shard import Model, Stub
-from tgi_router.lanes import Lanes
+from tgi_router.backend.shard import Model, Stub, is_loss
+from tgi_router.http.bodies import BodyBudget
+from tgi_router.http.errors import InvalidInput
 from tgi_router.telemetry.metrics import Metrics
 from tgi_router.telemetry.tracing import Tracing
+from tgi_router.workers import Workers
 
-T = TypeVar("T")
-
-_EMBEDDING_CALLS = 128  # half of the shard's threads, so that /health always finds one
-# `Lanes` measures work in bytes to tokenise. Writing one token of an answer costs about as much as this many.
-_BYTES_PER_TOKEN = 8
+_STATUS_TIMEOUT_SECONDS = 5
 
 
 class Service:
@@ -36,29 +34,43 @@ class Service:
     ) -> None:
         self.settings = settings
         self.model = model
-        self.stub = Stub(channel)
-        self.outages = Outages(channel, model)
         self.tokenizer = tokenizer
         self.chat = chat
         self.tracing = tracing
         self.metrics = Metrics(model)
-        self.batcher = Batcher(self.stub, self.outages, self.metrics, settings.max_batch_size)
-        self.free_places = settings.max_concurrent_requests
-        self.embedding_places = asyncio.Semaphore(_EMBEDDING_CALLS)
+        self._stub = Stub(channel)
+        self.outages = Outages(channel, model)
+        self.dispatcher = Dispatcher(self._stub, self.outages, self.metrics, settings.max_batch_size)
+        self.embedder = Embedder(self._stub, self.outages)
+        self.free_places = settings.max_concurrent_requests  # each sequence in flight takes one
+        self.body_budget = BodyBudget(settings.max_concurrent_requests * settings.payload_limit)
+        # Two sets, so that no prompt waits for a large answer.
+        self.input_workers = Workers(settings.validation_workers, "validation")
+        self.answer_workers = Workers(settings.validation_workers, "answers")
         self.version = _version()
         self.fingerprint = f"{self.version}-{settings.docker_label or 'native'}"
         compute_type = settings.compute_type or ("cpu" if model.device_type == "cpu" else "gpu+optimized")
         self.compute_type = compute_type.encode("unicode_escape").decode()  # it goes into a header
-        self._workers = Lanes(settings.validation_workers, "validation")
-        self._writers = Lanes(settings.validation_workers, "answers")
 
-    async def prepare(self, size: int, work: Callable[[], T]) -> T:
-        """Run work that grows with a body of `size` bytes without holding up anyone's tokens."""
-        return await self._workers.run(size, work)
+    def check_sequence_count(self, count: int) -> None:
+        """Refuse a request that even an idle server has no room for."""
+        if count > (limit := self.settings.max_concurrent_requests):
+            raise InvalidInput(f"the request needs {count} sequences at once, and the server runs at most {limit}")
 
-    async def write(self, tokens: int, work: Callable[[], T]) -> T:
-        """The same for an answer of `tokens` tokens, on threads that no prompt waits for."""
-        return await self._writers.run(tokens * _BYTES_PER_TOKEN, work)
+    async def is_healthy(self) -> bool:
+        if not self.outages.ongoing:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await self._stub.Health(pb.HealthRequest(), timeout=_STATUS_TIMEOUT_SECONDS)
+                return True
+        return False
+
+    async def render_metrics(self) -> bytes:
+        try:
+            self.metrics.count_stats(await self._stub.Stats(pb.StatsRequest(), timeout=_STATUS_TIMEOUT_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            if is_loss(error):  # a shard that is only slow keeps its last figures
+                self.metrics.empty_shard()
+        return self.metrics.render(self.dispatcher.waiting, min(self.dispatcher.reserved_tokens, self.model.capacity))
 
 
 def _version() -> str:

@@ -1,4 +1,4 @@
-"""One call into a library holds the interpreter, and so everyone's tokens. Long lists therefore go in slices."""
+"""A call into pydantic or orjson holds the GIL, and so delays every stream. Long lists therefore go in slices."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar

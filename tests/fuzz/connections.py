@@ -8,7 +8,7 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from tests.fuzz.damage import damaged_bytes
-from tgi_router.http.connections import LimitedConnection, Room
+from tgi_router.http.connections import ConnectionLimit, LimitedConnection, limit_connections
 
 REQUESTS = [
     b"GET /health HTTP/1.1\r\n\r\n",
@@ -30,25 +30,27 @@ async def application(scope, receive, send):
 
 @cache
 def config():
-    return uvicorn.Config(application, ws="none", log_config=None, access_log=False, proxy_headers=False)
+    return uvicorn.Config(
+        limit_connections(application), ws="none", log_config=None, access_log=False, proxy_headers=False
+    )
 
 
 async def converse(dice, data):
     """Gives the number of answers."""
-    transport, room = Mock(get_extra_info=lambda *_: None), Room(1)
+    transport, limit = Mock(get_extra_info=lambda *_: None), ConnectionLimit(1)
     transport.is_closing = lambda: transport.close.called
-    connection = LimitedConnection(room, config=config(), server_state=ServerState(), app_state={})
+    connection = LimitedConnection(limit, config=config(), server_state=ServerState(), app_state={})
     connection.connection_made(transport)
     while data and not transport.is_closing():
         length = 1 + dice.below(dice.pick([4, 200]))
         connection.data_received(data[:length])
         data = data[length:]
-        for _ in range(dice.below(3) if data else 20):
+        for _ in range(dice.below(3) if data else 40):
             await asyncio.sleep(0)
-    assert connection._timers or connection.timeout_keep_alive_task
+    assert connection._deadlines
     connection.connection_lost(None)
     await asyncio.wait_for(asyncio.gather(*connection.tasks), 60)
-    assert not room.sending_since and room.admit(Mock())
+    assert not limit.sending_since and limit.admit(Mock())
     return sum(call.args[0].startswith(b"HTTP/1.1 200") for call in transport.write.call_args_list)
 
 

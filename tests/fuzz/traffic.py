@@ -1,14 +1,10 @@
 """What clients send, and what models write back."""
 
-import asyncio
 import json
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
-
-import orjson
 
 import tgi_router
 from tests.fuzz.damage import damaged_bytes, damaged_value
@@ -20,14 +16,18 @@ from tgi_backends.text.stream import TextStream
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api import hosted
-from tgi_router.api.openai.chat import chat_completions
-from tgi_router.api.openai.completions import completions
-from tgi_router.api.tgi import generate, tokenize
+from tgi_router.api.dialects import OPENAI
+from tgi_router.api.openai.chat import CHAT_COMPLETIONS
+from tgi_router.api.openai.completions import COMPLETIONS
+from tgi_router.api.tgi.generate import GENERATE
+from tgi_router.api.tgi.tokenize import CHAT_TOKENIZE, TOKENIZE
+from tgi_router.chat.events import CallArguments, CallStart, Text
 from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
-from tgi_router.http.bodies import BodyBudget, parse_json
+from tgi_router.http.bodies import parse_json, read_as
 from tgi_router.http.errors import ApiError
 from tgi_router.outputs.markers import StopFilter
-from tgi_router.pipeline.context import Exchange
+from tgi_router.pipeline.routes import Deferred, Switch
+from tgi_router.service import Service
 
 SCHEMA = {
     "type": "object",
@@ -46,41 +46,35 @@ MESSAGES = [
 TOOLS = {"messages": MESSAGES, "tools": [{"function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "auto"}
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
 REQUESTS = [
-    (generate.generate, NATIVE),
-    (generate.generate, {"inputs": [1, 2], "parameters": {"grammar": {"type": "json", "value": SCHEMA}}}),
-    (hosted.root, {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "a+"}}}),
-    (tokenize.tokenize, NATIVE),
-    (tokenize.chat_tokenize, TOOLS | {"chat_template_kwargs": {"bos_token": "a"}}),
-    (chat_completions, TOOLS),
-    (chat_completions, TOOLS | FORMAT),
-    (chat_completions, SAMPLING | FORMAT | {"messages": [{"role": "assistant", "content": "a"}], "n": 2}),
-    (completions, SAMPLING | {"prompt": ["a", [1]], "echo": True, "logprobs": 1, "best_of": 2, "max_tokens": 3}),
-    (hosted.invocations, TOOLS),
-    (hosted.vertex, {"instances": [NATIVE, {"messages": MESSAGES}]}),
+    (GENERATE, NATIVE),
+    (GENERATE, {"inputs": [1, 2], "parameters": {"grammar": {"type": "json", "value": SCHEMA}}}),
+    (hosted.ROOT, {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "a+"}}}),
+    (TOKENIZE, NATIVE),
+    (CHAT_TOKENIZE, TOOLS | {"chat_template_kwargs": {"bos_token": "a"}}),
+    (CHAT_COMPLETIONS, TOOLS),
+    (CHAT_COMPLETIONS, TOOLS | FORMAT),
+    (CHAT_COMPLETIONS, SAMPLING | FORMAT | {"messages": [{"role": "assistant", "content": "a"}], "n": 2}),
+    (COMPLETIONS, SAMPLING | {"prompt": ["a", [1]], "echo": True, "logprobs": 1, "best_of": 2, "max_tokens": 3}),
+    (hosted.INVOCATIONS, TOOLS),
+    (hosted.VERTEX, {"instances": [NATIVE, {"messages": MESSAGES}]}),
 ]
 KINDS = {pb.GRAMMAR_TYPE_JSON: "json", pb.GRAMMAR_TYPE_REGEX: "regex", pb.GRAMMAR_TYPE_LARK: "lark"}
 KEYWORDS = ["allOf", "oneOf", "not", "const", "format", "minItems", "maxItems", "minLength", "multipleOf", "x-guidance"]
 
 
-class Accepted(Exception):
-    pass
-
-
-async def at_once(size, work):
-    return work()
-
-
-class UpToTheShard(Exchange):
+def up_to_the_shard(service, route, value):
     """Ends where the requests would be sent, after compiling their grammars as the shard would."""
-
-    def start(self, requests, streams):
-        for request in requests:
-            assert 0 < len(request.input_ids) < 999 and max(request.input_ids) < 576
-            assert 0 < request.stopping_parameters.max_new_tokens <= 1000 - len(request.input_ids)
-            if kind := KINDS.get(request.parameters.grammar_type):
-                with suppress(GrammarError):
-                    grammars().compile(kind, request.parameters.grammar)
-        raise Accepted
+    route = route.choose(service, value) if isinstance(route, Switch) else route
+    work = route.translate(service, read_as(route.body, value))
+    if isinstance(work, Deferred):
+        work.work()
+        return
+    for request in (sequence.request for sequence in work.job.sequences):
+        assert 0 < len(request.input_ids) < 999 and max(request.input_ids) < 576
+        assert 0 < request.stopping_parameters.max_new_tokens <= 1000 - len(request.input_ids)
+        if kind := KINDS.get(request.parameters.grammar_type):
+            with suppress(GrammarError):
+                grammars().compile(kind, request.parameters.grammar)
 
 
 @cache
@@ -108,18 +102,17 @@ def shared():
 
 
 def request_bodies(dice, folder):
-    handler, value = dice.pick(REQUESTS)
+    route, value = dice.pick(REQUESTS)
     words = words_of(Path(tgi_router.__file__).parent / "api/openai") + KEYWORDS + [*SCHEMA, "#", "best_of", "stream"]
     body = json.dumps(damaged_value(dice, value, words)).encode()
     body = damaged_bytes(dice, body) if dice.below(16) == 15 else body
-    service = SimpleNamespace(free_places=9, prepare=at_once, metrics=Mock(), compute_type="cpu", **shared())
+    service = SimpleNamespace(fingerprint="a", **shared())
+    service.check_sequence_count = partial(Service.check_sequence_count, service)
     try:
-        asyncio.run(handler(UpToTheShard(service, handler, BodyBudget(0)), parse_json(body)))
-    except Accepted:
-        pass
+        up_to_the_shard(service, route, parse_json(body))
     except ApiError as error:
         assert 400 <= error.status < 424
-        assert len(orjson.dumps(error.openai_body())) < 2000, str(error)[:200]
+        assert len(OPENAI.refusal(error).body) < 2000, str(error)[:200]
 
 
 def cut_up(dice, text):
@@ -155,11 +148,13 @@ def tool_calls(dice, folder):
     lead = dice.text(pieces, 4) if form.tag or not calls else ""
     text = lead + "\n".join(form.write(*call) for call in calls)
     parser = CallParser(plan)
-    parts = [*(parser.push(piece, False) for piece in cut_up(dice, text)), parser.push("", True)]
-    deltas = [delta for _, some in parts for delta in some]
-    read = [[each["function"] for each in deltas if each["index"] == index] for index in range(parser.calls)]
-    assert [(call[0]["name"], json.loads("".join(each["arguments"] for each in call))) for call in read] == calls
-    assert "".join(content for content, _ in parts) == lead
+    events = [event for piece in cut_up(dice, text) for event in parser.push(piece, False)] + parser.push("", True)
+    texts = {event.number: "" for event in events if isinstance(event, CallStart)}
+    for event in events:
+        if isinstance(event, CallArguments):
+            texts[event.number] += event.text
+    assert [(one.name, json.loads(texts[one.number])) for one in events if isinstance(one, CallStart)] == calls
+    assert "".join(event.text for event in events if isinstance(event, Text)) == lead
     parser = CallParser(plan)
     for piece in cut_up(dice, damaged_bytes(dice, text.encode()).decode(errors="replace")):
         parser.push(piece, False)

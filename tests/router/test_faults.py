@@ -77,7 +77,7 @@ def post(port, path, body, length=None):
     return connection
 
 
-def test_a_new_request_does_not_wait_behind_an_idle_decode(router):
+def test_a_new_request_does_not_wait_behind_a_silent_one(router):
     silent, silent_answer = router.start()
     quick, quick_answer = router.start()
     router.shard.tell(quick, "end", "quick")
@@ -90,6 +90,7 @@ def test_requests_past_the_batch_size_queue(router):
     running = [router.start(), router.start()]
     last = router.pool.submit(generate, router.http)
     eventually(lambda: metric(router.http, "tgi_queue_size") == 1)
+    assert metric(router.http, "tgi_batch_current_max_tokens") == 150  # 100 each, but the cache holds no more
     count = len(router.shard.admitted)
     for request_id, answer in running:
         router.shard.tell(request_id, "end")
@@ -98,19 +99,46 @@ def test_requests_past_the_batch_size_queue(router):
     assert last.result().json() == {"generated_text": "last"}
 
 
-@pytest.mark.parametrize(
-    ("what", "status", "body"),
-    [
-        ("crash", 424, {"error": "Request failed during generation: {oops} <b>", "error_type": "generation"}),
-        ("error", 424, {"error": "Request failed during generation: {oops} <b>", "error_type": "generation"}),
-        ("vanish", 500, {"error": "Incomplete generation", "error_type": "incomplete_generation"}),
-    ],
-)
-def test_a_fault_in_the_shard_reaches_the_client_and_leaves_nothing(router, what, status, body):
-    request_id, answer = router.start()
-    router.shard.tell(request_id, what, "{oops} <b>")
-    assert (answer.result().status_code, answer.result().json()) == (status, body)
-    eventually(lambda: not router.shard.batches)
+def test_a_fault_in_one_choice_reaches_the_client_and_cancels_the_other(router):
+    count = len(router.shard.admitted)
+    answer = router.pool.submit(generate, router.http, best_of=2, do_sample=True)
+    failing, other = eventually(lambda: router.shard.admitted[count:])
+    router.shard.tell(failing, "error", "{oops} <b>")
+    body = {"error": "Request failed during generation: {oops} <b>", "error_type": "generation"}
+    assert (answer.result().status_code, answer.result().json()) == (424, body)
+    eventually(lambda: other not in router.shard.running)
+
+
+def sent_again(router, request_id, times):
+    eventually(lambda: router.shard.admitted.count(request_id) == times)
+    return router.shard.last_requests
+
+
+@pytest.mark.parametrize("what", ["restart", "crash"])
+def test_a_request_goes_on_from_its_output_when_the_call_is_lost_but_only_once(router, what):
+    request_id, answer = router.start("/generate_stream")
+    router.shard.tell(request_id, "token", "a")
+    router.shard.tell(request_id, what)
+    (resumed,) = sent_again(router, request_id, 2)
+    assert (resumed.generated_ids, resumed.streamed) == ([1], True)
+    router.shard.tell(request_id, "token", "b")
+    router.shard.tell(request_id, what)
+    *tokens, error = events(answer.result())
+    assert [(event["index"], event["token"]["text"]) for event in tokens] == [(1, "a"), (2, "b")]
+    assert "crashed twice" in error["error"]
+
+
+def test_prompts_that_were_in_a_crash_together_are_tried_alone(router):
+    (good, good_answer), (bad, bad_answer) = router.start(), router.start()
+    router.shard.tell(bad, "restart")
+    for suspect, what in ((good, "end"), (bad, "restart")):
+        (alone,) = sent_again(router, suspect, 2)
+        assert (alone.id, alone.stopping_parameters.max_new_tokens) == (suspect, 1)
+        router.shard.tell(suspect, what)
+    (whole,) = sent_again(router, good, 3)
+    assert (whole.generated_ids, whole.stopping_parameters.max_new_tokens > 1) == ([], True)
+    router.shard.tell(good, "end", "done")
+    assert (good_answer.result().json(), bad_answer.result().status_code) == ({"generated_text": "done"}, 424)
 
 
 def test_an_openai_stream_that_has_begun_ends_with_an_error_event(router):
@@ -123,20 +151,13 @@ def test_an_openai_stream_that_has_begun_ends_with_an_error_event(router):
     assert done == b"data: [DONE]\n"
 
 
-def test_a_native_stream_has_its_own_error_type(router):
-    request_id, answer = router.start("/generate_stream")
-    router.shard.tell(request_id, "vanish")
-    assert [event["error_type"] for event in events(answer.result())] == ["incomplete_generation_stream"]
-
-
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_the_shard_is_told_when_a_client_leaves(router, path):
     count, dropped = len(router.shard.admitted), metric(router.http, "tgi_request_failure", err="dropped")
     with post(router.port, path, '{"inputs": "a"}'):
         (request_id,) = eventually(lambda: router.shard.admitted[count:])
     eventually(lambda: metric(router.http, "tgi_request_failure", err="dropped") > dropped)
-    router.shard.tell(request_id, "token")
-    eventually(lambda: not router.shard.batches)
+    eventually(lambda: request_id not in router.shard.running)
 
 
 def test_health_follows_the_shard(router):

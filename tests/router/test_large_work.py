@@ -16,11 +16,11 @@ from tgi_router.slices import serialised
 # A function waits while a file has its name, and shows that it does with a second file.
 GATED = """
 import pathlib, time
-from tgi_router import bodies
+from tgi_router.http import bodies
 from tgi_router.cli import main
 from tgi_router.api.tgi import generate, tokenize
 from tgi_router.api.openai import completions
-from tgi_router.outputs.pieces import ChoiceReader
+from tgi_router.outputs.pieces import PieceReader
 
 def gate(owner, name):
     function, closed = getattr(owner, name), pathlib.Path({folder!r}, name)
@@ -31,7 +31,7 @@ def gate(owner, name):
         return function(*args)
     setattr(owner, name, wait)
 
-gate(ChoiceReader, "score"), gate(generate, "write_details"), gate(bodies, "slices"), gate(tokenize, "_write_tokens")
+gate(PieceReader, "_score"), gate(generate, "write_details"), gate(bodies, "slices"), gate(tokenize, "_write_tokens")
 gate(completions, "_find_offsets")
 main()
 """
@@ -78,7 +78,7 @@ def another_is_answered(router):
     [
         ("_find_offsets", "/v1/completions", ECHO, 1),
         ("_find_offsets", "/v1/completions", ECHO | {"stream": True}, 1),
-        ("score", "/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 5}, 50),
+        ("_score", "/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 5}, 50),
         ("write_details", "/generate", {"inputs": "a", "parameters": {"details": True, "top_n_tokens": 5}}, 50),
     ],
 )
@@ -116,11 +116,11 @@ def test_tokenising_takes_a_place(router, path):
     assert (first.result().status_code, answer.result().status_code) == (200, 200)
 
 
-@pytest.mark.parametrize("padding", [20_000, 300_000])
-def test_a_small_request_passes_large_ones_that_hold_their_threads(router_with_room, padding):
+@pytest.mark.parametrize("size", [20_000, 300_000])
+def test_a_small_request_passes_large_ones_that_hold_their_threads(router_with_room, size):
     router = router_with_room
     with closed(router, "_write_tokens") as reach:
-        body = {"inputs": "a", "padding": " " * padding}
+        body = {"inputs": " the" * (size // 4)}
         large = [router.pool.submit(router.http.post, "/tokenize", json=body) for _ in range(3)]
         reach()
         for _ in range(5):  # by the last, all three have arrived

@@ -15,6 +15,7 @@ from tests.router.test_faults import post, scripted
 HEAD = b"POST /tokenize HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\n"
 BODY = b'{"inputs": "a"}'
 TOKENIZE = HEAD + b"content-length: %d\r\n\r\n%b" % (len(BODY), BODY)
+CHUNKED = HEAD + b"transfer-encoding: chunked\r\n\r\nf\r\n%b\r\n0\r\n\r\n" % BODY
 INFO = b"GET /info HTTP/1.1\r\nhost: test\r\n\r\n"
 
 
@@ -164,17 +165,30 @@ def test_large_headers_are_served_again_and_again(router):
         assert status(connection, INFO[:-2] + b"x: " + b"a" * 65_536) == 400
 
 
-def test_a_few_requests_may_be_sent_at_once_but_not_thousands(router):
+def test_requests_that_are_sent_at_once_are_answered_in_turn(router):
     last = INFO[:-2] + b"connection: close\r\n\r\n"
-    with connect(router, TOKENIZE * 64 + last) as connection:
-        assert re.findall(rb"HTTP/1.1 (\d+)", read_until_closed(connection)) == [b"200"] * 65
-    with bystander(router), connect(router, INFO * 1000 + last) as connection:
-        assert read_until_closed(connection).count(b"HTTP/1.1 200") < 100
+    large = HEAD + b"content-length: 1500000\r\n\r\n" + BODY.ljust(1_500_000)
+    with connect(router, TOKENIZE * 64 + large + CHUNKED + last) as connection:
+        assert re.findall(rb"HTTP/1.1 (\d+)", read_until_closed(connection)) == [b"200"] * 67
 
 
-@pytest.mark.parametrize(
-    "rest", [TOKENIZE.removeprefix(HEAD), b"transfer-encoding: chunked\r\n\r\nf\r\n%b\r\n0\r\n\r\n" % BODY]
-)
+def test_what_waits_behind_an_open_request_is_not_read_without_end(router):
+    count = len(router.shard.admitted)
+    with post(router.port, "/generate", BODY.decode()) as connection, pytest.raises(TimeoutError):
+        eventually(lambda: router.shard.admitted[count:])
+        connection.settimeout(0.5)
+        connection.sendall(INFO * 1_000_000)
+    router.shard.tell(router.shard.admitted[count], "end")
+
+
+def test_a_client_that_leaves_cancels_its_request_though_another_waits_behind_it(router):
+    count = len(router.shard.admitted)
+    with connect(router, TOKENIZE.replace(b"tokenize", b"generate") + INFO):
+        (request_id,) = eventually(lambda: router.shard.admitted[count:])
+    eventually(lambda: request_id not in router.shard.running)
+
+
+@pytest.mark.parametrize("rest", [TOKENIZE.removeprefix(HEAD), CHUNKED.removeprefix(HEAD)])
 def test_an_offer_of_http_2_is_passed_over(router, rest):
     offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAAAAIAAAAB\r\n"
     with connect(router) as connection:

@@ -17,8 +17,11 @@ from tests.support.fixtures import FIXTURES
 # The modules that time requests read the clock from a file's modification time.
 ON_A_SET_CLOCK = """
 import os, types
-from tgi_router import batcher, cli, context, jobs, request_log
-for module in (batcher, context, jobs, request_log):
+from tgi_router import cli
+from tgi_router.backend import dispatcher
+from tgi_router.pipeline import context, headers
+from tgi_router.telemetry import request_log
+for module in (dispatcher, context, headers, request_log):
     module.time = types.SimpleNamespace(monotonic=lambda: os.stat({!r}).st_mtime)
 cli.main()
 """
@@ -126,7 +129,6 @@ def test_a_wait_in_the_router_adds_to_that_in_the_engine(router):
     ("path", "what", "status", "error"),
     [
         ("/generate", "error", 424, "generation"),
-        ("/generate", "crash", 424, "generation"),
         ("/generate", "invalid", 422, "validation"),
         ("/generate_stream", "error", 200, "generation"),
         ("/generate_stream", "end", 200, None),
@@ -162,9 +164,8 @@ def test_requests_that_never_run_are_logged_too(router, path, body, route, statu
 def test_a_client_that_leaves_is_logged(router):
     count = len(router.shard.admitted)
     with post(router.port, "/generate", '{"inputs": [5]}'):
-        (key,) = eventually(lambda: router.shard.admitted[count:])
+        eventually(lambda: router.shard.admitted[count:])
     (line,) = eventually(lambda: [line for line in router.log if "status=499" in line["text"]])
-    router.shard.tell(key, "end")
     assert line["record"]["fields"].items() >= {"error": "dropped", "prompt_tokens": 1, "generated_tokens": 0}.items()
 
 

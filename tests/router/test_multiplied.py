@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.router.helpers import HELLO, events, eventually
+from tests.router.helpers import HELLO, events, eventually, metric
 from tests.router.scripted_shard import ScriptedShard
 from tests.router.test_faults import scripted
 from tests.support.fixtures import FIXTURES
@@ -241,6 +241,6 @@ def test_a_streamed_choice_waits_for_the_scores_that_another_brings(router, monk
     answer = router.pool.submit(router.http.post, "/v1/completions", json=body)
     scorer, other = eventually(lambda: router.shard.admitted[count:])
     router.shard.tell(other, "end", "2")
-    eventually(lambda: [scorer] in router.shard.batches.values())
+    eventually(lambda: metric(router.http, "tgi_batch_current_max_tokens") == 100)
     router.shard.tell(scorer, "end", "1")
     assert [event["choices"][0]["text"] for event in events(answer.result())] == ["a1", "a2"]

@@ -1,7 +1,6 @@
 """Tool calls: the grammar and the parser alone, then with a model whose choices are steered by `logit_bias`."""
 
 import json
-from types import SimpleNamespace
 from typing import Literal
 
 import numpy as np
@@ -16,7 +15,9 @@ from tests.support.fixtures import FIXTURES
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.grammar import GrammarCompiler
 from tgi_backends.text.tokenizer import load_tokenizer
+from tgi_router.api.openai.chat import read_conversation
 from tgi_router.api.openai.requests import ChatRequest
+from tgi_router.chat.events import CallArguments, CallStart, Text
 from tgi_router.chat.rendering import render_conversation
 from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
 from tgi_router.inputs.grammars import json_grammar
@@ -32,6 +33,16 @@ class Tide(pydantic.BaseModel):
 
 
 TOOLS = [openai.pydantic_function_tool(Tide, name="tide"), {"type": "function", "function": {"name": "clock"}}]
+
+
+def read_events(events):
+    """A reply's text, and the name and arguments of each call."""
+
+    def arguments(number):
+        return "".join(one.text for one in events if isinstance(one, CallArguments) and one.number == number)
+
+    calls = [(one.name, json.loads(arguments(one.number))) for one in events if isinstance(one, CallStart)]
+    return "".join(one.text for one in events if isinstance(one, Text)), calls
 
 
 def cut(text, sizes):
@@ -65,12 +76,7 @@ def test_the_parser_recovers_calls_however_they_are_cut(start, calls, sizes):
     calls = [(name, {"text": text, "inner": {}}) for name, text in calls]
     parser = CallParser(ToolPlan(call_format, SCHEMAS, False, True, None))
     written = preamble + "\n".join(call_format.write(*call) for call in calls)
-    results = [parser.push(*piece) for piece in cut(written, sizes)]
-    deltas = [delta for _, some in results for delta in some]
-    names = [delta["function"]["name"] for delta in deltas if "id" in delta]
-    arguments = ["".join(d["function"]["arguments"] for d in deltas if d["index"] == i) for i in range(len(names))]
-    assert list(zip(names, map(json.loads, arguments), strict=True)) == calls
-    assert "".join(text for text, _ in results) == preamble
+    assert read_events([event for piece in cut(written, sizes) for event in parser.push(*piece)]) == (preamble, calls)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +90,7 @@ def test_a_stop_string_counts_until_the_opening_of_a_call_is_complete(stop, kept
 def test_a_json_answer_that_starts_like_a_call_is_text():
     parser = CallParser(ToolPlan(BARE, SCHEMAS, False, True, json_grammar({})))
     text = '{"name": "not", "inner": {"name": "note", "parameters": {}}}'
-    assert [parser.push(*piece) for piece in cut(text, [12, 5])] == [("", []), (text[:17], []), (text[17:], [])]
+    assert [parser.push(*piece) for piece in cut(text, [12, 5])] == [[], [Text(text[:17])], [Text(text[17:])]]
 
 
 @pytest.mark.parametrize("call_format", [TAGGED, BARE], ids=["tagged", "bare"])
@@ -219,4 +225,4 @@ def test_results_become_one_user_turn_where_the_template_has_no_place_for_them(o
     chat = Chat(TOKENIZER, {"default": "{% for m in messages %}" + turn + "{% endfor %}"}, {})
     body = ChatRequest.model_validate({"messages": [*HISTORY["messages"], RESULT]})
     block = f"<tool_response>\n{RESULT['content']}\n</tool_response>"
-    assert render_conversation(SimpleNamespace(chat=chat), body, None).text.endswith(f"[user]{block}\n{block}")
+    assert render_conversation(chat, read_conversation(body), None).text.endswith(f"[user]{block}\n{block}")

@@ -112,10 +112,6 @@ class Engine:
                 raise EngineStopped(self._why_stopped())
         return [result.result() for result in results]
 
-    def require_running(self) -> None:
-        if self.failure:
-            raise EngineStopped(self._why_stopped())
-
     def stats(self) -> EngineStats:
         scheduler, pool = self._loop.scheduler, self._loop.scheduler.pool
         return EngineStats(

@@ -1,1 +1,1 @@
-"""The routes and their wire shapes."""
+"""The routes: their wire shapes, and thin translations to and from those."""

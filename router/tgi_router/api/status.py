@@ -1,21 +1,15 @@
 """The routes that describe the server. None needs the key."""
 
-import contextlib
 from typing import Literal
 
-import grpc
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
-from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.api.tgi.schemas import ErrorResponse
-from tgi_router.backend.shard import is_loss
-from tgi_router.pipeline.context import json_response
+from tgi_router.api.dialects import ErrorResponse
+from tgi_router.http.responses import json_response
 from tgi_router.service import Service
-
-_SHARD_SECONDS = 5
 
 
 class Info(TypedDict):
@@ -58,10 +52,8 @@ def status_routes(service: Service) -> APIRouter:
 
     async def health() -> Response:
         """200 while the model can serve."""
-        if not service.outages.ongoing:
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                await service.stub.Health(pb.HealthRequest(), timeout=_SHARD_SECONDS)
-                return Response()
+        if await service.is_healthy():
+            return Response()
         return json_response(ErrorResponse(error="unhealthy", error_type="healthcheck"), 503)
 
     for path in ("/health", "/ping", "/"):
@@ -86,8 +78,8 @@ def status_routes(service: Service) -> APIRouter:
             version=service.version,
             sha=None,
             docker_label=settings.docker_label,
-            kernels=service.model.kernels.name,
-            kernel_fallbacks=service.model.kernels.fallbacks,
+            kernels=service.model.kernels,
+            kernel_fallbacks=service.model.kernel_fallbacks,
         )
 
     @routes.get("/v1/models")
@@ -103,12 +95,6 @@ def status_routes(service: Service) -> APIRouter:
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        try:
-            service.metrics.count_stats(await service.stub.Stats(pb.StatsRequest(), timeout=_SHARD_SECONDS))
-        except grpc.aio.AioRpcError as error:
-            if is_loss(error):  # a shard that is only slow keeps its last figures
-                service.metrics.empty_shard()
-        text = service.metrics.render(service.batcher.waiting, service.batcher.reserved_tokens)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     return routes

@@ -1,1 +1,1 @@
-"""The shard's client."""
+"""The client of rank 0, which speaks for all shards."""

@@ -1,24 +1,34 @@
-"""The sequences that one HTTP request generates, between the batcher that fills them and the route that reads them."""
+"""What one HTTP request generates. The dispatcher adds tokens to it, and the answer is written from them."""
 
 import asyncio
-import time
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.http.errors import ApiError
 
+# Id, logprob, text, and whether it is special. A plain tuple is quick to make, and the garbage collector skips it.
+Token = tuple[int, float, str, bool]
+
+
+def read_tokens(message: pb.Tokens) -> list[Token]:
+    # Slicing a field is far cheaper than iterating over it.
+    return list(zip(message.ids[:], message.logprobs[:], message.texts[:], message.is_special[:], strict=True))
+
 
 class Sequence:
+    """One output for one prompt. Times are on `time.monotonic`, and 0 until they are known."""
+
     def __init__(self, job: "Job", request: pb.Request) -> None:
         self.job = job
         self.request = request
-        self.generations: list[pb.Generation] = []  # a stream takes them out as it goes
+        self.tokens: list[Token] = []  # a stream takes them out as it goes
+        self.top_tokens: list[pb.Tokens] = []  # the alternatives to each of those, if they were asked for
+        self.prompt_scores = pb.Generation()  # its `prefill_tokens` and `prefill_top_tokens`, likewise
         self.end: pb.GeneratedText | None = None
-        self.sent_at = self.first_token_at = self.ended_at = 0.0
-        self.started_at = 0.0  # when the model began on it, which is known with its first token
-        self.cached_tokens = 0
-        self.crashes = 0
-        self.overtaken = 0  # at the head of the router's queue
-        self._taken: list[int] = []  # the token ids of the generations that were taken out
+        self.sent_at = self.started_at = self.first_token_at = self.ended_at = 0.0
+        self.cached_tokens = 0  # of its prompt, found in the prefix cache
+        self.crashes = 0  # of the shards, while it ran
+        self.overtaken = 0  # times, while it was the oldest in the router's queue
+        self._taken_ids: list[int] = []
 
     @property
     def prompt_length(self) -> int:
@@ -31,55 +41,59 @@ class Sequence:
 
     @property
     def generated_tokens(self) -> int:
-        if self.end:
-            return self.end.generated_tokens
-        return len(self._taken) + sum(len(generation.tokens.ids) for generation in self.generations)
+        return self.end.generated_tokens if self.end else len(self._taken_ids) + len(self.tokens)
 
     @property
     def finish_reason(self) -> str:
+        """`length`, `eos_token` or `stop_sequence`."""
         return pb.FinishReason.Name(self.result.finish_reason).removeprefix("FINISH_REASON_").lower()
 
-    def begin(self, first: pb.FirstToken, now: float) -> None:
-        """The shard gives durations, since its clock may not be ours."""
-        self.first_token_at, self.cached_tokens = now, first.cached_tokens
-        self.started_at = min(self.sent_at + first.queue_seconds, now)
+    def begin(self, details: pb.Generation, now: float) -> None:
+        """Its first token has come. The shard tells how long it queued, since the shard's clock may not be ours."""
+        self.first_token_at, self.cached_tokens = now, details.first_token.cached_tokens
+        self.started_at = min(self.sent_at + details.first_token.queue_seconds, now)
+        if self.request.prefill_logprobs:
+            self.prompt_scores = details
 
-    def take(self) -> list[pb.Generation]:
-        taken, self.generations = self.generations, []
-        for generation in taken:
-            self._taken += generation.tokens.ids[:]
+    def take(self) -> tuple[list[Token], list[pb.Tokens]]:
+        """The tokens that have come since the last call, and their alternatives."""
+        taken = self.tokens, self.top_tokens
+        self._taken_ids += [token[0] for token in self.tokens]
+        self.tokens, self.top_tokens = [], []
         return taken
 
     def remaining_request(self) -> pb.Request:
-        """What makes a shard go on from the last token that has arrived."""
-        if not self.crashes:
+        """What makes a shard go on from the last token that has come."""
+        if not self.first_token_at:
             return self.request
-        request = pb.Request(generated_ids=self._taken)
+        request = pb.Request(generated_ids=self._taken_ids + [token[0] for token in self.tokens])
         request.MergeFrom(self.request)
-        for generation in self.generations:
-            request.generated_ids.extend(generation.tokens.ids)
-        if request.generated_ids:
-            request.prefill_logprobs = False  # they came with the first token
+        request.prefill_logprobs = False  # they came with the first token
         return request
 
     def mean_logprob(self) -> float:
-        return sum(sum(generation.tokens.logprobs) for generation in self.generations) / self.result.generated_tokens
+        return sum(token[1] for token in self.tokens) / self.generated_tokens
 
 
 class Job:
-    def __init__(self, requests: list[pb.Request], streams: bool) -> None:
-        self.streams = streams  # if not, its reader sleeps until the end
+    """A request's sequences, one for each prompt and choice. If one fails, all do."""
+
+    def __init__(self, requests: list[pb.Request]) -> None:
         self.sequences = [Sequence(self, request) for request in requests]
         self.unfinished = len(requests)
         self.error: ApiError | None = None
-        self.queued_at = time.monotonic()
+        self.streams = False  # its reader wakes for each token, and not only at the end
+        self.queued_at = 0.0
         self._changed = asyncio.Event()
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(sequence.generated_tokens for sequence in self.sequences)
 
     def answer_tokens(self) -> int:
         """The most that the finished job's answer can list, with scored prompts and alternatives."""
         return sum(
-            (one.result.generated_tokens + one.prompt_length * one.request.prefill_logprobs)
-            * (one.request.top_n_tokens + 1)
+            (one.generated_tokens + one.prompt_length * one.request.prefill_logprobs) * (one.request.top_n_tokens + 1)
             for one in self.sequences
         )
 
@@ -94,9 +108,8 @@ class Job:
         await self._changed.wait()
         self._changed.clear()
 
-    async def finished(self) -> list[Sequence]:
+    async def finished(self) -> None:
         while self.unfinished and not self.error:
             await self.changed()
         if self.error:
             raise self.error
-        return self.sequences

@@ -9,7 +9,7 @@ import grpc
 from loguru import logger
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.backend.shard import Model, Stub, is_loss, outlast_losses
+from tgi_router.backend.shard import Model, Stub, is_loss, retry_while_lost
 from tgi_router.http.errors import GenerationFailed
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _MOST_CRASHES = 2  # a request that has seen this many may be their cause
 
 class Outages:
     def __init__(self, channel: grpc.aio.Channel, model: Model) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None  # called when an outage begins, ends or becomes final
         self.is_final = False
         self._channel = channel
         self._model = model
@@ -43,7 +43,7 @@ class Outages:
             self._reconnecting.cancel()
         self.on_change()
 
-    def verdict(self, crashes: int) -> GenerationFailed | None:
+    def reason_to_fail(self, crashes: int) -> GenerationFailed | None:
         """Why a request that was running in so many crashes cannot go on, if it cannot."""
         if self.is_final:
             return GenerationFailed("The shards have stopped, and are not being restarted.")
@@ -52,15 +52,15 @@ class Outages:
         return None
 
     def may_send(self) -> bool:
-        """Shards may have gone while no call was open. That must not count against the next request."""
+        """Notices shards that went while no call was open, so that the next request is not blamed for the crash."""
         if self._channel.get_state() != grpc.ChannelConnectivity.READY:
             self.begin()
         return not self.ongoing
 
     async def repeat(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Make a call that leaves nothing in the shard, and again after a restart."""
+        """Make a call that is safe to repeat, and make it again if the shards restart meanwhile."""
         crashes = 0
-        while not (error := self.verdict(crashes)):
+        while not (error := self.reason_to_fail(crashes)):
             if self._reconnecting:
                 await asyncio.wait([self._reconnecting])
             elif self.may_send():
@@ -76,13 +76,10 @@ class Outages:
     async def _reconnect(self) -> None:
         async def greet() -> None:
             await self._stub.Health(pb.HealthRequest(), wait_for_ready=True)  # fails on a shard that is ending
-            await self._stub.ClearCache(pb.ClearCacheRequest())  # in case only the connection was lost
-            info = await self._stub.Info(pb.InfoRequest())
-            self._model.kernels.update(info)
-            self._model.restarts.notice(info.instance)
+            self._model.update(await self._stub.Info(pb.InfoRequest()))
 
         with contextlib.suppress(grpc.aio.AioRpcError):  # requests then meet the same error, and report it
-            await outlast_losses(greet)
+            await retry_while_lost(greet)
         logger.info("The shards are back")
         self._reconnecting = None
         self.on_change()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import grpc
@@ -27,42 +26,28 @@ CHANNEL_OPTIONS = (
 )
 
 
-@dataclass
-class Kernels:
-    """What the shards run on. Restarted shards check their kernels again, so this can change."""
+class Model:
+    """What the shards serve. Their kernels can change with a restart, since they are checked again."""
 
-    name: str = ""
-    fallbacks: dict[str, str] = field(default_factory=dict)
+    def __init__(self, info: pb.InfoResponse, limits: pb.WarmupResponse) -> None:
+        self.embeds = info.task == "embed"  # and so does not generate
+        self.vocab_size, self.device_type, self.adapter_ids = info.vocab_size, info.device_type, info.adapter_ids[:]
+        self.max_input_tokens, self.max_total_tokens = limits.max_input_tokens, limits.max_total_tokens
+        self.capacity = limits.max_supported_total_tokens  # of the KV cache, in tokens
+        self.restarts, self._instance = 0, info.instance
+        self.update(info)
 
     def update(self, info: pb.InfoResponse) -> None:
-        self.name, self.fallbacks = info.kernels, dict(sorted(info.kernel_fallbacks.items()))
+        self.kernels, self.kernel_fallbacks = info.kernels, dict(sorted(info.kernel_fallbacks.items()))
+        self.notice_instance(info.instance)
+
+    def notice_instance(self, instance: int) -> None:
+        """A shard draws this number at its start. Only a new one proves a restart: a lost connection does not."""
+        self.restarts += instance != self._instance
+        self._instance = instance
 
 
-@dataclass
-class Restarts:
-    """Told by the shard's instance number, since a connection can also end for other reasons."""
-
-    instance: int = 0
-    count: int = 0
-
-    def notice(self, instance: int) -> None:
-        self.count += instance != self.instance
-        self.instance = instance
-
-
-@dataclass(frozen=True)
-class Model:
-    embeds: bool  # and so does not generate
-    vocab_size: int
-    device_type: str
-    max_input_tokens: int
-    max_total_tokens: int
-    adapter_ids: tuple[str, ...] = ()
-    kernels: Kernels = field(default_factory=Kernels)
-    restarts: Restarts = field(default_factory=Restarts)
-
-
-def open_channel(settings: Settings) -> grpc.aio.Channel:
+def open_channel(settings: Options) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"unix:{settings.master_shard_uds_path}", options=CHANNEL_OPTIONS)
 
 
@@ -71,7 +56,7 @@ def is_loss(error: grpc.aio.AioRpcError) -> bool:
     return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
-async def outlast_losses(calls: Callable[[], Awaitable[T]]) -> T:
+async def retry_while_lost(calls: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await calls()
@@ -90,19 +75,9 @@ async def warm_up(stub: Stub, settings: Options) -> Model:
         return await stub.Info(pb.InfoRequest()), await stub.Warmup(limits)
 
     try:
-        info, fitted = await outlast_losses(ask)
+        info, fitted = await retry_while_lost(ask)
     except grpc.aio.AioRpcError as error:
         raise StartError(f"Warm-up failed: {error.details()}") from None
     if not info.vocab_size:
         raise StartError(f"{settings.master_shard_uds_path} is not a Lightshard shard: use TGI's router with TGI's.")
-    model = Model(
-        info.task == "embed",
-        info.vocab_size,
-        info.device_type,
-        fitted.max_input_tokens,
-        fitted.max_total_tokens,
-        tuple(info.adapter_ids),
-        restarts=Restarts(info.instance),
-    )
-    model.kernels.update(info)
-    return model
+    return Model(info, fitted)

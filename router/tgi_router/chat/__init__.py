@@ -1,1 +1,1 @@
-"""Conversations, and the formats that models write tool calls in."""
+"""The one chat path, whichever API asks: `replies.prepare_chat` takes a `Conversation` and gives typed events."""

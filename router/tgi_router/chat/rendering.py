@@ -1,35 +1,32 @@
-"""A chat request's messages and tools, as the model's template expects them."""
+"""A conversation becomes a prompt, through the model's template. One that knows no tools gets them as plain text."""
 
 import contextlib
 import itertools
 import json
 from typing import Any
 
-from pydantic_core import from_json
-
 from tgi_backends.text.chat import Chat, Prompt, TemplateError
 from tgi_backends.text.controls import Quoted
-from tgi_router.api.openai.requests import ChatRequest, ContentPart, Message, PastToolCall, Tool
-from tgi_router.chat.tools import TAGGED, ToolPlan, taught_format
-from tgi_router.http.errors import InvalidInput, TemplateFailed
+from tgi_router.chat.conversation import Conversation, Message, Tool
+from tgi_router.chat.tools import TAGGED, ToolPlan, format_of_template
+from tgi_router.http.errors import TemplateFailed
 from tgi_router.inputs.validation import require
-from tgi_router.service import Service
 
 _RESERVED_VARIABLES = ("messages", "tools")
 
 
-def render_conversation(service: Service, body: ChatRequest, plan: ToolPlan | None) -> Prompt:
-    require(body.messages, "`messages` cannot be empty")
-    variables = body.chat_template_kwargs or {}
+def render_conversation(chat: Chat, conversation: Conversation, plan: ToolPlan | None) -> Prompt:
+    """`chat.quote` keeps control tokens that a client typed as text. `Quoted` marks our own text, where they count."""
+    require(conversation.messages, "`messages` cannot be empty")
+    variables = conversation.template_variables
     for name in _RESERVED_VARIABLES:
         require(name not in variables, f"`chat_template_kwargs` cannot set `{name}`")
-    chat = service.chat
     source = "".join(chat.templates.values())
-    messages = [_write_message(chat, message, source) for message in body.messages]
-    tools = [_write_tool(tool) for tool in body.tools or [] if plan and tool.function.name in plan.schemas]
-    explains_tools = taught_format(chat) is not None
+    messages = [_write_message(chat, message, source) for message in conversation.messages]
+    tools = [_write_tool(tool) for tool in conversation.tools if plan and tool.name in plan.schemas]
+    explains_tools = format_of_template(chat) is not None
     results = [message["content"].strip() for message in messages if message["role"] == "tool"]
-    instruction = chat.quote(body.tool_prompt, keep_tags=True)
+    instruction = chat.quote(conversation.tool_prompt, keep_tags=True)
     if plan and (note := instruction if explains_tools else _explain(chat.quote(tools), plan, instruction)):
         asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
         asker["content"] = Quoted(f"{note}\n\n{chat.quote(asker['content'])}")
@@ -61,13 +58,15 @@ def _results_as_user_turns(chat: Chat, messages: list[dict[str, Any]]) -> list[d
 
 
 def _write_message(chat: Chat, message: Message, source: str) -> dict[str, Any]:
-    role, content = message.role, message.content or ""
+    """`source` is the template's, which shows the roles and fields that it knows."""
+    role, text = message.role, message.text
     if role == "developer" and role not in source:
         role = "system"
-    text = content if isinstance(content, str) else "".join(map(_read_part, content))
-    written = {name: value for name, value in (message.model_extra or {}).items() if value is not None}
-    written |= {"role": role, "content": text}
-    calls = [_write_call(call) for call in message.tool_calls or []]
+    written = {**message.extra, "role": role, "content": text}
+    calls: list[dict[str, Any]] = [
+        {"type": "function", **call.extra, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
     if calls and "tool_calls" in source:
         written["tool_calls"] = calls
     elif calls:  # as the model was told to write them
@@ -76,32 +75,9 @@ def _write_message(chat: Chat, message: Message, source: str) -> dict[str, Any]:
     return written
 
 
-def _read_part(part: ContentPart) -> str:
-    if part.type != "text" or part.text is None:
-        raise InvalidInput(f"the model reads only `text` parts that have a `text`. Given: {part.type[:40]!r}")
-    return part.text
-
-
-def _write_call(call: PastToolCall) -> dict[str, Any]:
-    """OpenAI sends arguments as JSON text, and templates expect the object."""
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = from_json(arguments)
-        except ValueError:
-            arguments = call.function.arguments
-    return {
-        "type": "function",
-        **(call.model_extra or {}),
-        "function": {"name": call.function.name, "arguments": arguments},
-    }
-
-
 def _write_tool(tool: Tool) -> dict[str, Any]:
-    function = tool.function.model_dump(exclude_none=True)
-    if "arguments" in function:
-        function.setdefault("parameters", function.pop("arguments"))
-    return {"type": "function", "function": function}
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters, **tool.extra}
+    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
 
 
 def _explain(tools: list[dict[str, Any]], plan: ToolPlan, instruction: str | None) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 from tgi_backends.options.sampling import Grammar
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.schema_rules import schema_rules
-from tgi_router.api.openai.answers import ToolCallDelta
-from tgi_router.api.openai.requests import AllowedToolsChoice, ChatRequest, FunctionDefinition, NamedTool
+from tgi_router.chat.conversation import Conversation, Tool
+from tgi_router.chat.events import CallArguments, CallStart, Event, Text
 from tgi_router.http.errors import ToolError
 from tgi_router.outputs.markers import find_first, safe_length
 
@@ -20,6 +20,8 @@ _ID_LENGTH = 9  # letters and digits, which Mistral's templates insist on
 
 @dataclass(frozen=True)
 class CallFormat:
+    """How a model writes a call: an optional tag, then JSON with the tool's name and its arguments."""
+
     tag: str  # commits the model to a call. Without one, only the start of an answer can be a call
     arguments_key: str
     closing: str
@@ -37,11 +39,13 @@ class CallFormat:
         return self.opening(name) + _quote(arguments) + self.closing
 
 
-TAGGED = CallFormat("<tool_call>", "arguments", "}\n</tool_call>")  # Qwen's and Hermes', and what others are taught
+TAGGED = CallFormat(
+    "<tool_call>", "arguments", "}\n</tool_call>"
+)  # Qwen's and Hermes', and what we ask of templates without tools
 BARE = CallFormat("", "parameters", "}")  # Llama 3's
 
 
-def taught_format(chat: Chat) -> CallFormat | None:
+def format_of_template(chat: Chat) -> CallFormat | None:
     """The format that a chat template itself explains to the model, if it is one of ours."""
     template = chat.templates.get("tool_use", chat.source)
     if not template or not re.search(r"\btools\b", template):
@@ -53,10 +57,12 @@ def taught_format(chat: Chat) -> CallFormat | None:
 
 @dataclass(frozen=True)
 class ToolPlan:
+    """What one reply may call, and how."""
+
     format: CallFormat
     schemas: dict[str, dict[str, Any]]  # of the tools that may be called
-    required: bool
-    several: bool
+    required: bool  # a plain answer is not allowed
+    several: bool  # calls
     answer: Grammar | None  # what a plain answer must look like
 
     @property
@@ -64,6 +70,7 @@ class ToolPlan:
         return not self.format.tag or self.answer is not None
 
     def grammar(self) -> Grammar:
+        """In llguidance's Lark syntax."""
         tag = self.format.tag
         calls = [
             f"{_quote(self.format.opening(name).removeprefix(tag))} arguments_{index} {_quote(self.format.closing)}"
@@ -85,37 +92,31 @@ class ToolPlan:
         return Grammar("lark", "\n".join(rules))
 
 
-def plan_tools(chat: Chat, body: ChatRequest) -> ToolPlan | None:
+def plan_tools(chat: Chat, conversation: Conversation) -> ToolPlan | None:
     """None if the model may call nothing."""
-    schemas = {tool.function.name: _read_schema(tool.function) for tool in body.tools or []}
-    if len(schemas) < len(body.tools or []):
+    schemas = {tool.name: _read_schema(tool) for tool in conversation.tools}
+    if len(schemas) < len(conversation.tools):
         raise ToolError("two tools have the same name")
-    choice = body.tool_choice or "auto"
-    if choice == "none" or (choice == "auto" and not schemas):
+    mode, names, several = conversation.tool_choice
+    if mode == "none" or (mode == "auto" and names is None and not schemas):
         return None
-    if isinstance(choice, AllowedToolsChoice):
-        mode, names = str(choice.allowed_tools.mode), [tool.function.name for tool in choice.allowed_tools.tools]
-    elif choice in ("auto", "required"):
-        mode, names = str(choice), list(schemas)
-    else:
-        mode, names = "named", [choice.function.name if isinstance(choice, NamedTool) else choice]
+    names = list(schemas) if names is None else names
     if not names:
         raise ToolError("`tool_choice` needs at least one tool")
     for name in names:
         if name not in schemas:
             raise ToolError(f"Tool with name {name[:200]} not found")
-    answer = body.read_format()
+    answer = conversation.answer_grammar
     if answer and answer.kind != "json":
         raise ToolError("a regex `response_format` cannot be combined with tools")
-    several = mode != "named" and body.parallel_tool_calls is not False
     allowed = {name: schemas[name] for name in names}
-    return ToolPlan(taught_format(chat) or TAGGED, allowed, mode != "auto", several, answer)
+    return ToolPlan(format_of_template(chat) or TAGGED, allowed, mode == "required", several, answer)
 
 
-def _read_schema(function: FunctionDefinition) -> dict[str, Any]:
-    schema = function.parameters or function.arguments or {"properties": {}}
+def _read_schema(tool: Tool) -> dict[str, Any]:
+    schema = tool.parameters or {"properties": {}}
     if schema.get("type", "object") != "object":
-        raise ToolError(f"the parameters of {function.name[:200]} must be a schema of type `object`")
+        raise ToolError(f"the parameters of {tool.name[:200]} must be a schema of type `object`")
     return {"type": "object", **schema}
 
 
@@ -137,45 +138,39 @@ class CallParser:
         self._names = {plan.format.opening(name): name for name in plan.schemas}
         self._only_at_start = plan.calls_only_at_start
         self._required = plan.required
-        self._held = ""
+        self._held = ""  # text that may be the start of a call
         self._plain = False  # no call can come any more
-        self._depth = 0
+        self._depth = 0  # of braces, in a call's arguments
         self._in_arguments = self._in_string = self._escaped = False
         self.calls = 0
 
-    def push(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
-        if self._plain:
-            return text, []
+    def push(self, text: str, last: bool) -> list[Event]:
         text, self._held = self._held + text, ""
-        content = ""
-        deltas: list[ToolCallDelta] = []
+        events: list[Event] = []
         while text:
+            if self._plain:
+                return [Text(text)]
             if self._in_arguments:
                 length = self._scan_arguments(text)
-                if not deltas:
-                    deltas.append({"index": self.calls - 1, "function": {"arguments": ""}})
-                deltas[-1]["function"]["arguments"] += text[:length]
+                events.append(CallArguments(self.calls - 1, text[:length]))
                 text = text[length:]
                 continue
             found = find_first(text, self._names)
             start = found[0] if found else len(text) if last else safe_length(text, self._names)
-            if not self.calls and not self._required:
-                if self._only_at_start and start:
+            if start and not self.calls and not self._required:  # what stands between calls is only their framing
+                if self._only_at_start:
                     self._plain = True
-                    return text, []
-                content += text[:start]
+                    continue
+                events.append(Text(text[:start]))
             if not found:
                 self._held = text[start:]
                 break
-            deltas.append(self._open_call(self._names[found[1]]))
+            call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+            events.append(CallStart(self.calls, call_id, self._names[found[1]]))
+            self.calls += 1
+            self._in_arguments = True
             text = text[start + len(found[1]) :]
-        return content, deltas
-
-    def _open_call(self, name: str) -> ToolCallDelta:
-        self.calls += 1
-        self._in_arguments = True
-        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
-        return {"index": self.calls - 1, "id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+        return events
 
     def _scan_arguments(self, text: str) -> int:
         """How much of the text belongs to the open JSON object."""

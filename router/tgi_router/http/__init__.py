@@ -1,1 +1,1 @@
-"""Serving HTTP: connections, bodies, errors and event streams."""
+"""Serving HTTP: connections, bodies, responses and errors."""

@@ -1,4 +1,4 @@
-"""A request's bytes become a typed body, with the statuses of TGI's framework when they cannot."""
+"""A request's bytes become a typed body, or an error with the status and words that TGI would give."""
 
 import threading
 import time
@@ -35,6 +35,7 @@ Count = Annotated[int, Field(ge=0, lt=2**32)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Lower goes first")]
 # Without `fail_fast`, a million wrong items would each get an error of their own.
 TokenIds = Annotated[list[Count], Field(fail_fast=True), IN_SLICES]
+Prompts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True), IN_SLICES]  # one, or several
 Strings = Annotated[list[str], Field(fail_fast=True), IN_SLICES]
 Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
@@ -54,7 +55,7 @@ B = TypeVar("B", bound=Body)
 
 
 class BodyBudget:
-    """Bodies are read before they take a place, so without this every open connection could hold a large one."""
+    """Bytes for all large bodies together. --max-concurrent-requests cannot bound them: it counts a body once read."""
 
     def __init__(self, size: int) -> None:
         self.free = self._size = size
@@ -96,7 +97,7 @@ async def read_body(headers: Headers, receive: Receive, limit: int, grown: Calla
 def parse_json(body: bytes) -> Any:
     if len(body) <= _SMALL_BODY_BYTES:
         return _parse_json(body)
-    # This is a worker's thread. Large bodies back to back would leave the event loop one turn between each two.
+    # This is a worker thread, but parsing holds the GIL. So large bodies go one at a time, each with as long a pause.
     with _PARSING_LARGE:
         started = time.monotonic()
         try:
@@ -106,7 +107,7 @@ def parse_json(body: bytes) -> Any:
 
 
 def _parse_json(body: bytes) -> Any:
-    # Parsing holds the interpreter, and so everyone's tokens, for a time that grows with this count.
+    # Parsing holds the GIL, and so delays every stream, for a time that grows with this count.
     if _count_structures(body) > MAX_JSON_STRUCTURES:
         outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
         if _count_structures(outside_strings) > MAX_JSON_STRUCTURES:
@@ -134,6 +135,7 @@ def read_as(kind: type[B], value: Any) -> B:
 
 
 def _progress(steps: tuple[int | str, ...]) -> tuple[list[int], int]:
+    """Orders errors by how far into the value they lie."""
     return [step for step in steps if isinstance(step, int)], len(steps)
 
 

@@ -1,38 +1,69 @@
-"""Limits on connections, and on clients that send or read too slowly, which uvicorn leaves to a proxy."""
+"""Limits on connections, and on clients that send or read too slowly, which uvicorn leaves to a proxy.
+
+`LimitedConnection` watches the bytes, and `limit_connections` tells it when the application has answered.
+"""
 
 import asyncio
+import re
 import time
 from typing import Any
 
-import httptools
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tgi_router.settings import (
     CLIENT_TIMEOUT_SECONDS,
     CROWDED_TIMEOUT_SECONDS,
+    IDLE_CONNECTION_SECONDS,
     MAX_HEADER_BYTES,
-    MAX_PIPELINED_REQUESTS,
+    MAX_PIPELINED_BYTES,
 )
-from tgi_router.telemetry.request_log import PROBED_PATHS, RequestLog
 
-_PROBED_PATHS = [path.encode() for path in PROBED_PATHS]
-_TURN_AWAY = RequestLog(PlainTextResponse("Service Unavailable", 503, {"connection": "close"}))
+_PROBED_PATHS = ("/health", "/ping", "/", "/info", "/metrics")
+_LEAST_READ_BYTES = 1 << 20  # that a client must read within a timeout, to be given another
+_BLANK_LINE = b"\r\n\r\n"  # ends a request's headers, and a chunked body
+_UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
+_HEADERS_TOO_LARGE = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+    b"The request's headers exceed %d bytes." % MAX_HEADER_BYTES
+)
 
-_LEAST_READ_BYTES = 1 << 20  # in each timeout
+
+def is_probe(scope: Scope) -> bool:
+    """Whether the request is one that monitoring makes."""
+    return scope["method"] in ("GET", "HEAD") and scope["path"] in _PROBED_PATHS
 
 
-class Room:
+def limit_connections(app: ASGIApp) -> ASGIApp:
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        def send_and_close(message: Message) -> Any:
+            return send({**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]})
+
+        connection: LimitedConnection = scope["state"]["connection"]
+        try:
+            if connection.admit():
+                await app(scope, receive, send)
+            else:
+                answer = app if is_probe(scope) else PlainTextResponse("Service Unavailable", 503)
+                await answer(scope, receive, send_and_close)
+        finally:
+            asyncio.get_running_loop().call_soon(connection.answered)  # after uvicorn, which may close it
+
+    return limited
+
+
+class ConnectionLimit:
     """Which connections are served. The others stay just long enough to be told 503, or for a probe."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._admitted: set[LimitedConnection] = set()
-        # Both oldest first.
-        self._turned_away: dict[LimitedConnection, None] = {}
-        self.sending_since: dict[LimitedConnection, float] = {}
+        self._turned_away: dict[LimitedConnection, None] = {}  # oldest first
+        self.sending_since: dict[LimitedConnection, float] = {}  # those in the middle of a request, likewise
 
     def admit(self, connection: "LimitedConnection") -> bool:
+        """If there is no room, a client that is slow to send its request loses its place."""
         if connection in self._admitted:
             return True
         while len(self._admitted) >= self._size and self.sending_since:
@@ -56,138 +87,137 @@ class Room:
 
     def _expel(self, connection: "LimitedConnection") -> None:
         self.leave(connection)
-        connection.transport.abort()
+        connection.abort()
 
 
 class LimitedConnection(HttpToolsProtocol):
-    def __init__(self, room: Room, **arguments: Any) -> None:
+    """Gives uvicorn one request at a time. It extends only the callbacks that asyncio and httptools define."""
+
+    def __init__(self, limit: ConnectionLimit, **arguments: Any) -> None:
+        arguments["app_state"] = {"connection": self}  # which each request finds in `scope["state"]`
         super().__init__(**arguments)
-        self._room = room
-        self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._framing_bytes = 0  # since the last byte of a body: headers, or a chunked body's trailers
-        self._answering: Any = None
+        self._limit = limit
+        self._deadlines: dict[str, asyncio.TimerHandle] = {}  # by what the client has to do
+        self._unread = bytearray()  # that uvicorn has not been given
+        self._header_bytes = 0  # given since the last byte of a body: headers, or a chunked body's trailers
+        self._body_left = 0  # by its Content-Length
+        self._in_body = self._answering = self._lost = False
+
+    def admit(self) -> bool:
+        return self._lost or self._limit.admit(self)
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def answered(self) -> None:
+        self._answering = False
+        if self._lost:
+            return
+        if self._transport.is_closing():
+            self._expect("read the rest", CLIENT_TIMEOUT_SECONDS)
+            return
+        self._expect_next_request()
+        self._transport.resume_reading()
+        self._pass_on()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._room.admit(self)
-        self._expect_request()
+        self._transport = transport
+        self.admit()
+        self._expect_rest_of_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._room.leave(self)
-        for timer in self._timers.values():
-            timer.cancel()
-        if self._answering and not self._answering.response_complete:  # uvicorn tells only the newest request
-            self._answering.disconnected = True
-            self._answering.message_event.set()
+        self._lost = True
+        self._limit.leave(self)
+        for deadline in self._deadlines.values():
+            deadline.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        if not self._is_answering():
-            self._expect_request()
-        self._framing_bytes += len(data)
-        try:
-            self._feed(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._refuse(f"The request is not valid HTTP/1.1, or over {MAX_PIPELINED_REQUESTS} were sent at once.")
-        if self._framing_bytes > MAX_HEADER_BYTES:
-            self._refuse(f"The request's headers exceed {MAX_HEADER_BYTES} bytes.")
-
-    def on_message_begin(self) -> None:
-        if not self._is_answering():
-            self._expect_request()
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._framing_bytes = 0
-        if self.parser.should_upgrade():
-            return
-        if len(self.pipeline) >= MAX_PIPELINED_REQUESTS:
-            raise OverflowError
-        is_probe = self.parser.get_method() in (b"GET", b"HEAD") and self.url.partition(b"?")[0] in _PROBED_PATHS
-        admitted = self._room.admit(self)
-        self.app = self.config.loaded_app if admitted or is_probe else _TURN_AWAY
-        super().on_headers_complete()
-        if not self._is_answering():
-            self._answering = self.cycle
-        if not admitted:
-            self.cycle.keep_alive = False
-
-    def on_body(self, body: bytes) -> None:
-        self._framing_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        self._stop_expecting("request")
-        self._room.sending_since.pop(self, None)
-        if self.cycle.response_complete:  # refused early, and the rest of its body has stopped uvicorn's idle timer
-            self._unset_keepalive_if_required()
-            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.abort)
-        super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        if self.transport.is_closing():
-            self._expect("closing")
-        elif self.pipeline:
-            self._answering = self.pipeline[-1][0]
-            if self._answering.more_body:
-                self._expect_request()
-        super().on_response_complete()
-
-    def timeout_keep_alive_handler(self) -> None:
-        self._expect("closing")  # which waits until the last answer has been read
-        super().timeout_keep_alive_handler()
+        self._unread += data
+        self._pass_on()
 
     def pause_writing(self) -> None:
-        self._expect("reading")
+        self._expect("read", CLIENT_TIMEOUT_SECONDS)
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self._stop_expecting("reading")
+        self._stop_expecting("read")
         super().resume_writing()
 
-    def _feed(self, data: bytes) -> None:
-        while data:
-            try:
-                self.parser.feed_data(data)
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"content-length":
+            self._body_left = int(value)
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes, self._in_body, self._answering = 0, True, True
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes, self._body_left = 0, max(self._body_left - len(body), 0)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes, self._body_left, self._in_body = 0, 0, False
+        self._stop_expecting("finish its request")
+        self._limit.sending_since.pop(self, None)
+        self._expect_next_request()  # if this one was refused before its body had come
+        super().on_message_complete()
+
+    def _pass_on(self) -> None:
+        while self._unread and not self._transport.is_closing():
+            if self._answering and not self._in_body:  # the client sends more without waiting for its answer
+                if len(self._unread) > MAX_PIPELINED_BYTES:
+                    self.abort()
+                elif len(self._unread) > MAX_HEADER_BYTES:
+                    self._transport.pause_reading()
                 return
-            except httptools.HttpParserUpgrade as upgrade:
-                # Java's client offers HTTP/2 by default. The parser then skips the body, so it is given the
-                # request again without the offer.
-                headers = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-                if len(headers) == len(self.headers):  # CONNECT
-                    raise
-                start = b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)
-                data = b"\r\n".join([start, *headers, b"", data[upgrade.args[0] :]])
-                self.parser = httptools.HttpRequestParser(self)
+            self._expect_rest_of_request()
+            if not (piece := self._next_piece()):
+                return
+            self._header_bytes += len(piece)
+            super().data_received(piece)
+            if self._header_bytes > MAX_HEADER_BYTES and not self._transport.is_closing():
+                self._transport.write(_HEADERS_TOO_LARGE)
+                self._transport.close()
 
-    def _refuse(self, reason: str) -> None:
-        if not self.transport.is_closing():
-            self._expect("closing")
-            self.send_400_response(reason)
+    def _next_piece(self) -> bytes:
+        """The unread bytes up to the next place where a request can end."""
+        unread = self._unread
+        if self._in_body and self._body_left:
+            end = self._body_left
+        elif (end := unread.find(_BLANK_LINE)) >= 0:
+            end += len(_BLANK_LINE)
+        elif (end := unread.find(b"\r", -10)) < 0:  # an unfinished blank line or `_UPGRADE` waits for its rest
+            end = len(unread)
+        piece = bytes(unread[:end])
+        del unread[:end]
+        # Java's client offers HTTP/2 by default, and uvicorn would skip the body of a request with such an offer.
+        return piece if self._in_body else _UPGRADE.sub(b"\r\nx-upgrade:", piece)
 
-    def _is_answering(self) -> bool:
-        return bool(self._answering) and not self._answering.response_complete
+    def _expect_next_request(self) -> None:
+        if not (self._answering or self._in_body):
+            self._expect("begin a request", IDLE_CONNECTION_SECONDS)
 
-    def _expect_request(self) -> None:
-        self._expect("request")
-        self._room.sending_since.setdefault(self, time.monotonic())
+    def _expect_rest_of_request(self) -> None:
+        self._stop_expecting("begin a request")
+        self._expect("finish its request", CLIENT_TIMEOUT_SECONDS)
+        self._limit.sending_since.setdefault(self, time.monotonic())
 
-    def _expect(self, what: str) -> None:
-        if what not in self._timers:
-            unsent = self.transport.get_write_buffer_size()
-            self._timers[what] = self.loop.call_later(CLIENT_TIMEOUT_SECONDS, self._give_up, what, unsent)
-
-    def _give_up(self, what: str, unsent_before: int) -> None:
-        """A large answer gets more time for as long as its client reads at a fair pace."""
-        if unsent_before - self.transport.get_write_buffer_size() < _LEAST_READ_BYTES:
-            self.transport.abort()
-        else:
-            del self._timers[what]
-            self._expect(what)
+    def _expect(self, what: str, seconds: float) -> None:
+        if what not in self._deadlines:
+            unsent = self._transport.get_write_buffer_size()
+            self._deadlines[what] = asyncio.get_running_loop().call_later(seconds, self._time_out, what, unsent)
 
     def _stop_expecting(self, what: str) -> None:
-        if timer := self._timers.pop(what, None):
-            timer.cancel()
+        if deadline := self._deadlines.pop(what, None):
+            deadline.cancel()
+
+    def _time_out(self, what: str, unsent_before: int) -> None:
+        """A large answer gets more time for as long as its client reads at a fair pace."""
+        del self._deadlines[what]
+        if unsent_before - self._transport.get_write_buffer_size() < _LEAST_READ_BYTES:
+            self.abort()
+        else:
+            self._expect(what, CLIENT_TIMEOUT_SECONDS)

@@ -1,11 +1,7 @@
-"""Every way in which a request can fail, with its status and its body in both dialects."""
-
-from typing import Any
+"""Every way in which a request can fail, with TGI's status and `error_type` for it."""
 
 from tgi_proto.errors import headline
 from tgi_router.settings import MAX_ERROR_CHARACTERS
-
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 424: "server_error", 500: "server_error"}
 
 
 class ApiError(Exception):
@@ -18,20 +14,12 @@ class ApiError(Exception):
         if len(detail) > MAX_ERROR_CHARACTERS:  # templates and grammar compilers quote their input
             detail = f"{detail[: MAX_ERROR_CHARACTERS // 2]} ... {detail[-MAX_ERROR_CHARACTERS // 2 :]}"
         super().__init__(self.prefix + detail)
-        self.code = code
+        self.code = code  # OpenAI's, where it has one
         self._detail = detail
 
     def for_log(self) -> str:
+        """Without any part that may quote the request."""
         return self.prefix + headline(self._detail)
-
-    def native_body(self) -> dict[str, Any]:
-        return {"error": str(self), "error_type": self.error_type}
-
-    def openai_body(self) -> dict[str, Any]:
-        """OpenAI's shape, with the two fields that TGI's clients read beside it."""
-        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": None, "code": self.code, "http_status_code": self.status}
-        return {"error": error, "error_type": self.error_type}
 
 
 class BodyError(ApiError):
@@ -56,18 +44,6 @@ class GenerationFailed(ApiError):
     status = 424
     error_type = metric = "generation"
     prefix = "Request failed during generation: "
-
-
-class Incomplete(ApiError):
-    status = 500
-    error_type = "incomplete_generation"
-    metric = "incomplete"
-    prefix = "Incomplete generation"
-
-
-class IncompleteStream(Incomplete):
-    error_type = "incomplete_generation_stream"
-    prefix = "Incomplete generation stream"
 
 
 class TemplateFailed(ApiError):

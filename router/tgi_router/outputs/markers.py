@@ -1,4 +1,4 @@
-"""Finding markers in text that arrives in pieces."""
+"""Finding markers, such as stop strings and the openings of tool calls, in text that arrives in pieces."""
 
 from collections.abc import Collection
 

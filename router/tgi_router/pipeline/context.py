@@ -1,65 +1,58 @@
-"""One request that does work, from its key to its last byte. However it ends, `_close` frees what it held."""
+"""One POST request, from its key to its last byte: read, translate, run, send. `_close` frees what it held."""
 
 import asyncio
 import hmac
 import os
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
-import orjson
 from loguru import logger
 from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.backend.jobs import Job
-from tgi_router.http.bodies import B, BodyBudget, parse_json, read_as, read_body
-from tgi_router.http.errors import ApiError, BodyError, InvalidInput, Overloaded
+from tgi_router.http.bodies import parse_json, read_as, read_body
+from tgi_router.http.errors import ApiError, BodyError, Overloaded
+from tgi_router.http.responses import json_response
+from tgi_router.pipeline.events import EventStream
+from tgi_router.pipeline.headers import answer_headers
+from tgi_router.pipeline.routes import BYTES_PER_TOKEN, Answer, Deferred, Route, Stream, Switch, Vectors, Work
 from tgi_router.service import Service
 from tgi_router.telemetry.request_log import job_fields, log_fields
 
-T = TypeVar("T")
-Handler = Callable[["RequestContext", Any], Awaitable[Response]]
-
-
-def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(content), status, headers, "application/json")
+_VALUES_PER_BYTE = 16  # writing so many values of an embedding costs about as much as tokenising a byte
 
 
 class RequestContext(Response):
-    """To the framework it is a response, so that it has the connection to itself."""
+    """FastAPI takes it for the response and calls it, which gives it the connection before the body is read."""
 
-    def __init__(self, service: Service, handler: Handler, bodies: BodyBudget) -> None:
+    def __init__(self, service: Service, route: Route | Switch) -> None:
         super().__init__()
-        self.service = service
-        self.speaks_openai = False
-        self.log_fields: dict[str, Any] = {}
-        self._handler = handler
+        self._service = service
+        self._route = route
         self._arrived_at = time.monotonic()
-        self._bodies = bodies
-        self._size = self._held_bytes = 0
-        self._places = 0
+        self._log_fields: dict[str, Any] = {}
+        self._held_bytes = self._held_places = 0
         self._counted = False
         self._job: Job | None = None
-        self._failure: str | None = "dropped"
+        self._failure: str | None = "dropped"  # the client left, unless something else ends the request first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        self.log_fields = log_fields(scope)
-        self.speaks_openai = scope["path"].startswith("/v1/")
+        self._log_fields = log_fields(scope)
         try:
             self._check_key(headers)
-            body = await read_body(headers, receive, self.service.settings.payload_limit, self._hold_body)
+            body = await read_body(headers, receive, self._service.settings.payload_limit, self._hold_bytes)
             if body is None:
                 return
             async with asyncio.TaskGroup() as group:
-                work = group.create_task(self._answer(body, scope, receive, send))
+                answer = group.create_task(self._answer(body, scope, receive, send))
                 # Once the body is read, the next message is the client's leaving or the answer's end.
                 watch = group.create_task(_next_message(receive))
-                watch.add_done_callback(lambda _: work.cancel())
-                work.add_done_callback(lambda _: watch.cancel())
+                watch.add_done_callback(lambda _: answer.cancel())
+                answer.add_done_callback(lambda _: watch.cancel())
         except ApiError as error:
             await self._refusal(error)(scope, receive, send)
         except Exception:
@@ -68,117 +61,113 @@ class RequestContext(Response):
         finally:
             self._close(scope["path"], headers)
 
-    def count(self) -> None:
-        """This request asks the model for something, and so appears in the metrics."""
-        if not self._counted:
-            self._counted = True
-            self.service.metrics.request_count.inc()
-
-    def reserve(self, places: int) -> None:
-        self.count()
-        self.hold(places)
-
-    def hold(self, places: int) -> None:
-        """Hold `places` of --max-concurrent-requests in all."""
-        limit = self.service.settings.max_concurrent_requests
-        if places > limit:
-            raise InvalidInput(f"the request needs {places} sequences at once, and the server runs at most {limit}")
-        if places - self._places > self.service.free_places:
-            raise Overloaded
-        self.service.free_places -= places - self._places
-        self._places = places
-
-    async def read(self, kind: type[B], value: Any) -> B:
-        return await self.prepare(lambda: read_as(kind, value))
-
-    async def prepare(self, work: Callable[[], T]) -> T:
-        return await self.service.prepare(self._size, work)
-
-    async def write(self, work: Callable[[], T]) -> T:
-        """Run work that grows with the finished job's answer."""
-        assert self._job
-        return await self.service.write(self._job.answer_tokens(), work)
-
-    def start(self, requests: list[pb.Request], streams: bool) -> Job:
-        self.reserve(len(requests))
-        self._job = Job(requests, streams)
-        self.service.batcher.submit(self._job)
-        return self._job
-
-    def fail(self, error: ApiError) -> dict[str, Any]:
-        """Returns the error's body."""
-        self._failure = error.metric
-        if error.code:
-            self.log_fields["error_code"] = error.code
-        if error.status in (424, 500):
-            logger.error("{} (request_id={})", error.for_log(), self.log_fields["request_id"])
-        return error.openai_body() if self.speaks_openai else error.native_body()
-
-    def compute_headers(self, characters: int) -> dict[str, str]:
-        return {"x-compute-type": self.service.compute_type, "x-compute-characters": str(characters)}
-
-    def timed_response(self, content: Any, characters: int, prompt_tokens: int, generated_tokens: int) -> Response:
-        assert self._job
-        now, started_at = time.monotonic(), min(sequence.started_at for sequence in self._job.sequences)
-        seconds = {
-            "x-total-time": now - self._arrived_at,
-            "x-validation-time": self._job.queued_at - self._arrived_at,
-            "x-queue-time": started_at - self._job.queued_at,
-            "x-inference-time": now - started_at,
-            "x-time-per-token": (now - started_at) / max(generated_tokens, 1),
-        }
-        headers = self.compute_headers(characters) | {name: str(int(value * 1000)) for name, value in seconds.items()}
-        headers["x-compute-time"] = f"{now - self._arrived_at:.6f}"
-        headers["x-prompt-tokens"] = str(prompt_tokens)
-        headers["x-generated-tokens"] = str(generated_tokens)
-        return json_response(content, headers=headers)
-
-    def _check_key(self, headers: Headers) -> None:
-        if key := self.service.settings.api_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if not hmac.compare_digest(given.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
-                raise BodyError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
-
-    def _hold_body(self, size: int) -> None:
-        self._held_bytes = self._bodies.take(size, self._held_bytes)
-
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        self._size = len(body)
         try:
-            response = await self._handler(self, await self.prepare(lambda: parse_json(body)))
+            response = await self._respond(body)
             await response(scope, receive, send)
-            if self._failure == "dropped":
+            if self._job and self._job.error:  # it was the stream's last event
+                self._record(self._job.error)
+            elif self._failure == "dropped":
                 self._failure = None
         except ApiError as error:
             await self._refusal(error)(scope, receive, send)
         finally:
-            self.hold(0)  # now, since the client's next request can arrive before `_close` runs
+            self._hold_places(0)  # now, since the client's next request can arrive before `_close` runs
+
+    async def _respond(self, data: bytes) -> Response:
+        service = self._service
+        prepare = partial(service.input_workers.run, len(data))
+        value = await prepare(partial(parse_json, data))
+        route = self._route = self._route.choose(service, value) if isinstance(self._route, Switch) else self._route
+        body = await prepare(partial(read_as, route.body, value))
+        if route.counted:
+            self._counted = True
+            service.metrics.request_count.inc()
+        try:
+            self._hold_places(1)  # first, so that an overloaded server tokenises nothing
+            work = await prepare(partial(route.translate, service, body))
+        except ApiError as error:
+            if not route.refusal:
+                raise
+            self._record(error)
+            return route.refusal(service, body, error)
+        return await self._run(work)
+
+    async def _run(self, work: Work) -> Response:
+        service = self._service
+        match work:
+            case Stream():
+                self._submit(work.job, streams=True)
+                return EventStream(service, work, self._route.dialect)
+            case Answer():
+                self._submit(work.job, streams=False)
+                await work.job.finished()
+                size = (work.job.answer_tokens() + work.echoed_tokens) * BYTES_PER_TOKEN
+                written = await service.answer_workers.run(size, work.write)
+                headers = answer_headers(service, work.characters, work.job, written, self._arrived_at)
+                return json_response(written.content, headers=headers)
+            case Vectors():
+                vectors = await service.embedder.embed(work.inputs, work.dimensions, work.normalize)
+                content = await service.answer_workers.run(
+                    vectors.size // _VALUES_PER_BYTE, lambda: work.write(vectors)
+                )
+                self._log_fields["prompt_tokens"] = work.prompt_tokens
+                headers = {"x-compute-type": service.compute_type, "x-prompt-tokens": str(work.prompt_tokens)}
+                return json_response(content, headers=headers)
+            case Deferred():
+                return await service.input_workers.run(*work)
+
+    def _submit(self, job: Job, streams: bool) -> None:
+        self._hold_places(len(job.sequences))
+        self._job = job
+        self._service.metrics.count_arrival(job)
+        self._service.dispatcher.submit(job, streams)
+
+    def _check_key(self, headers: Headers) -> None:
+        if key := self._service.settings.api_key:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if not hmac.compare_digest(given.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
+                raise BodyError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    def _hold_bytes(self, size: int) -> None:
+        self._held_bytes = self._service.body_budget.take(size, self._held_bytes)
+
+    def _hold_places(self, places: int) -> None:
+        """Hold so many of --max-concurrent-requests in all."""
+        self._service.check_sequence_count(places)
+        if places - self._held_places > self._service.free_places:
+            raise Overloaded
+        self._service.free_places -= places - self._held_places
+        self._held_places = places
+
+    def _record(self, error: ApiError) -> None:
+        self._failure = error.metric
+        if error.code:
+            self._log_fields["error_code"] = error.code
+        if error.status == 424:
+            logger.error("{} (request_id={})", error.for_log(), self._log_fields["request_id"])
 
     def _refusal(self, error: ApiError) -> Response:
-        body = self.fail(error)
-        headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
-        if isinstance(error, BodyError) and not self.speaks_openai:
-            return PlainTextResponse("" if error.status == 401 else str(error), error.status, headers)
-        return json_response(body, error.status, headers)
+        self._record(error)
+        response = self._route.dialect.refusal(error)
+        if error.status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        return response
 
     def _close(self, path: str, headers: Headers) -> None:
-        service, job = self.service, self._job
-        service.free_places += self._places
-        self._bodies.free += self._held_bytes
+        service, job = self._service, self._job
+        service.free_places += self._held_places
+        service.body_budget.free += self._held_bytes
         if job:
-            service.batcher.cancel(job)
+            service.dispatcher.cancel(job)
             if self._failure == "dropped" and not job.unfinished:  # clients hang up at the last token
                 self._failure = None
-            self.log_fields.update(job_fields(job, self._arrived_at))
-        self.log_fields["error"] = self._failure
-        if self._counted and self._failure:
-            service.metrics.request_failure.labels(self._failure).inc()
-        elif self._counted:
-            service.metrics.request_success.inc()
-            if job:
-                service.metrics.count_job(job, self._arrived_at)
+            self._log_fields.update(job_fields(job, self._arrived_at))
+        self._log_fields["error"] = self._failure
+        if self._counted:
+            service.metrics.count_ending(job, self._failure, self._arrived_at)
         if service.tracing:
-            service.tracing.record(path, self.log_fields["request_id"], headers, self._arrived_at, job, self._failure)
+            service.tracing.record(path, self._log_fields["request_id"], headers, self._arrived_at, job, self._failure)
 
 
 async def _next_message(receive: Receive) -> None:

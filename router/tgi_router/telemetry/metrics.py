@@ -32,35 +32,37 @@ class Metrics:
         disable_created_metrics()
         self._registry = CollectorRegistry()
         self._stats = pb.StatsResponse()
-        self._kernels, self._restarts = model.kernels, model.restarts
+        self._model = model
         self._shard_counters = {field: self._counter(*words) for field, words in _SHARD_COUNTERS.items()}
         self._started_at = time.time()
         self.request_count = self._counter("request_count", "Requests received")
-        self.request_success = self._counter("request_success", "Requests answered in full")
-        self.request_failure = self._counter("request_failure", "Requests that failed", "err")
+        self._success = self._counter("request_success", "Requests answered in full")
+        self._failure = self._counter("request_failure", "Requests that failed", "err")
         self._duration = self._timer("request_duration", "Seconds from a request's arrival to its last token")
         self._validation = self._timer("request_validation_duration", "Seconds spent reading and tokenising")
         self._queue = self._timer("request_queue_duration", "Seconds from validation to the first step")
         self._inference = self._timer("request_inference_duration", "Seconds from the first step to the last token")
         self._per_token = self._timer("request_mean_time_per_token_duration", "Inference seconds, per token")
         self._first_token = self._timer("request_time_to_first_token_duration", "Seconds from arrival to first token")
-        inputs, totals = _steps(model.max_input_tokens), _steps(model.max_total_tokens)
+        inputs, totals = _hundredths(model.max_input_tokens), _hundredths(model.max_total_tokens)
         self._input_length = self._histogram("request_input_length", "Prompt tokens", inputs)
         self._max_new_tokens = self._histogram("request_max_new_tokens", "Output tokens allowed", totals)
         self._generated = self._histogram("request_generated_tokens", "Output tokens", totals)
 
-        self.batch_next_size = self._histogram("batch_next_size", "Sequences in a Prefill call", range(1, 1025))
-        self.batch_concat = self._counter("batch_concat", "Merges of batches", "reason").labels("chunking")
-        self.batch_filter_duration = self._timer(
-            "batch_filter_duration", "Seconds spent handing tokens on, or cancelling", "method"
-        )
+        # TGI's names speak of its batches. Sequences that are sent to the shard together stand for a new batch.
+        self._sent = self._histogram("batch_next_size", "Sequences sent to the shard together", range(1, 1025))
+        self._joins = self._counter("batch_concat", "Times that they joined others", "reason").labels("chunking")
+        self._joining = self._timer("batch_concat_duration", "Seconds spent on that", "method").labels("decode")
+        handing_on = self._timer("batch_filter_duration", "Seconds spent handing tokens on", "method")
+        handing_on.labels("prefill")  # dashboards expect the series, though all tokens count under "decode"
+        self._handing_on = handing_on.labels("decode")
         self._calls = self._counter("batch_inference_count", "Steps of the model", "method")
         self._call_failures = self._counter("batch_inference_failure", "Calls to the shard that failed", "method")
         successes = self._counter("batch_inference_success", "Steps that succeeded", "method")
         whole = self._timer("batch_inference_duration", "Seconds in a prompt's prefill, or a decode step", "method")
         forward = self._timer("batch_forward_duration", "Seconds that a step spent in the model", "method")
         delivery = self._timer("batch_decode_duration", "Seconds that a step spent making text of tokens", "method")
-        # Looked up once, since they count for every token.
+        # Looked up once, since they count for every step.
         self._by_method = {
             method: (
                 self._calls.labels(method),
@@ -70,10 +72,7 @@ class Metrics:
             )
             for method in ("prefill", "decode")
         }
-        self._filters = {method: self.batch_filter_duration.labels(method) for method in self._by_method}
         self._prefill, self._decode = whole.labels("prefill"), whole.labels("decode")
-        concat = self._timer("batch_concat_duration", "Seconds spent merging batches", "method")
-        self._concat = concat.labels("decode")
         self._queue_size = Gauge("tgi_queue_size", "Sequences waiting to run", registry=self._registry)
         self._reserved = Gauge("tgi_batch_current_max_tokens", "Tokens that may be held", registry=self._registry)
         self._registry.register(self)
@@ -83,35 +82,42 @@ class Metrics:
             self._input_length.observe(sequence.prompt_length)
             self._max_new_tokens.observe(sequence.request.stopping_parameters.max_new_tokens)
 
+    def count_sent(self, sequences: int, joins_others: bool, seconds: float) -> None:
+        self._sent.observe(sequences)
+        if joins_others:
+            self._joins.inc()
+            self._joining.observe(seconds)
+
     def count_first_token(self, sequence: Sequence) -> None:
-        """TGI's dashboard takes queue time plus this for the time to first token, so it spans all of the chunks."""
+        """TGI's dashboard takes queue time plus this for the time to first token, so it spans the whole prompt."""
         self._prefill.observe(sequence.first_token_at - sequence.started_at)
 
-    def count_answer(self, method: str, answer: pb.PrefillResponse | pb.DecodeResponse, seconds: float) -> None:
-        """Handing its tokens on took `seconds`."""
-        if answer.generations:
-            self._filters[method].observe(seconds)
-        if answer.HasField("concat_ns"):
-            self._concat.observe(answer.concat_ns / 1e9)
-        self._count_steps(answer.steps)
+    def count_outputs(self, steps: pb.Steps, seconds: float) -> None:
+        """Handing on the tokens of those steps took `seconds`."""
+        self._handing_on.observe(seconds)
+        self._count_steps(steps)
 
-    def count_call_failure(self, method: str) -> None:
-        self._calls.labels(method).inc()
-        self._call_failures.labels(method).inc()
+    def count_lost_call(self) -> None:
+        self._calls.labels("decode").inc()
+        self._call_failures.labels("decode").inc()
 
-    def count_job(self, job: Job, arrived_at: float) -> None:
+    def count_ending(self, job: Job | None, failure: str | None, arrived_at: float) -> None:
+        (self._failure.labels(failure) if failure else self._success).inc()
+        if failure or not job:
+            return
         for sequence in job.sequences:
             inference = sequence.ended_at - sequence.started_at
             self._duration.observe(sequence.ended_at - arrived_at)
             self._validation.observe(job.queued_at - arrived_at)
             self._queue.observe(sequence.started_at - job.queued_at)
             self._inference.observe(inference)
-            self._per_token.observe(inference / sequence.result.generated_tokens)
+            self._per_token.observe(inference / sequence.generated_tokens)
             self._first_token.observe(sequence.first_token_at - arrived_at)
-            self._generated.observe(sequence.result.generated_tokens)
+            self._generated.observe(sequence.generated_tokens)
 
     def count_stats(self, stats: pb.StatsResponse) -> None:
-        self._restarts.notice(stats.instance)
+        """Our counters grow by what the shard's have, so that they go on through its restarts."""
+        self._model.notice_instance(stats.instance)
         before = self._stats if stats.instance == self._stats.instance else pb.StatsResponse()
         for field, counter in self._shard_counters.items():
             highest = max(getattr(stats, field), getattr(before, field))  # scrapes may overtake each other
@@ -121,7 +127,7 @@ class Metrics:
         self._stats = stats
 
     def empty_shard(self) -> None:
-        """It has gone, and its sequences wait in the router."""
+        """The shard has gone, and its sequences wait in the router."""
         self._stats.waiting = self._stats.running = self._stats.slots_in_use = self._stats.slots_cached = 0
 
     def render(self, waiting: int, reserved_tokens: int) -> bytes:
@@ -130,6 +136,7 @@ class Metrics:
         return _COUNTER_SUFFIX.sub(b"", generate_latest(self._registry))
 
     def collect(self) -> Iterable[Metric]:
+        """Called by the registry for each scrape."""
         stats = self._stats
         yield GaugeMetricFamily("tgi_batch_current_size", "Sequences running", stats.running)
         yield GaugeMetricFamily("tgi_batch_total_tokens", "Capacity of the KV cache", stats.slots)
@@ -138,12 +145,12 @@ class Metrics:
         yield GaugeMetricFamily(
             "tgi_kv_cache_usage", "Share of KV slots in use", stats.slots_in_use / (stats.slots or 1)
         )
-        yield CounterMetricFamily("tgi_shard_restarts", "Times that new shards took over", self._restarts.count)
+        yield CounterMetricFamily("tgi_shard_restarts", "Times that new shards took over", self._model.restarts)
         yield GaugeMetricFamily("tgi_router_start_time_seconds", "When the router started", self._started_at)
         in_use = GaugeMetricFamily("tgi_kernels_info", "The kernels in use", labels=["kernels"])
-        in_use.add_metric([self._kernels.name], 1)
+        in_use.add_metric([self._model.kernels], 1)
         fallbacks = GaugeMetricFamily("tgi_kernel_fallback", "A kernel that failed", labels=["kernel", "replacement"])
-        for labels in self._kernels.fallbacks.items():
+        for labels in self._model.kernel_fallbacks.items():
             fallbacks.add_metric(labels, 1)
         yield from (in_use, fallbacks)
 
@@ -175,5 +182,5 @@ class Metrics:
         return self._histogram(name, meaning, _SECONDS, *labels)
 
 
-def _steps(limit: int) -> list[float]:
+def _hundredths(limit: int) -> list[float]:
     return [limit / 100 * step for step in range(1, 101)]

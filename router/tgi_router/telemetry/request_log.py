@@ -10,9 +10,9 @@ from loguru import logger
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tgi_router.backend.jobs import Job
+from tgi_router.http.connections import is_probe
 
 ID_HEADER = "x-request-id"
-PROBED_PATHS = ("/health", "/ping", "/", "/info", "/metrics")
 
 _FIELDS = "lightshard.log_fields"
 _ID_HEADER = ID_HEADER.encode()
@@ -44,13 +44,12 @@ class RequestLog:
             if route := scope.get("route"):  # its pattern, since a path is the client's text
                 fields["route"] = route.path
             fields["total_seconds"] = _rounded(time.monotonic() - arrived_at)
-            is_probe = scope["method"] in ("GET", "HEAD") and scope["path"] in PROBED_PATHS
             text = " ".join([f"{name}={value}" for name, value in fields.items() if value is not None])
-            logger.bind(fields=fields).log("DEBUG" if is_probe else "INFO", "{}", text)
+            logger.bind(fields=fields).log("DEBUG" if is_probe(scope) else "INFO", "{}", text)
 
 
 def log_fields(scope: Scope) -> dict[str, Any]:
-    """The request's line so far, for its route to add to."""
+    """The request's line so far, for others to add to."""
     fields: dict[str, Any] = scope[_FIELDS]
     return fields
 

@@ -124,16 +124,3 @@ class Embeddings(TypedDict):
     data: list[Embedding]
     model: str
     usage: EmbeddingUsage
-
-
-class OpenAIError(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-    http_status_code: int
-
-
-class OpenAIErrorResponse(TypedDict):
-    error: OpenAIError
-    error_type: str

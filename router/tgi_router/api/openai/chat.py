@@ -1,136 +1,156 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`: OpenAI's body becomes a conversation, and the replies' events become its choices."""
 
+import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
-from starlette.responses import Response
+from pydantic_core import from_json
 
-from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.api.dialects import OPENAI
+from tgi_router.api.openai import requests as wire
 from tgi_router.api.openai.answers import (
     AssistantMessage,
     ChatChoice,
     ChatChunkChoice,
     ChatLogprobs,
     Delta,
+    FunctionCall,
+    ToolCallDelta,
     TopLogprob,
     Usage,
 )
-from tgi_router.api.openai.requests import ChatRequest
-from tgi_router.backend.jobs import Sequence
-from tgi_router.chat.rendering import render_conversation
-from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
-from tgi_router.inputs.prompts import refuse_if_huge
-from tgi_router.inputs.validation import build_requests, build_template, check_alternatives
-from tgi_router.outputs.pieces import Candidate, ChoiceReader, ChunkWriter, Piece, Scored, new_envelope, new_usage
-from tgi_router.pipeline.context import RequestContext
-from tgi_router.pipeline.events import EventStream
+from tgi_router.api.openai.envelopes import FINISH_REASONS, EnvelopeWriter, new_usage, token_name
+from tgi_router.chat.conversation import Conversation, Message, PastCall, Tool, ToolChoice
+from tgi_router.chat.events import CallStart, Text, Update
+from tgi_router.chat.replies import PreparedChat, prepare_chat
+from tgi_router.http.errors import InvalidInput
+from tgi_router.inputs.validation import check_alternatives
+from tgi_router.outputs.pieces import Candidate
+from tgi_router.pipeline.routes import Answer, Route, Stream, Written
 from tgi_router.service import Service
 from tgi_router.slices import serialised
 
 
-class PreparedChat(NamedTuple):
-    requests: list[pb.Request]
-    plan: ToolPlan | None
-    characters: int
-
-
-async def chat_completions(context: RequestContext, value: Any) -> Response:
+def chat_completions(service: Service, body: wire.ChatRequest) -> Answer | Stream:
     """Answer a conversation."""
-    body, service = await context.read(ChatRequest, value), context.service
-    context.count()
-    choices = body.count_choices()
-    context.reserve(choices)
-    requests, plan, characters = await context.prepare(lambda: read_chat(service, body, choices))
-    job = context.start(requests, bool(body.stream))
-    writers = [_Choice(service, index, sequence, body, plan) for index, sequence in enumerate(job.sequences)]
+    job, replies, characters = read_chat(service, body, body.count_choices())
     model = body.model if body.model and body.model != "tgi" else service.settings.model_id
-    envelope = new_envelope(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
+    envelope = EnvelopeWriter(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
+    unopened, logprobs, includes_usage = set(range(len(replies))), bool(body.logprobs), body.includes_usage
 
     def usage() -> Usage:
-        return new_usage(job.sequences[0].prompt_length, sum(one.result.generated_tokens for one in job.sequences))
+        return new_usage(job.sequences[0].prompt_length, job.generated_tokens)
 
-    if body.stream:
-        chunks = ChunkWriter(envelope, job, usage if body.includes_usage else None)
+    def whole() -> Written:
+        choices = [_write_choice(index, reply.whole(), logprobs) for index, reply in enumerate(replies)]
+        return envelope.whole(list(map(serialised, choices)), usage())
 
-        def write() -> bytes:
-            return chunks.join([chunks.chunk(choice) for writer in writers for choice in writer.stream()])
+    def chunks() -> Iterator[bytes]:
+        for index, reply in enumerate(replies):
+            for update in reply.take():
+                if index in unopened:
+                    # Once, and alone: OpenAI's helpers join all roles, and count a first chunk's logprobs twice.
+                    unopened.remove(index)
+                    opening: Delta = {"role": "assistant", "content": ""}
+                    yield envelope.chunk([{"index": index, "delta": opening, "logprobs": None, "finish_reason": None}])
+                if update.events or update.scored or update.finish_reason:
+                    yield envelope.chunk([_write_delta(index, update, logprobs)])
+        if includes_usage and not job.unfinished:
+            yield envelope.chunk([], usage())
 
-        return EventStream(context, job, characters, write)
-    await job.finished()
-    used = usage()
-    written = await context.write(lambda: [serialised(writer.whole()) for writer in writers])
-    answer = {**envelope, "choices": written, "usage": used}
-    return context.timed_response(answer, characters, used["prompt_tokens"], used["completion_tokens"])
+    return Stream(job, characters, lambda: b"".join(chunks())) if body.stream else Answer(job, characters, whole)
 
 
-def read_chat(service: Service, body: ChatRequest, choices: int) -> PreparedChat:
+CHAT_COMPLETIONS = Route(OPENAI, wire.ChatRequest, chat_completions)
+
+
+def read_chat(service: Service, body: wire.ChatRequest, choices: int) -> PreparedChat:
     check_alternatives(service, "top_logprobs", body.top_logprobs)
-    plan = plan_tools(service.chat, body)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    options = body.read_options(max_tokens, body.top_logprobs, plan.grammar() if plan else body.read_format())
-    template = build_template(service, options)
-    if plan and plan.required:  # stop strings end plain text, never a call
-        template.stopping_parameters.ClearField("stop_sequences")
-    elif plan:
-        template.stopping_parameters.stop_until = plan.format.beginning
-    prompt = render_conversation(service, body, plan)
-    refuse_if_huge(service, prompt)
-    return PreparedChat(build_requests(service, template, options, prompt.ids, choices), plan, len(prompt.text))
+    options = body.read_options(max_tokens, body.top_logprobs)
+    return prepare_chat(service, read_conversation(body), options, choices, bool(body.logprobs))
 
 
-class _Choice:
-    def __init__(
-        self, service: Service, index: int, sequence: Sequence, body: ChatRequest, plan: ToolPlan | None
-    ) -> None:
-        self._index = index
-        self._scores = bool(body.logprobs)
-        stops = [] if plan and plan.required else body.stops
-        self._reader = ChoiceReader(service.tokenizer, sequence, stops, self._scores)
-        self._parser = CallParser(plan) if plan else None
-        self._started = False
-
-    def whole(self) -> ChatChoice:
-        choice = self._write(self._reader.whole())
-        delta, reason = choice["delta"], choice["finish_reason"]
-        assert reason
-        message: AssistantMessage = {"role": "assistant", "content": delta.get("content", "")}
-        if calls := delta.get("tool_calls"):
-            message["content"] = message["content"] or None
-            message["tool_calls"] = [
-                {"id": call["id"], "type": "function", "function": call["function"]} for call in calls
-            ]
-        return {"index": self._index, "message": message, "logprobs": choice["logprobs"], "finish_reason": reason}
-
-    def stream(self) -> Iterator[ChatChunkChoice]:
-        for piece in self._reader.pieces():
-            if not self._started:
-                # Once, and alone: OpenAI's helpers join all roles, and count a first chunk's logprobs twice.
-                self._started = True
-                opening: Delta = {"role": "assistant", "content": ""}
-                yield {"index": self._index, "delta": opening, "logprobs": None, "finish_reason": None}
-            choice = self._write(piece)
-            if choice["delta"] or choice["logprobs"] or choice["finish_reason"]:
-                yield choice
-
-    def _write(self, piece: Piece) -> ChatChunkChoice:
-        text, scored, reason = piece
-        delta: Delta = {"content": text}
-        if self._parser:
-            text, calls = self._parser.push(text, reason is not None)
-            delta = {"content": text} if text else {}
-            if calls:
-                delta["tool_calls"] = calls
-            if reason == "stop" and self._parser.calls:
-                reason = "tool_calls"
-        logprobs = _write_logprobs(scored) if self._scores else None
-        return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+def read_conversation(body: wire.ChatRequest) -> Conversation:
+    return Conversation(
+        messages=[_read_message(message) for message in body.messages],
+        tools=[_read_tool(tool.function) for tool in body.tools or []],
+        tool_choice=_read_tool_choice(body.tool_choice or "auto", body.parallel_tool_calls is not False),
+        answer_grammar=body.response_format.read() if body.response_format else None,
+        tool_prompt=body.tool_prompt,
+        template_variables=body.chat_template_kwargs or {},
+    )
 
 
-def _write_logprobs(scored: list[Scored]) -> ChatLogprobs:
+def _read_message(message: wire.Message) -> Message:
+    content = message.content or ""
+    text = content if isinstance(content, str) else "".join(map(_read_part, content))
+    return Message(message.role, text, [_read_call(call) for call in message.tool_calls or []], message.extra)
+
+
+def _read_part(part: wire.ContentPart) -> str:
+    if part.type != "text" or part.text is None:
+        raise InvalidInput(f"the model reads only `text` parts that have a `text`. Given: {part.type[:40]!r}")
+    return part.text
+
+
+def _read_call(call: wire.PastToolCall) -> PastCall:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = from_json(arguments)
+    return PastCall(call.function.name, arguments, call.model_extra or {})
+
+
+def _read_tool(function: wire.FunctionDefinition) -> Tool:
+    parameters = function.arguments if function.parameters is None else function.parameters
+    return Tool(function.name, function.description, parameters, function.extra)
+
+
+def _read_tool_choice(choice: str | wire.NamedTool | wire.AllowedToolsChoice, several: bool) -> ToolChoice:
+    match choice:
+        case "none" | "auto" | "required":
+            return ToolChoice(choice, None, several)
+        case wire.AllowedToolsChoice(allowed_tools=allowed):
+            return ToolChoice(allowed.mode, [tool.function.name for tool in allowed.tools], several)
+    return ToolChoice("required", [choice if isinstance(choice, str) else choice.function.name], several=False)
+
+
+def _write_choice(index: int, whole: Update, logprobs: bool) -> ChatChoice:
+    chunk = _write_delta(index, whole, logprobs)
+    message: AssistantMessage = {"role": "assistant", "content": chunk["delta"].get("content", "")}
+    if calls := chunk["delta"].get("tool_calls"):
+        message["content"] = message["content"] or None
+        message["tool_calls"] = [{"id": call["id"], "type": "function", "function": call["function"]} for call in calls]
+    reason = FINISH_REASONS[whole.finish_reason]
+    return {"index": index, "message": message, "logprobs": chunk["logprobs"], "finish_reason": reason}
+
+
+def _write_delta(index: int, update: Update, logprobs: bool) -> ChatChunkChoice:
+    delta: Delta = {}
+    calls: list[ToolCallDelta] = []
+    for event in update.events:
+        if isinstance(event, Text):
+            delta["content"] = delta.get("content", "") + event.text
+        elif isinstance(event, CallStart):
+            function = FunctionCall(name=event.name, arguments="")
+            calls.append({"index": event.number, "id": event.id, "type": "function", "function": function})
+        elif calls:
+            calls[-1]["function"]["arguments"] += event.text
+        else:
+            calls.append({"index": event.number, "function": {"arguments": event.text}})
+    if calls:
+        delta["tool_calls"] = calls
+    scores, reason = _write_logprobs(update) if logprobs else None, FINISH_REASONS.get(update.finish_reason)
+    return {"index": index, "delta": delta, "logprobs": scores, "finish_reason": reason}
+
+
+def _write_logprobs(update: Update) -> ChatLogprobs:
     return {
-        "content": [{**_write_token(token), "top_logprobs": list(map(_write_token, top))} for token, top, _ in scored]
+        "content": [
+            {**_write_token(token), "top_logprobs": list(map(_write_token, top))} for token, top, _ in update.scored
+        ]
     }
 
 
 def _write_token(token: Candidate) -> TopLogprob:
-    return {"token": token.name, "logprob": token.logprob, "bytes": list(token.data)}
+    return {"token": token_name(token), "logprob": token.logprob, "bytes": list(token.data)}

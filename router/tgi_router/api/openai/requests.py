@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 
 from tgi_backends.options.sampling import Grammar
-from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Strings, TokenIds
-from tgi_router.inputs.grammars import NamedSchema, RegexGrammar, json_grammar
+from tgi_router.api.grammars import NamedSchema, RegexGrammar
+from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Prompts, Strings
+from tgi_router.inputs.grammars import json_grammar
 from tgi_router.inputs.validation import Options, require, sampling_fields
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 
@@ -50,9 +51,7 @@ class SamplingRequest(Body):
         require(self.n is None or 0 < self.n <= MAX_CHOICES, f"`n` must be > 0 and <= {MAX_CHOICES}. Given: {self.n}")
         return self.n or 1
 
-    def read_options(
-        self, max_tokens: int | None, top_n: int | None, grammar: Grammar | None = None, prompt_logprobs: bool = False
-    ) -> Options:
+    def read_options(self, max_tokens: int | None, top_n: int | None, prompt_logprobs: bool = False) -> Options:
         require(0 <= (self.top_p or 0) <= 1, "`top_p` must be >= 0.0 and <= 1.0")
         sampling = sampling_fields(self) | {
             "do_sample": self.temperature != 0 and self.top_p != 0,
@@ -65,7 +64,6 @@ class SamplingRequest(Body):
             "stop": self.stops,
             "top_n_tokens": top_n,
             "prompt_logprobs": prompt_logprobs,
-            "grammar": grammar,
         }
         if not sampling["do_sample"]:  # to the shard, any filter means sampling
             sampling |= dict.fromkeys(("temperature", "top_p", "top_k", "min_p"))
@@ -73,17 +71,33 @@ class SamplingRequest(Body):
 
 
 class CompletionRequest(SamplingRequest):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True), IN_SLICES]
+    prompt: Prompts
     echo: bool | None = None
     logprobs: Count | bool | None = None
     best_of: Count | None = None
     suffix: str | None = Field(default=None, description="Refused")
+
+    @property
+    def has_logprobs(self) -> bool:
+        return self.logprobs is not None and self.logprobs is not False  # 0 asks for those of the chosen tokens
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.echo) and self.has_logprobs
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
 
 
 class OpenBody(Body):
     """Keeps unknown fields, for the chat template."""
 
     model_config = ConfigDict(extra="allow")
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
 
 
 class ContentPart(OpenBody):
@@ -165,6 +179,3 @@ class ChatRequest(SamplingRequest):
     parallel_tool_calls: bool | None = None
     tool_prompt: str | None = Field(default=None, description="Replaces the instruction that explains the tools")
     chat_template_kwargs: dict[str, Any] | None = None
-
-    def read_format(self) -> Grammar | None:
-        return self.response_format.read() if self.response_format else None

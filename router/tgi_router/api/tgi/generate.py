@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import orjson
 from starlette.responses import Response
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.api.tgi.answers import TokenEvents, write_details
+from tgi_router.api.dialects import TGI
+from tgi_router.api.tgi.answers import write_details, write_events
 from tgi_router.api.tgi.schemas import GenerateRequest
-from tgi_router.backend.jobs import Sequence
+from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.http.errors import ApiError
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
 from tgi_router.inputs.validation import (
@@ -19,59 +19,46 @@ from tgi_router.inputs.validation import (
     require,
     sampling_fields,
 )
-from tgi_router.pipeline.context import RequestContext
-from tgi_router.pipeline.events import STREAM_HEADERS, EventStream, event
+from tgi_router.pipeline.headers import stream_headers
+from tgi_router.pipeline.routes import Answer, Route, Stream, Written
 from tgi_router.service import Service
 from tgi_router.slices import serialised
 
 
-async def generate(context: RequestContext, value: Any) -> Response:
+def generate(service: Service, body: GenerateRequest, in_list: bool = False) -> Answer:
     """Generate text."""
-    return await answer_whole(context, await context.read(GenerateRequest, value))
+    job, prefix = Job(read_requests(service, body)), _prefix(service, body)
+
+    def write() -> Written:
+        best, *others = sorted(job.sequences, key=Sequence.mean_logprob, reverse=True)
+        answer: dict[str, Any] = {"generated_text": prefix + best.result.text}
+        if body.parameters.details or body.parameters.decoder_input_details:
+            answer["details"] = write_details(best)
+            if others:
+                answer["details"]["best_of_sequences"] = [
+                    serialised({"generated_text": prefix + one.result.text, **write_details(one)}) for one in others
+                ]
+        content = serialised(answer)
+        return Written([content] if in_list else content, best.prompt_length, best.generated_tokens)
+
+    return Answer(job, _characters(body), write)
 
 
-async def generate_stream(context: RequestContext, value: Any) -> Response:
+def generate_stream(service: Service, body: GenerateRequest) -> Stream:
     """Generate text as a stream of tokens. A refusal comes as the stream's one event."""
-    return await answer_stream(context, await context.read(GenerateRequest, value))
+    given = body.parameters
+    require(given.best_of in (None, 1), "`best_of` != 1 is not supported when streaming tokens")
+    require(not given.decoder_input_details, "`decoder_input_details` == true is not supported when streaming tokens")
+    job, prefix = Job(read_requests(service, body)), _prefix(service, body)
+    return Stream(job, _characters(body), lambda: write_events(job.sequences[0], prefix, given.details))
 
 
-async def answer_whole(context: RequestContext, body: GenerateRequest, in_list: bool = False) -> Response:
-    context.reserve(1)
-    requests, prefix = await context.prepare(lambda: (read_requests(context.service, body), _prefix(context, body)))
-    sequences = await context.start(requests, streams=False).finished()
-    best, answer = await context.write(lambda: _write_whole(body, prefix, sequences))
-    content = [answer] if in_list else answer
-    return context.timed_response(content, _characters(body), best.prompt_length, best.result.generated_tokens)
+def refuse_in_stream(service: Service, body: GenerateRequest, error: ApiError) -> Response:
+    return Response(TGI.error_event(error), headers=stream_headers(service, _characters(body)))
 
 
-def _write_whole(body: GenerateRequest, prefix: str, sequences: list[Sequence]) -> tuple[Sequence, orjson.Fragment]:
-    """Returns the best sequence, and the answer."""
-    best, *others = sorted(sequences, key=Sequence.mean_logprob, reverse=True) if len(sequences) > 1 else sequences
-    answer: dict[str, Any] = {"generated_text": prefix + best.result.text}
-    if body.parameters.details or body.parameters.decoder_input_details:
-        answer["details"] = write_details(best)
-        if others:
-            answer["details"]["best_of_sequences"] = [
-                serialised({"generated_text": prefix + other.result.text, **write_details(other)}) for other in others
-            ]
-    return best, serialised(answer)
-
-
-async def answer_stream(context: RequestContext, body: GenerateRequest) -> Response:
-    parameters, service = body.parameters, context.service
-    try:
-        context.reserve(1)
-        require(parameters.best_of in (None, 1), "`best_of` != 1 is not supported when streaming tokens")
-        require(
-            not parameters.decoder_input_details,
-            "`decoder_input_details` == true is not supported when streaming tokens",
-        )
-        requests, prefix = await context.prepare(lambda: (read_requests(service, body), _prefix(context, body)))
-    except ApiError as error:
-        headers = STREAM_HEADERS | context.compute_headers(_characters(body))
-        return Response(event(context.fail(error)), headers=headers)
-    job = context.start(requests, streams=True)
-    return EventStream(context, job, _characters(body), TokenEvents(job.sequences[0], prefix, parameters.details).write)
+GENERATE = Route(TGI, GenerateRequest, generate)
+GENERATE_STREAM = Route(TGI, GenerateRequest, generate_stream, refusal=refuse_in_stream)
 
 
 def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
@@ -106,10 +93,11 @@ def _read_best_of(service: Service, body: GenerateRequest) -> int:
     return given.best_of
 
 
-def _prefix(context: RequestContext, body: GenerateRequest) -> str:
+def _prefix(service: Service, body: GenerateRequest) -> str:
+    """What `generated_text` starts with."""
     if not body.parameters.return_full_text:
         return ""
-    return prompt_texts(context.service, [body.inputs], body.parameters.best_of or 1)[0]
+    return prompt_texts(service, [body.inputs], body.parameters.best_of or 1)[0]
 
 
 def _characters(body: GenerateRequest) -> int:

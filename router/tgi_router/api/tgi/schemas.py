@@ -5,8 +5,8 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from tgi_router.api.grammars import JsonGrammar, JsonSchemaGrammar, RegexGrammar
 from tgi_router.http.bodies import Biases, Body, Count, Priority, Strings, TokenIds
-from tgi_router.inputs.grammars import JsonGrammar, JsonSchemaGrammar, RegexGrammar
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -108,8 +108,3 @@ class SimpleToken(TypedDict):
 class ChatTokenizeResponse(TypedDict):
     tokenize_response: list[SimpleToken]
     templated_text: str
-
-
-class ErrorResponse(TypedDict):
-    error: str
-    error_type: str

@@ -1,0 +1,41 @@
+"""What a chat is asked to continue, in no API's wire shape."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from tgi_backends.options.sampling import Grammar
+
+
+class PastCall(NamedTuple):
+    name: str
+    arguments: Any  # an object, unless the client's text was not JSON
+    extra: Mapping[str, Any]  # other fields for the template, such as `id`
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+    calls: list[PastCall]
+    extra: Mapping[str, Any]  # other fields for the template, such as `tool_call_id`
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str | None
+    parameters: dict[str, Any] | None  # a JSON schema
+    extra: Mapping[str, Any]  # other fields for the template, such as `strict`
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["none", "auto", "required"]
+    names: list[str] | None  # of the tools that may be called, or None for all
+    several: bool  # calls in one reply
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Tool]
+    tool_choice: ToolChoice
+    answer_grammar: Grammar | None  # what a reply that calls no tool must look like
+    tool_prompt: str | None  # replaces the instruction that explains the tools
+    template_variables: Mapping[str, Any]
