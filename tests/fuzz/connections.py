@@ -45,8 +45,10 @@ async def converse(dice, data):
         length = 1 + dice.below(dice.pick([4, 200]))
         connection.data_received(data[:length])
         data = data[length:]
-        for _ in range(dice.below(3) if data else 40):
+        for _ in range(dice.below(3)):
             await asyncio.sleep(0)
+    for _ in range(40):
+        await asyncio.sleep(0)
     assert connection._deadlines
     connection.connection_lost(None)
     await asyncio.wait_for(asyncio.gather(*connection.tasks), 60)
