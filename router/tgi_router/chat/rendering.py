@@ -1,0 +1,91 @@
+"""A conversation becomes a prompt, through the model's template. One that knows no tools gets them as plain text."""
+
+import contextlib
+import itertools
+import json
+from typing import Any
+
+from tgi_backends.text.chat import Chat, Prompt, TemplateError
+from tgi_backends.text.controls import Quoted
+from tgi_router.chat.conversation import Conversation, Message, Tool
+from tgi_router.chat.tools import TAGGED, ToolPlan, format_of_template
+from tgi_router.http.errors import TemplateFailed
+from tgi_router.inputs.validation import require
+
+_RESERVED_VARIABLES = ("messages", "tools")
+
+
+def render_conversation(chat: Chat, conversation: Conversation, plan: ToolPlan | None) -> Prompt:
+    """`chat.quote` keeps control tokens that a client typed as text. `Quoted` marks our own text, where they count."""
+    require(conversation.messages, "`messages` cannot be empty")
+    variables = conversation.template_variables
+    for name in _RESERVED_VARIABLES:
+        require(name not in variables, f"`chat_template_kwargs` cannot set `{name}`")
+    source = "".join(chat.templates.values())
+    messages = [_write_message(chat, message, source) for message in conversation.messages]
+    tools = [_write_tool(tool) for tool in conversation.tools if plan and tool.name in plan.schemas]
+    explains_tools = format_of_template(chat) is not None
+    results = [message["content"].strip() for message in messages if message["role"] == "tool"]
+    instruction = chat.quote(conversation.tool_prompt, keep_tags=True)
+    if plan and (note := instruction if explains_tools else _explain(chat.quote(tools), plan, instruction)):
+        asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
+        asker["content"] = Quoted(f"{note}\n\n{chat.quote(asker['content'])}")
+
+    def render(turns: list[dict[str, Any]]) -> Prompt:
+        try:
+            return chat.render(turns, tools if tools and explains_tools else None, **variables)
+        except TemplateError as error:
+            raise TemplateFailed(str(error)) from None
+
+    if not results or "tool_calls" in source:
+        return render(messages)
+    # A template that has never heard of tools may print their role, drop it or refuse it.
+    with contextlib.suppress(TemplateFailed):
+        if results[-1] in (prompt := render(messages)).text:
+            return prompt
+    return render(_results_as_user_turns(chat, messages))
+
+
+def _results_as_user_turns(chat: Chat, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    turns = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            blocks = [f"<tool_response>\n{chat.quote(message['content'])}\n</tool_response>" for message in run]
+            turns.append({"role": "user", "content": Quoted("\n".join(blocks))})
+        else:
+            turns += run
+    return turns
+
+
+def _write_message(chat: Chat, message: Message, source: str) -> dict[str, Any]:
+    """`source` is the template's, which shows the roles and fields that it knows."""
+    role, text = message.role, message.text
+    if role == "developer" and role not in source:
+        role = "system"
+    written = {**message.extra, "role": role, "content": text}
+    calls: list[dict[str, Any]] = [
+        {"type": "function", **call.extra, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
+    if calls and "tool_calls" in source:
+        written["tool_calls"] = calls
+    elif calls:  # as the model was told to write them
+        lines = [TAGGED.write(call["function"]["name"], call["function"]["arguments"]) for call in chat.quote(calls)]
+        written["content"] = Quoted("\n".join([chat.quote(text, role == "assistant"), *lines] if text else lines))
+    return written
+
+
+def _write_tool(tool: Tool) -> dict[str, Any]:
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters, **tool.extra}
+    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+
+def _explain(tools: list[dict[str, Any]], plan: ToolPlan, instruction: str | None) -> str:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    if instruction is None:
+        example = TAGGED.write("TOOL_NAME", {"PARAMETER": "VALUE"})
+        optional = (
+            "Most requests need no tool: answer those directly. Call a tool when it has the information asked for."
+        )
+        instruction = f"A call looks like this:\n{example}\n{'Reply with a call.' if plan.required else optional}"
+    return f"You have these tools:\n{listing}\n{instruction}"

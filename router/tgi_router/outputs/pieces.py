@@ -1,0 +1,79 @@
+"""A sequence's tokens as pieces of text for a person to read: without special tokens, and cut before a stop string."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tgi_backends.text.tokenizer import Tokenizer
+from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.backend.jobs import Sequence, Token, read_tokens
+from tgi_router.outputs.markers import StopFilter
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Candidate(NamedTuple):
+    data: bytes  # the token's, which may be part of a character
+    logprob: float
+
+
+class Scored(NamedTuple):
+    """A token with the likeliest tokens for its position."""
+
+    chosen: Candidate
+    top: list[Candidate]
+    characters: int  # that it adds to the text
+
+
+class Piece(NamedTuple):
+    text: str
+    scored: list[Scored]  # empty unless log-probabilities were asked for
+    finish_reason: str | None  # on the last piece, as in `Sequence.finish_reason`
+
+
+class PieceReader:
+    def __init__(self, tokenizer: Tokenizer, sequence: Sequence, logprobs: bool) -> None:
+        self._tokenizer = tokenizer
+        self._sequence = sequence
+        stopping = sequence.request.stopping_parameters
+        self._filter = StopFilter(stopping.stop_sequences[:], stopping.stop_until) if stopping.stop_sequences else None
+        self._logprobs = logprobs
+        self._characters = 0  # read so far
+
+    def whole(self) -> Piece:
+        """All of a finished sequence."""
+        return self._last(self._score(self._sequence.tokens, self._sequence.top_tokens) if self._logprobs else [])
+
+    def take(self) -> list[Piece]:
+        """One for each token that has come since the last call."""
+        tokens, top_tokens = self._sequence.take()
+        scores = self._score(tokens, top_tokens) if self._logprobs else []
+        ends = bool(tokens and self._sequence.end)
+        pieces = []
+        for position, (_, _, text, special) in enumerate(tokens[:-1] if ends else tokens):
+            text = "" if special else text
+            self._characters += len(text)
+            text = self._filter.push(text, False) if self._filter else text
+            pieces.append(Piece(text, scores[position : position + 1], None))
+        return [*pieces, self._last(scores[-1:])] if ends else pieces
+
+    def score_prompt(self) -> list[Scored]:
+        scores = self._sequence.prompt_scores
+        return self._score(read_tokens(scores.prefill_tokens), scores.prefill_top_tokens)
+
+    def _last(self, scored: list[Scored]) -> Piece:
+        text, reason = self._sequence.result.text[self._characters :], self._sequence.finish_reason
+        if self._filter:
+            text = self._filter.push(text, True)
+            reason = "stop_sequence" if self._filter.stopped else reason
+        return Piece(text, scored, reason)
+
+    def _score(self, tokens: list[Token], top_tokens: Iterable[pb.Tokens]) -> list[Scored]:
+        count = self._sequence.request.top_n_tokens  # the shard adds any that tie with the last
+        tops = (list(map(self._candidate, top.ids[:count], top.logprobs[:count])) for top in top_tokens)
+        return [
+            Scored(self._candidate(token_id, logprob), next(tops, []), 0 if special else len(text))
+            for token_id, logprob, text, special in tokens
+        ]
+
+    def _candidate(self, token_id: int, logprob: float) -> Candidate:
+        return Candidate(self._tokenizer.token_bytes(token_id), max(logprob, _LEAST_LOGPROB))
