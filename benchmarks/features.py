@@ -125,7 +125,7 @@ class Bench:
         step.add(0, [0], len(context), [len(context)], len(context), outputs=1)
         runner.run(prompt)
         runner.run(step)
-        replay = runner.replay(Shape(rows=1, sequences=1, outputs=1, decode_count=1, longest_query=1))
+        replay = runner.replay(Shape(tokens=1, sequences=1, outputs=1, decode_count=1, longest_query=1))
 
         def kernels_alone() -> Run:
             return Run(_SINGLE, timeit(replay, number=_SINGLE.new_tokens), generated_tokens=_SINGLE.new_tokens)

@@ -97,7 +97,7 @@ def beacon() -> str:
     capacity, positions, rows = model.runner.capacity, model.config.max_positions, []
     for length in (positions // 8, *(positions * times for times in (1, 2, 4, 10))):
         pool = SlotPool(capacity.slots, shares_prefixes=False)
-        scheduler = Scheduler(pool, Budget(capacity.step_rows, 1, 1), Pacer(model.spec, 1, [1]))
+        scheduler = Scheduler(pool, Budget(capacity.step_tokens, 1, 1), Pacer(model.spec, 1, [1]))
         sequence = sequence_for_request(
             model,
             Request(0, tuple(range(3, 13)) * (length // 10) + (3,) * (length % 10), SamplingParams(max_new_tokens=1)),

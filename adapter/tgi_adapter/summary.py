@@ -22,7 +22,7 @@ def log_summary(model: "TpPartModel", options: Options) -> None:
         "Limits: {} input tokens and {} total tokens a request, {} tokens a step, {} requests running at once",
         options.max_input_tokens or total - 1,
         total,
-        capacity.step_rows,
+        capacity.step_tokens,
         min(capacity.sequences, capacity.output_rows),
     )
     logger.info("KV cache: {} tokens, {}", capacity.slots, _cache_size(model))
@@ -42,13 +42,13 @@ def _adjusted_flags(model: "TpPartModel", options: Options) -> list[str]:
     capacity = model.runner.capacity
     device = "a GPU" if model.runner.decoder.ops.device.type == "cuda" else "a CPU"
     notes = []
-    if (rows := options.max_batch_prefill_tokens or 0) > capacity.step_rows:
+    if (asked := options.max_batch_prefill_tokens or 0) > capacity.step_tokens:
         notes.append(
-            f"--max-batch-prefill-tokens {rows} is lowered to {capacity.step_rows}, the most in a step on {device}. "
+            f"--max-batch-prefill-tokens {asked} is lowered to {capacity.step_tokens}, the most in a step on {device}. "
             "Longer prompts take several steps."
         )
     most = capacity.output_rows
-    cause = "as many as a step has tokens (--max-batch-prefill-tokens)" if rows == most else f"the most on {device}"
+    cause = "as many as a step has tokens (--max-batch-prefill-tokens)" if asked == most else f"the most on {device}"
     if (size := options.max_batch_size or 0) > most:
         notes.append(f"--max-batch-size {size} is lowered to {most}, {cause}. Further requests wait.")
     if model.runner.buckets and (size := max(model.kvargs.cuda_graphs or (0,))) > most:

@@ -17,7 +17,7 @@ enum class OpCode : Index {
   RopeStore,
   Attend,
   Sample,
-  Exchange,
+  Collective,
   AddLowRank,
   Activate,
   Scale
@@ -177,7 +177,7 @@ struct Sample {
 };
 
 // An all-reduce or an all-gather among the ranks of one host.
-struct Exchange {
+struct Collective {
   Rows x, out;
   Index sums, first_column;  // add the ranks' x, or else place each one's in `out` from its `first_column` on
   Byte* shared;

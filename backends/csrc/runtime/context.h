@@ -87,6 +87,6 @@ void run(Context& context, const Scale& op);
 void run(Context& context, const RopeStore& op);
 void run(Context& context, const Attend& op);
 void run(Context& context, const Sample& op);
-void run(Context& context, const Exchange& op);
+void run(Context& context, const Collective& op);
 
 }  // namespace lightshard

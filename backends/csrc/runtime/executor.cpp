@@ -65,8 +65,8 @@ void run_op(Context& context, OpCode code, const Index* words, Index count) {
       return run_plain<Attend>(context, words, count);
     case OpCode::Sample:
       return run_plain<Sample>(context, words, count);
-    case OpCode::Exchange:
-      return run_plain<Exchange>(context, words, count);
+    case OpCode::Collective:
+      return run_plain<Collective>(context, words, count);
   }
   throw std::invalid_argument("an op has an unknown code");
 }

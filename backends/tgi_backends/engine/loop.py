@@ -52,7 +52,7 @@ class StepLoop:
         self._group = runner.decoder.group
         self._mailbox = mailbox
         kvargs, capacity, device = model.kvargs, runner.capacity, runner.decoder.ops.device.type
-        budget = Budget(capacity.step_rows, capacity.output_rows, min(capacity.sequences, capacity.output_rows))
+        budget = Budget(capacity.step_tokens, capacity.output_rows, min(capacity.sequences, capacity.output_rows))
         self._pacer = pacer = _make_pacer(runner)
         shares_prefixes = kvargs.prefix_caching and not model.spec.cache_policy.compresses_from
         self.counts, self.step_times = Counts(), StepTimes()
@@ -288,7 +288,7 @@ class StepLoop:
 
 def _make_pacer(runner: Runner) -> Pacer:
     seconds, fewest = _PACES["cuda" if runner.decoder.ops.device.type == "cuda" else "cpu"]
-    sizes = runner.buckets.tokens if runner.buckets else range(fewest, runner.capacity.step_rows + 1, 8)
+    sizes = runner.buckets.tokens if runner.buckets else range(fewest, runner.capacity.step_tokens + 1, 8)
     return Pacer(runner.decoder.spec, seconds, [fewest, *(size for size in sizes if size > fewest)])
 
 

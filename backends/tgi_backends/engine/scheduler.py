@@ -113,7 +113,7 @@ class Scheduler:
         """A fast path of `_advance`, for sequences that decode one token and already have its slot."""
         tokens = [one.tokens[one.computed] if one.computed < len(one.tokens) else LAST_SAMPLED for one in sequences]
         positions = [one.computed for one in sequences]
-        self._plan.start_with_single_rows(
+        self._plan.start_with_single_tokens(
             [one.table_row or 0 for one in sequences],
             tokens,
             positions,

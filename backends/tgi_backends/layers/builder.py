@@ -22,7 +22,7 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 class Builder:
     """Weights are asked for by role, such as "layers.0.q"; the checkpoint knows their names and their split."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops[Any, Any], group: Group, step_rows: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops[Any, Any], group: Group, step_tokens: int) -> None:
         self.spec = checkpoint.spec
         self.shares = [share_of(checkpoint, rank, group.size) for rank in range(group.size)]
         self.share = self.shares[group.rank]
@@ -30,7 +30,7 @@ class Builder:
         self.adapters = checkpoint.adapters
         self._checkpoint = checkpoint
         self._is_first = group.rank == 0
-        self._step_rows = step_rows
+        self._step_tokens = step_tokens
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     def has(self, role: str) -> bool:
@@ -70,7 +70,7 @@ class Builder:
         """Layers run one after another, so all that ask for the same buffer get the same memory."""
         key = (name, width, dtype, rows)
         if key not in self._buffers:
-            shape = (rows or self._step_rows, width)
+            shape = (rows or self._step_tokens, width)
             # A padded step computes on rows that nothing has written.
             allocate = torch.zeros if self.ops.captures_buckets else torch.empty
             self._buffers[key] = allocate(shape, dtype=dtype or self.ops.activation_dtype, device=self.ops.device)

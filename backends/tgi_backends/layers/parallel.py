@@ -97,7 +97,7 @@ class Group:
             dist.all_reduce(values, dist.ReduceOp.MIN, group=self._host)
         return int(values)
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in order of rank. It travels as JSON, so that nothing is unpickled."""
         if self.size == 1:
             return [value]

@@ -22,30 +22,30 @@ class Buckets:
         """`batch_sizes` are those of steps that only decode. A larger batch runs like a step with prompts."""
         self._most_sequences = capacity.output_rows
         self.outputs = _up_to(_BATCH_SIZES, capacity.output_rows)
-        self.tokens = _up_to(_TOKEN_COUNTS, capacity.step_rows)
+        self.tokens = _up_to(_TOKEN_COUNTS, capacity.step_tokens)
         self.decoding = sorted({min(size, capacity.output_rows) for size in batch_sizes or self.outputs})
 
     def fit(self, plan: StepPlan) -> Shape | None:
         """The shape to pad the plan to, if one holds it."""
-        rows, sequences, outputs = len(plan.token_ids), len(plan.table_rows), len(plan.output_rows)
-        if rows == sequences == outputs <= self.decoding[-1]:
-            return self.decoding_shape(_next(self.decoding, rows))
+        tokens, sequences, outputs = len(plan.token_ids), len(plan.table_rows), len(plan.output_rows)
+        if tokens == sequences == outputs <= self.decoding[-1]:
+            return self.decoding_shape(_next(self.decoding, tokens))
         if sequences > self._most_sequences:
             return None
-        return self.mixed_shape(_next(self.tokens, rows), outputs and _next(self.outputs, outputs))
+        return self.mixed_shape(_next(self.tokens, tokens), outputs and _next(self.outputs, outputs))
 
-    def decoding_shape(self, rows: int) -> Shape:
-        return Shape(rows, rows, rows, decode_count=rows, longest_query=1)
+    def decoding_shape(self, tokens: int) -> Shape:
+        return Shape(tokens, tokens, tokens, decode_count=tokens, longest_query=1)
 
-    def mixed_shape(self, rows: int, outputs: int) -> Shape:
-        return Shape(rows, min(rows, self._most_sequences), outputs, decode_count=0, longest_query=rows)
+    def mixed_shape(self, tokens: int, outputs: int) -> Shape:
+        return Shape(tokens, min(tokens, self._most_sequences), outputs, decode_count=0, longest_query=tokens)
 
     def shapes(self) -> list[Shape]:
         """Enough to meet every graph. The largest come first, so that the others fit in their memory."""
-        shapes = [self.mixed_shape(rows, 0) for rows in self.tokens]
+        shapes = [self.mixed_shape(tokens, 0) for tokens in self.tokens]
         shapes += [self.mixed_shape(self.tokens[0], outputs) for outputs in self.outputs]
         shapes += map(self.decoding_shape, self.decoding)
-        return sorted(shapes, key=lambda shape: max(shape.rows, shape.outputs), reverse=True)
+        return sorted(shapes, key=lambda shape: max(shape.tokens, shape.outputs), reverse=True)
 
 
 def _up_to(sizes: Sequence[int], most: int) -> list[int]:

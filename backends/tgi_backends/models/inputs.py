@@ -20,13 +20,13 @@ _SHAPES_KEPT = 512
 class Capacity:
     slots: int
     sequences: int  # rows of the slot table
-    entries: int  # its columns
-    step_rows: int
+    cache_length: int  # its columns: the most cached tokens of one sequence
+    step_tokens: int
     output_rows: int
 
 
 class Shape(NamedTuple):
-    rows: int
+    tokens: int
     sequences: int
     outputs: int
     decode_count: int
@@ -34,12 +34,12 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, plan: StepPlan) -> "Shape":
-        rows, sequences = len(plan.token_ids), len(plan.table_rows)
-        if rows == sequences:
-            return cls(rows, rows, len(plan.output_rows), rows, 1)
+        tokens, sequences = len(plan.token_ids), len(plan.table_rows)
+        if tokens == sequences:
+            return cls(tokens, tokens, len(plan.output_rows), tokens, 1)
         counts = [stop - start for start, stop in pairwise(plan.row_starts)]
         decode_count = next(index for index, count in enumerate(counts) if count > 1)
-        return cls(rows, sequences, len(plan.output_rows), decode_count, max(counts))
+        return cls(tokens, sequences, len(plan.output_rows), decode_count, max(counts))
 
 
 class Views(NamedTuple):
@@ -51,20 +51,20 @@ class Views(NamedTuple):
 
 
 class StepInputs:
-    """A shape's columns lie end to end, so that one short copy sends them all.
+    """The arrays of `StepPlan.columns` lie end to end in one buffer, so that one short copy sends them all.
 
-    The output rows end where the others begin. So the rows' addresses do not depend on the number of outputs, nor the
-    other way round, and any graph over the rows can be followed by any graph over the outputs.
+    `output_rows` ends at a fixed address, where the others begin. So their addresses do not depend on the number of
+    outputs, nor its address on the number of tokens, and any CUDA graph of the layers can precede any of the head.
     """
 
     def __init__(self, capacity: Capacity, uploads: Uploads, slot_table: Tensor, has_adapters: bool) -> None:
         self._capacity = capacity
         self._slot_table = slot_table
         self._origin = aligned(capacity.output_rows)
-        self._mirror = Mirror(uploads, self._origin + len(StepPlan().columns()) * aligned(capacity.step_rows + 1))
+        self._mirror = Mirror(uploads, self._origin + len(StepPlan().columns()) * aligned(capacity.step_tokens + 1))
         self._adapters = None
         if has_adapters:
-            self._adapters = torch.zeros(2, aligned(capacity.step_rows), dtype=torch.int32, device=uploads.device)
+            self._adapters = torch.zeros(2, aligned(capacity.step_tokens), dtype=torch.int32, device=uploads.device)
         self.views = lru_cache(_SHAPES_KEPT)(self._views)
         self._places = lru_cache(_SHAPES_KEPT)(self._lay_out)
 
@@ -80,14 +80,14 @@ class StepInputs:
 
     def _padding(self, plan: StepPlan, shape: Shape) -> tuple[int | np.ndarray, ...]:
         """For each column. Added rows write to the spare slot and the spare row of the table."""
-        slot, table_row, rows = self._capacity.slots, self._capacity.sequences, len(plan.token_ids)
+        slot, table_row, tokens = self._capacity.slots, self._capacity.sequences, len(plan.token_ids)
         # Added sequences have one row each in a step that only decodes, and otherwise none.
-        row_starts, length = (np.arange(rows + 1, shape.rows + 1), 1) if shape.decode_count else (rows, 0)
+        row_starts, length = (np.arange(tokens + 1, shape.tokens + 1), 1) if shape.decode_count else (tokens, 0)
         return 0, 0, slot, table_row, 1, row_starts, length, table_row, (plan.output_rows or [0])[-1]
 
     def _lay_out(self, shape: Shape) -> list[slice]:
         """In the order of `StepPlan.columns`."""
-        sizes = [*[shape.rows] * 5, shape.sequences + 1, shape.sequences, shape.sequences, shape.outputs]
+        sizes = [*[shape.tokens] * 5, shape.sequences + 1, shape.sequences, shape.sequences, shape.outputs]
         starts = [*accumulate(map(aligned, sizes[:-2]), initial=self._origin), self._origin - aligned(shape.outputs)]
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
 
@@ -106,7 +106,7 @@ class StepInputs:
             longest_query=shape.longest_query,
             positions=positions,
             prompt_lengths=prompt_lengths,
-            adapters=None if self._adapters is None else self._adapters[0, : shape.rows],
+            adapters=None if self._adapters is None else self._adapters[0, : shape.tokens],
             output_adapters=None if self._adapters is None else self._adapters[1, : shape.outputs],
         )
         return Views(step, positions, owners, prompt_lengths)

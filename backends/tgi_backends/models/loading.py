@@ -26,7 +26,7 @@ from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.beacon import BeaconPolicy
 
 # Rows of a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
-_STEP_ROWS = {"cpu": (512, 512), "cuda": (8192, 16384)}
+_STEP_TOKENS = {"cpu": (512, 512), "cuda": (8192, 16384)}
 _OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 # Left free whatever the memory fraction, for what comes after the KV cache: the CUDA graphs, the sampler's buffers,
 # NCCL's and cuBLAS's needs under capture, and the compression of a KV cache.
@@ -36,7 +36,7 @@ _RESERVED_BYTES = 1 << 30
 def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.Limits]:
     device = select_device(kvargs)
     group = Group(kvargs, device)
-    ops = select_ops(kvargs, Usage.of(checkpoint, kvargs), device, group.exchange)
+    ops = select_ops(kvargs, Usage.of(checkpoint, kvargs), device, group.all_gather)
     group.attach(ops)
     kind = "cuda" if ops.device.type == "cuda" else "cpu"
     if checkpoint.quantisation and group.rank == 0:
@@ -45,9 +45,9 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
     if kind == "cpu":
         limits = memory.fit_limits(checkpoint, kvargs, group.least(available_memory()))
 
-    default_rows, most_rows = _STEP_ROWS[kind]
-    step_rows = min(kvargs.max_step_tokens or default_rows, most_rows)
-    output_rows = min(step_rows, _OUTPUT_ROWS[kind])
+    default_tokens, most_tokens = _STEP_TOKENS[kind]
+    step_tokens = min(kvargs.max_step_tokens or default_tokens, most_tokens)
+    output_rows = min(step_tokens, _OUTPUT_ROWS[kind])
     decoder: Network
     compressor = None
     if checkpoint.no_family:
@@ -55,14 +55,14 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
 
         decoder = load_network(checkpoint, kvargs, ops, group, output_rows)
     else:
-        builder = Builder(checkpoint, ops, group, step_rows)
+        builder = Builder(checkpoint, ops, group, step_tokens)
         decoder = Decoder(builder, group, output_rows)
         if isinstance(policy := checkpoint.spec.cache_policy, BeaconPolicy):
             compressor = BeaconCompressor(policy, builder, decoder)
     longest = kvargs.max_seq_length or checkpoint.spec.longest_sequence
     if checkpoint.spec.learned_positions:
         longest = min(longest, checkpoint.spec.max_positions)
-    capacity = Capacity(step_rows, kvargs.max_req_num, longest, step_rows, output_rows)
+    capacity = Capacity(step_tokens, kvargs.max_req_num, longest, step_tokens, output_rows)
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
         slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs))
@@ -71,7 +71,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
         for note in limits.notes:
             logger.warning("{}", note)
 
-    capacity = replace(capacity, slots=limits.slots, entries=min(limits.max_seq_length, limits.slots))
+    capacity = replace(capacity, slots=limits.slots, cache_length=min(limits.max_seq_length, limits.slots))
     runner = Runner(decoder, capacity, kvargs.kv_format, buckets, compressor)
     group.least(0)  # ranks load at different speeds, and only the host's group may wait for long
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
@@ -112,7 +112,7 @@ def _slots_that_fit_on_gpu(
 
     runner_bytes = peak - torch.cuda.memory_reserved(ops.device)  # its buffers, and a step's temporaries
     # The slot table, and the sampler's table of tokens.
-    table_bytes = 4 * (capacity.sequences + capacity.output_rows) * capacity.entries
+    table_bytes = 4 * (capacity.sequences + capacity.output_rows) * capacity.cache_length
     room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
     dtype: Any = str(ops.dtype).removeprefix("torch.")
     return int(room // memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format))

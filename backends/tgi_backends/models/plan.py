@@ -75,7 +75,7 @@ class StepPlan:
         self.table_rows.append(table_row)
         self.output_rows += range(end - outputs, end)
 
-    def start_with_single_rows(
+    def start_with_single_tokens(
         self, table_rows: list[int], tokens: list[int], positions: list[int], slots: list[int], prompts: list[int]
     ) -> None:
         """As `add` for each of the first sequences, which all have one token and one output."""

@@ -18,7 +18,7 @@ from tgi_backends.models.transfer import Downloads, Mirror, Uploads
 from tgi_backends.ops.interface import KvCache
 
 # Where capturing is cheap, steps up to this size are kept: recording a larger one is little beside running it.
-_MOST_CAPTURED_ROWS = 256
+_MOST_CAPTURED_TOKENS = 256
 _CAPTURES_KEPT = 256
 _RESULT_WORDS_PER_ROW = 256  # a token, its logprob and the top tokens
 
@@ -52,7 +52,7 @@ class Runner:
         device, generates = self._ops.device, spec.task == "generate"
         # Padding rows write to one slot and one table row past those in use.
         self.caches = [self._ops.allocate_cache(capacity.slots + 1, heads, kv_format) for heads in decoder.cached_heads]
-        self.slot_table = torch.empty(capacity.sequences + 1, capacity.entries, dtype=torch.int32, device=device)
+        self.slot_table = torch.empty(capacity.sequences + 1, capacity.cache_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
         self.uploads = Uploads(device)
         result_words = _RESULT_WORDS_PER_ROW if generates else spec.hidden_size
@@ -62,9 +62,9 @@ class Runner:
         self._inputs = StepInputs(capacity, self.uploads, self.slot_table, bool(decoder.adapter_count))
         self._adapters = Mirror(self.uploads, capacity.sequences + 1)  # by table row
         self._angles = StepAngles(
-            decoder.ropes, spec.attention.head_dim, self._ops, capacity.step_rows, capacity.entries
+            decoder.ropes, spec.attention.head_dim, self._ops, capacity.step_tokens, capacity.cache_length
         )
-        self._sampled = torch.empty(capacity.step_rows, dtype=torch.int32, device=device)
+        self._sampled = torch.empty(capacity.step_tokens, dtype=torch.int32, device=device)
         self._is_unread = torch.empty_like(self._sampled, dtype=torch.bool)
         # After a pass has emptied the processor's caches, each call into torch costs some 30 microseconds.
         self._host_slot_table = self.slot_table.numpy() if device.type == "cpu" else None
@@ -102,7 +102,7 @@ class Runner:
             build(shape)()
         # Kernels have variants for one row, for a few and for many.
         for lengths in () if self.buckets else ([1] * 256, [1] * 128, [1] * 64, [1] * 32, [1, 2], [1]):
-            if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.entries:
+            if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.cache_length:
                 self._run_exact(self._filler(lengths))
                 if self._samples:
                     self.sampler.run(SamplingBatch(len(lengths)))
@@ -111,7 +111,7 @@ class Runner:
         """As many sequences as a step may have. Its other rows go to the last ones, as far as each can hold them."""
         capacity, lengths = self.capacity, [1] * self.capacity.output_rows
         for index in reversed(range(len(lengths))):
-            lengths[index] = min(1 + capacity.step_rows - sum(lengths), capacity.entries)
+            lengths[index] = min(1 + capacity.step_tokens - sum(lengths), capacity.cache_length)
         self._run_exact(self._filler(lengths))
 
     def _each_part(self) -> Iterator[_Part]:
@@ -136,7 +136,7 @@ class Runner:
             self._host_slot_table[plan.owners, plan.positions] = plan.slots
         self._prepare_rows(views, feeds_back=LAST_SAMPLED in plan.token_ids)
         self._prepare_outputs(views)
-        if self._ops.captures_any_shape and shape.rows <= _MOST_CAPTURED_ROWS:
+        if self._ops.captures_any_shape and shape.tokens <= _MOST_CAPTURED_TOKENS:
             self.replay(shape)()
         else:
             self._ops.run(self._exact_pass(shape))
@@ -162,8 +162,8 @@ class Runner:
         assert self.buckets
         if shape.decode_count:
             return [(self._decoding_pass, shape)]
-        body = (self._body_pass, self.buckets.mixed_shape(shape.rows, outputs=1))
-        head = (self._head_pass, self.buckets.mixed_shape(self.capacity.step_rows, shape.outputs))
+        body = (self._body_pass, self.buckets.mixed_shape(shape.tokens, outputs=1))
+        head = (self._head_pass, self.buckets.mixed_shape(self.capacity.step_tokens, shape.outputs))
         return [body, head] if shape.outputs else [body]
 
     def _decoding_pass(self, shape: Shape) -> Pass:

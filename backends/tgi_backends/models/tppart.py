@@ -92,7 +92,7 @@ class TpPartModel:
         for table_row, length, left in zip(table_rows, lengths, counts, strict=True):
             while left:
                 output_room = capacity.output_rows - len(plan.output_rows)
-                count = min(left, capacity.step_rows - len(plan.token_ids), output_room if every_row else left)
+                count = min(left, capacity.step_tokens - len(plan.token_ids), output_room if every_row else left)
                 if not count or not output_room:
                     results.append(self._step_for_every_rank(plan).to(torch.float32, copy=True))
                     plan = StepPlan()
@@ -109,7 +109,7 @@ class TpPartModel:
         return outputs
 
     def _check(self, tokens: list[int], table_rows: list[int], lengths: list[int], expected_tokens: int) -> None:
-        longest = self.runner.capacity.entries
+        longest = self.runner.capacity.cache_length
         longest = min(longest, self.spec.cache_policy.compresses_from or longest)  # only the engine compresses
         if len(tokens) != expected_tokens:
             raise ValueError(f"input_ids has {len(tokens)} tokens, and b_seq_len calls for {expected_tokens}.")

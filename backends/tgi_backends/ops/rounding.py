@@ -12,7 +12,7 @@ from tgi_backends.checkpoints.sources.stored import SIZES
 from tgi_backends.ops.interface import Ops, WeightRows
 
 _WEIGHTS_PER_PASS = 1 << 18  # on a CPU, so that the many passes over them stay in its cache
-_LARGEST_TINY_FLOAT = 448
+_LARGEST_E4M3 = 448
 # Where the 4-bit search puts a block's least and greatest weights, in steps beyond codes 0 and 15. Each is under half.
 _MARGINS = ((0.25, 0.25), (0.25, -0.25), (-0.25, 0.25), (-0.25, -0.25))
 # It measures weights in whole ticks. Then its sums are exact, and so the same wherever shards and pieces are cut.
@@ -53,8 +53,8 @@ def _q8_0(blocks: Tensor) -> Tensor:
 
 
 def _fp8(blocks: Tensor) -> Tensor:
-    scales = blocks.abs().amax(1, keepdim=True) / _LARGEST_TINY_FLOAT
-    codes = (blocks * _inverse(scales)).clamp_(-_LARGEST_TINY_FLOAT, _LARGEST_TINY_FLOAT)
+    scales = blocks.abs().amax(1, keepdim=True) / _LARGEST_E4M3
+    codes = (blocks * _inverse(scales)).clamp_(-_LARGEST_E4M3, _LARGEST_E4M3)
     return _join(scales, codes.to(torch.float8_e4m3fn))
 
 

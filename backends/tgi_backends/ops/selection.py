@@ -21,7 +21,7 @@ from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.gpus import visible_gpus
 
 Build = Callable[[], Ops[Any, Any]]
-Exchange = Callable[[Any], list[Any]]  # gives every rank's value, in order of rank
+AllGather = Callable[[Any], list[Any]]  # gives every rank's value, in order of rank
 
 _OLDEST_FOR_TRITON = (7, 5)
 _OLDEST_WITH_BFLOAT16 = (8, 0)
@@ -57,7 +57,7 @@ def _why_gpus_are_unusable() -> str:
     )
 
 
-def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, exchange: Exchange) -> Ops[Any, Any]:
+def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, all_gather: AllGather) -> Ops[Any, Any]:
     """Give the fastest kernels that `kvargs` allows and that agree with the reference on every rank."""
     kernels = kvargs.kernels
     if kernels == "auto":
@@ -65,11 +65,11 @@ def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, exchange: Exc
     _refuse_wrong_device(kernels, device)
     if kernels == "triton":
         settle_kernel_cache()
-    dtype_name = _agree_on_dtype(kvargs, usage.spec.stored_dtype, device, exchange)
+    dtype_name = _agree_on_dtype(kvargs, usage.spec.stored_dtype, device, all_gather)
     dtype = getattr(torch, dtype_name)
     ops: Ops[Any, Any] = ReferenceOps(device, dtype)
     if kernels != "reference":
-        ops = _checked_ops(kernels, kvargs, usage, CompactOps(device, dtype), exchange)
+        ops = _checked_ops(kernels, kvargs, usage, CompactOps(device, dtype), all_gather)
     # Torch's idle threads spin, which would take the cores from the C++ kernels' own.
     has_own_threads = kernels == "cpu" and ops.name != ReferenceOps.name
     torch.set_num_threads(1 if has_own_threads else _share_of_threads(kvargs.local_size))
@@ -89,14 +89,14 @@ def _refuse_wrong_device(kernels: str, device: torch.device) -> None:
         )
 
 
-def _agree_on_dtype(kvargs: Kvargs, stored: str, device: torch.device, exchange: Exchange) -> str:
+def _agree_on_dtype(kvargs: Kvargs, stored: str, device: torch.device, all_gather: AllGather) -> str:
     name, lacks_bfloat16 = kvargs.data_type or stored, False
     if device.type == "cuda":
         name = kvargs.data_type or ("float16" if stored == "float32" else stored)
         lacks_bfloat16 = torch.cuda.get_device_capability(device) < _OLDEST_WITH_BFLOAT16
     elif kvargs.kernels == "triton" and name == "bfloat16":
         name = "float32"  # Triton's interpreter has no arithmetic in bfloat16
-    settings, lacking = zip(*exchange([f"{name} and --kernels {kvargs.kernels}", lacks_bfloat16]), strict=True)
+    settings, lacking = zip(*all_gather([f"{name} and --kernels {kvargs.kernels}", lacks_bfloat16]), strict=True)
     if len(set(settings)) > 1:
         raise LoadError(f"The shards differ: {'; '.join(settings)}. Give them all the same --dtype and --kernels.")
     if name == "bfloat16" and any(lacking):
@@ -105,10 +105,12 @@ def _agree_on_dtype(kvargs: Kvargs, stored: str, device: torch.device, exchange:
     return name
 
 
-def _checked_ops(kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOps, exchange: Exchange) -> Ops[Any, Any]:
+def _checked_ops(
+    kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOps, all_gather: AllGather
+) -> Ops[Any, Any]:
     """With `--kernels auto`, `stand_in` replaces each kernel that fails in every candidate; otherwise that raises."""
-    candidates, obstacle = _shared_candidates(kernels, kvargs.local_size, stand_in.device, stand_in.dtype, exchange)
-    chain = _check_in_turn(candidates, usage, exchange)
+    candidates, obstacle = _shared_candidates(kernels, kvargs.local_size, stand_in.device, stand_in.dtype, all_gather)
+    chain = _check_in_turn(candidates, usage, all_gather)
     if not chain:
         cause = "they failed their start-up check" if candidates else obstacle
         problem = f"The {kernels} kernels cannot be used: {cause}. {_NEEDS[kernels]}"
@@ -132,11 +134,11 @@ def _checked_ops(kernels: str, kvargs: Kvargs, usage: Usage, stand_in: CompactOp
     return ops
 
 
-def _check_in_turn(candidates: dict[str, Build], usage: Usage, exchange: Exchange) -> dict[str, Checked]:
+def _check_in_turn(candidates: dict[str, Build], usage: Usage, all_gather: AllGather) -> dict[str, Checked]:
     """Check candidates until every kernel has passed in one. Candidates in which nothing works are left out."""
     chain: dict[str, Checked] = {}
     for label, build in candidates.items():
-        failures = _failures_on_any_rank(build, usage, exchange)
+        failures = _failures_on_any_rank(build, usage, all_gather)
         for name, reason in failures.items():
             subject = "kernels failed their" if name == _ALL else f"kernel `{name}` failed its"
             logger.warning("The {} {} start-up check: {}", label, subject, reason)
@@ -153,7 +155,7 @@ def _failed_in_all(chain: Iterable[Checked]) -> list[str]:
 
 
 def _shared_candidates(
-    kernels: str, local_ranks: int, device: torch.device, dtype: torch.dtype, exchange: Exchange
+    kernels: str, local_ranks: int, device: torch.device, dtype: torch.dtype, all_gather: AllGather
 ) -> tuple[dict[str, Build], str]:
     """The implementations that every rank has, best first, and the reason if there are none."""
     own: dict[str, Build] = {}
@@ -172,12 +174,12 @@ def _shared_candidates(
         raise
     except Exception as error:
         obstacle = describe(error)
-    labels, obstacles = zip(*exchange([list(own), obstacle]), strict=True)
+    labels, obstacles = zip(*all_gather([list(own), obstacle]), strict=True)
     shared = {label: own[label] for label in labels[0] if all(label in theirs for theirs in labels)}
     return shared, next(filter(None, obstacles), "no instruction set that they support is on every host")
 
 
-def _failures_on_any_rank(build: Build, usage: Usage, exchange: Exchange) -> dict[str, str]:
+def _failures_on_any_rank(build: Build, usage: Usage, all_gather: AllGather) -> dict[str, str]:
     """Run the self-check on every rank, and give the reason for each failure by its kernel's name."""
     try:
         verdicts = check_ops(build(), usage)
@@ -186,7 +188,7 @@ def _failures_on_any_rank(build: Build, usage: Usage, exchange: Exchange) -> dic
     except Exception as error:
         verdicts = {_ALL: describe(error)}
     own = {name: reason for name, reason in verdicts.items() if reason}
-    reports = exchange({_ALL: next(iter(own.values()))} if len(own) == len(verdicts) else own)
+    reports = all_gather({_ALL: next(iter(own.values()))} if len(own) == len(verdicts) else own)
     return {
         name: f"{reason} (rank {rank})" if len(reports) > 1 else reason
         for rank, report in enumerate(reports)

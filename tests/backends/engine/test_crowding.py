@@ -63,7 +63,7 @@ def test_on_one_shard(name, setting):
 def test_on_two_shards_that_run_ahead_of_the_host():
     """The default on GPUs, where each sampled token reaches the other ranks without passing through the host."""
     shared = {"world_size": 2, "master_port": free_port(), "overlap": True}
-    follower = {
+    worker = {
         "weight_dir": str(FIXTURES / "llama3-tied"),
         "tp_rank": 1,
         "max_total_token_num": SLOTS,
@@ -74,7 +74,7 @@ def test_on_two_shards_that_run_ahead_of_the_host():
     programs = (
         "from tests.backends.engine.test_crowding import assert_crowding_changes_nothing as check\n"
         f"check('llama3-tied', **{shared})",
-        f"from tgi_backends.engine.rank import load_rank; load_rank({follower | shared}).follow()",
+        f"from tgi_backends.engine.rank import load_rank; load_rank({worker | shared}).follow()",
     )
     ranks = [subprocess.Popen([sys.executable, "-c", program], cwd=FIXTURES.parents[1]) for program in programs]
     try:

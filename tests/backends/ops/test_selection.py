@@ -33,16 +33,16 @@ class FakeOps(CompactOps):
             setattr(self, name.removeprefix("broken "), lambda *arguments: None)
 
 
-def select(stored="float32", device=CPU, exchange=lambda value: [value], **values):
+def select(stored="float32", device=CPU, all_gather=lambda value: [value], **values):
     usage = usage_of()
     usage = replace(usage, spec=replace(usage.spec, stored_dtype=stored))
-    return select_ops(settings(**values), usage, device, exchange)
+    return select_ops(settings(**values), usage, device, all_gather)
 
 
 def on_two_ranks(task):
     barrier, values = threading.Barrier(2, timeout=60), [None, None]
 
-    def exchange(value):
+    def all_gather(value):
         values[own.rank] = json.dumps(value)
         barrier.wait()
         found = list(map(json.loads, values))
@@ -51,7 +51,7 @@ def on_two_ranks(task):
 
     def play(rank):
         own.rank = rank
-        return task(rank, exchange)
+        return task(rank, all_gather)
 
     with ThreadPoolExecutor(2) as pool:
         return [pool.submit(play, rank) for rank in range(2)]
@@ -131,13 +131,13 @@ def test_a_bad_setting_is_not_hidden_by_falling_back(monkeypatch):
 def test_ranks_take_the_best_level_that_both_have_and_share_their_failures(cpu, log):
     cpu.available_levels = lambda: ["new", "old"][own.rank :]
     cpu.CpuOps = lambda dtype, threads, level: FakeOps(dtype, "broken add_norm" if own.rank else level)
-    first, second = (each.result() for each in on_two_ranks(lambda rank, exchange: select(exchange=exchange)))
+    first, second = (each.result() for each in on_two_ranks(lambda rank, all_gather: select(all_gather=all_gather)))
     assert (first.name, first.fallbacks, second.fallbacks) == ("old", *[{"add_norm": "reference"}] * 2)
     assert "(rank 1)" in log[0]
 
 
 def test_ranks_that_were_told_different_types_all_refuse():
-    for each in on_two_ranks(lambda rank, exchange: select(exchange=exchange, data_type=("fp32", "fp16")[rank])):
+    for each in on_two_ranks(lambda rank, all_gather: select(all_gather=all_gather, data_type=("fp32", "fp16")[rank])):
         assert "same --dtype" in str(each.exception())
 
 
@@ -160,7 +160,7 @@ def test_a_gpu_gets_triton_in_16_bits_unless_told(gpus, stored, asked, dtype):
 @pytest.mark.parametrize(("capability", "name"), [((7, 5), "triton"), ((7, 0), "reference")])
 def test_one_old_gpu_decides_for_every_rank(gpus, capability, name):
     gpus += [(9, 0), capability]
-    chosen = on_two_ranks(lambda rank, exchange: select("bfloat16", torch.device("cuda", rank), exchange))
+    chosen = on_two_ranks(lambda rank, all_gather: select("bfloat16", torch.device("cuda", rank), all_gather))
     assert [(each.result().name, each.result().dtype) for each in chosen] == [(name, torch.float16)] * 2
 
 

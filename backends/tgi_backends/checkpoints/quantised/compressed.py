@@ -12,7 +12,7 @@ from tgi_backends.checkpoints.quantised.coded import (
     words_around,
     words_for,
 )
-from tgi_backends.checkpoints.quantised.parts import BYTES, FLOATS, INDICES, TINY_FLOATS, WORDS, Parts
+from tgi_backends.checkpoints.quantised.parts import BYTES, FLOATS, FP8_TYPES, INDICES, WORDS, Parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.schemes import ALTERNATIVES
@@ -81,8 +81,8 @@ class CompressedReader:
         if parts.has("weight_packed"):
             codes = parts.get("weight_packed", WORDS, (rows, words_for(columns, 4)), (rows, words_for(columns, 8)))
             kind = "INT4" if codes.columns == words_for(columns, 4) else "INT8"
-        elif parts.has("weight", [*BYTES, *TINY_FLOATS]):
-            codes = parts.get("weight", [*BYTES, *TINY_FLOATS], shape)
+        elif parts.has("weight", [*BYTES, *FP8_TYPES]):
+            codes = parts.get("weight", [*BYTES, *FP8_TYPES], shape)
             kind = "INT8" if codes.dtype in BYTES else "FP8"
         else:
             return None

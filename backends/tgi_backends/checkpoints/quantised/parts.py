@@ -6,10 +6,10 @@ from typing import NoReturn
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, PLAIN_TYPES, StoredTensor
 from tgi_backends.common.errors import LoadError
 
-# Stored types by kind. Words are int32 values that pack several codes, and tiny floats are FP8.
+# Stored types by kind. Words are int32 values that pack several quantised weights.
 FLOATS = tuple(FLOAT_TYPES.values())
-WORDS, BYTES, TINY_FLOATS = ([name for name in PLAIN_TYPES if PLAIN_TYPES[name] == code] for code in ("i4", "i1", "u1"))
-INDICES = [name for name in PLAIN_TYPES if name not in TINY_FLOATS]
+WORDS, BYTES, FP8_TYPES = ([name for name in PLAIN_TYPES if PLAIN_TYPES[name] == code] for code in ("i4", "i1", "u1"))
+INDICES = [name for name in PLAIN_TYPES if name not in FP8_TYPES]
 
 
 class Parts:

@@ -19,7 +19,7 @@ from tgi_backends.ops.cpu.program import OpCode
 from tgi_backends.ops.interface import Ops
 
 _BYTES_PER_RANK = 4 << 20
-_HEADER_BYTES = 128  # for each rank, as in exchange.cpp; it starts with the count of pieces that the rank has written
+_HEADER_BYTES = 128  # for each rank, as in collective.cpp; it starts with the count of pieces that the rank has written
 # A message's first row starts with its length, and is all that most steps need.
 _MESSAGE_WIDTH = 256
 
@@ -67,11 +67,11 @@ class HostPeers:
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace `x` with the sum of every rank's."""
-        self._exchange(x, x, sums=True)
+        self._collective(x, x, sums=True)
 
     def gather_columns(self, own: Tensor, first_column: int, out: Tensor) -> None:
         """Fill `out` on every rank with the ranks' columns, which must cover it between them."""
-        self._exchange(own, out, first_column=first_column)
+        self._collective(own, out, first_column=first_column)
 
     def send(self, words: np.ndarray) -> None:
         """From rank 0, give int32 `words` to every other rank's `receive`."""
@@ -96,11 +96,11 @@ class HostPeers:
     def _spread(self, rows: Tensor) -> None:
         self.gather_columns(rows if self._rank == 0 else rows[:, :0], 0, rows)
 
-    def _exchange(self, x: Tensor, out: Tensor, *, sums: bool = False, first_column: int = 0) -> None:
+    def _collective(self, x: Tensor, out: Tensor, *, sums: bool = False, first_column: int = 0) -> None:
         program = self._ops.program
         program.tensors.append(self._shared)
         rows = (*program.rows(x), *program.rows(out, len(x)))
-        self._ops.record(OpCode.EXCHANGE, (*rows, sums, first_column, *self._fields))
+        self._ops.record(OpCode.COLLECTIVE, (*rows, sums, first_column, *self._fields))
 
 
 def _name_file(token: int) -> str:

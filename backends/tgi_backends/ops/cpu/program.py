@@ -22,7 +22,7 @@ class OpCode(IntEnum):
     ROPE_STORE = 7
     ATTEND = 8
     SAMPLE = 9
-    EXCHANGE = 10
+    COLLECTIVE = 10
     ADD_LOW_RANK = 11
     ACTIVATE = 12
     SCALE = 13

@@ -1,4 +1,4 @@
-"""Products with our own block formats, and with columns that are padded or out of order."""
+"""Matmuls with our own block formats, and with columns that are padded or out of order."""
 
 import pytest
 import torch

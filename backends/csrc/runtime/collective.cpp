@@ -22,13 +22,13 @@ struct alignas(2 * kCacheLine) Header {
 static_assert(sizeof(Header) == 128, "peers.py reads the headers too");
 
 // A rank holds a lock on its own byte of the file for as long as it lives.
-bool is_alive(const Exchange& op, Index rank) {
+bool is_alive(const Collective& op, Index rank) {
   struct flock lock = {};
   lock.l_type = F_WRLCK, lock.l_whence = SEEK_SET, lock.l_start = rank, lock.l_len = 1;
   return fcntl(op.file, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
-void wait_for(const Exchange& op, Index rank, std::uint32_t piece) {
+void wait_for(const Collective& op, Index rank, std::uint32_t piece) {
   Header& peer = reinterpret_cast<Header*>(op.shared)[rank];
   const auto arrived = [&] { return peer.pieces_written != piece - 1; };
   if (spin_until(std::chrono::milliseconds(2), arrived)) return;
@@ -41,7 +41,7 @@ void wait_for(const Exchange& op, Index rank, std::uint32_t piece) {
   }
 }
 
-void publish_and_wait(const Exchange& op, Header& own) {
+void publish_and_wait(const Collective& op, Header& own) {
   const std::uint32_t piece = ++own.pieces_written;
   if (own.sleepers > 0) syscall(SYS_futex, &own.pieces_written, FUTEX_WAKE, INT32_MAX);
   for (Index rank = 0; rank < op.ranks; ++rank) wait_for(op, rank, piece);
@@ -50,7 +50,7 @@ void publish_and_wait(const Exchange& op, Header& own) {
 }  // namespace
 
 // A shared row holds every rank's columns side by side.
-void run(Context& context, const Exchange& op) {
+void run(Context& context, const Collective& op) {
   auto* headers = reinterpret_cast<Header*>(op.shared);
   const Index capacity = (op.shared_bytes - op.ranks * sizeof(Header)) / (2 * sizeof(float));
   const Index width = op.out.width, stride = op.sums ? op.ranks * width : width;
@@ -76,5 +76,5 @@ void run(Context& context, const Exchange& op) {
 
 }  // namespace lightshard
 #else
-void lightshard::run(Context&, const Exchange&) { throw std::runtime_error("shards share memory only on Linux"); }
+void lightshard::run(Context&, const Collective&) { throw std::runtime_error("shards share memory only on Linux"); }
 #endif
