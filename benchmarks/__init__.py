@@ -1,1 +1,1 @@
-"""Benchmarks. Each module that has a `main` is run by a `make bench...` target."""
+"""Benchmarks. The Makefile runs most of them, and `python -m benchmarks.NAME` any that has a `main`."""

@@ -18,7 +18,7 @@ class Entry:
     wire_id: int  # the router's
     engine_id: int  # our own, since a restarted router counts from 0 again
     max_new_tokens: int
-    extended: bool  # it came as token ids, so its sender knows our additions to TGI's protocol, such as errors
+    extended: bool  # its sender knows our additions to TGI's protocol, which sending token ids shows
     reserved: int = 0  # the most tokens that it can come to hold
     next_step: int = 0  # its tokens in the next step: the prompt's length until the first token, then 1
     held: Output | None = None  # to deliver before anything more is taken from the engine

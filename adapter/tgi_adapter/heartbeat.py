@@ -9,7 +9,7 @@ import traceback
 from tgi_backends.common.channel import Heartbeat, tell_launcher
 from tgi_backends.layers.activity import ACTIVITY
 
-_INTERVAL_VARIABLE = "LIGHTSHARD_HEARTBEAT"  # in seconds; other launchers do not set it
+_INTERVAL_VARIABLE = "LIGHTSHARD_HEARTBEAT"  # in seconds; TGI's launcher does not set it
 _LEAST_SHARE = 0.1  # of a core, for a rank to count as computing
 
 

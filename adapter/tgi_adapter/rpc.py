@@ -1,4 +1,4 @@
-"""The gRPC server that puts the service on a Unix socket, under all three packages."""
+"""The gRPC server that puts the service on a Unix socket, as TGI's `generate.v1`, `v2` and `v3`."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor

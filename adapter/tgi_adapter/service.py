@@ -1,7 +1,8 @@
 """The shard protocol's methods, once for `generate.v1`, `v2` and `v3`.
 
 Newer packages only add fields, so every message is read and written as v3's. The exceptions are v1's `Generation`
-and one field of its Warmup. TGI's routers use Prefill and Decode, and the built-in one Generate (see stream.py).
+and one field of its Warmup. TGI's routers use Prefill and Decode. The built-in one uses Generate (see stream.py), and
+the benchmark Follow, which is a stream of Decode answers. Releases such as v0.8.2 are TGI's.
 """
 
 import itertools
@@ -238,8 +239,9 @@ class ShardService:
                 batch.pop(entry.engine_id, None)
 
     def _finish_for_tgi(self, entry: Entry, output: Output, finish: Finish, version: int) -> None:
-        """End it as if by EOS where TGI has no better way: it knows no error for one request, and it would submit a
-        request again that stopped at the model's longest sequence.
+        """Report an error, or an end at the model's longest sequence, as EOS.
+
+        TGI has no error for one request, and submits a request again if it ends by length before `max_new_tokens`.
         """
         if finish.reason == "error":
             logger.warning("Request {} was ended early: {}", entry.wire_id, headline(finish.text))

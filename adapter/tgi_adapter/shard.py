@@ -61,7 +61,7 @@ def run_shard(kvargs: dict[str, Any], options: Options) -> int:
 
 
 def run_idle_shard(options: Options) -> None:
-    """A further rank of a model that runs on one. Launchers wait for its socket, and take its exit for a failure."""
+    """A spare rank, for a model that cannot be sharded. Launchers wait for its socket, and fail if it exits."""
     ACTIVITY.idle = True
     path = _begin(options)
     signals = _signal_pipe()

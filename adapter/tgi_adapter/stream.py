@@ -35,7 +35,7 @@ class GenerateCall:
         self._ended = False
 
     def run(self, commands: Iterable[pb.Commands]) -> Iterator[pb.Outputs]:
-        """gRPC holds each `yield` while the router does not read. The mailbox then fills, and the engine pauses."""
+        """gRPC holds each `yield` while the router does not read. Output piles up, and the engine pauses."""
         threading.Thread(target=self._obey, args=(commands,), name="commands", daemon=True).start()
         sent_at = 0.0
         while not self._ended:

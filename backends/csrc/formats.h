@@ -1,7 +1,8 @@
-// How weights lie in memory.
+// How weights are laid out in memory.
 //
-// A matrix is cut into panels of two vectors' worth of outputs. Each output owns one 32-bit lane, so a matmul needs no
-// sum across lanes, and a panel is read once from start to end. Along the inputs, a panel is a run of blocks of 32.
+// A matrix is cut into panels: strips of as many outputs as two SIMD vectors have 32-bit lanes. Each output owns a
+// lane, so a matmul needs no sum across lanes, and a panel is read once from start to end. Along the inputs, a panel is
+// a run of blocks of 32.
 #pragma once
 
 #include <cstdint>
@@ -49,7 +50,7 @@ struct Layout {
   constexpr int factors() const { return has_minimum ? 2 : 1; }
   constexpr int blocks_per_head() const { return span ? span : kBlocksPerGroup; }
 
-  // Sizes in bytes for one output.
+  // Sizes in bytes for one output. "Head" here is the header that several blocks share.
   constexpr int head_bytes() const { return span ? 2 + 2 * factors() : grouped ? 2 * factors() : 0; }
   constexpr int scale_bytes() const { return !quantised() || span ? 0 : grouped ? 2 : 2 * factors(); }
   constexpr int block_bytes() const { return scale_bytes() + kBlock * bits / 8; }

@@ -1,4 +1,4 @@
-# Defines `add_kernels(target)`, which gives a target the runtime and the kernels of every level of its architecture.
+# Defines `add_kernels(target)`, which gives a target the runtime and the kernels for each instruction set (level).
 set(LIGHTSHARD_SOURCE_DIR ${CMAKE_CURRENT_LIST_DIR})
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -16,7 +16,7 @@ struct Tile {
   Index panels, panel_stride;
   const Byte* x;  // as `prepare` left it
   Index blocks, rows;
-  // While it runs, the tile prefetches `1 / sharers` of a panel's length from here on, and likewise for each panel.
+  // Where to prefetch from meanwhile. `sharers` tiles divide a panel's length between them.
   const Byte* ahead;
   int sharers;
 };
@@ -28,7 +28,7 @@ struct MatmulKernel {
   int prepared_block_bytes;
   void (*prepare)(const Rows& x, Byte* prepared);   // to [blocks, rows, prepared_block_bytes]
   void (*multiply)(const Tile& tile, float* sums);  // to [panels, rows, panel width]
-  // What `prepare` would round off a row. Null if it rounds nothing.
+  // The rounding error that `prepare` would make in a row. Null if it rounds nothing.
   void (*remainder)(const float* x, Index count, float* out);
 };
 
@@ -52,7 +52,7 @@ struct Kernels {
   MatmulKernel matmuls[static_cast<int>(Format::Count)];
   // Convert blocks of a panel to float32, laid out as in an F32 panel.
   void (*widen[static_cast<int>(Format::Count)])(const Byte* panel, Index first_block, Index blocks, float* out);
-  // Applies the panels' ending and activation to one panel's sums. `bias` is that panel's own.
+  // The epilogue: applies the bias, the activation and any gate to one panel's sums. `bias` is that panel's own.
   void (*finish)(const float* sums, const Panels& panels, const float* bias, const Rows& out);
 
   void (*add_norm)(const AddNorm& op, Index token);

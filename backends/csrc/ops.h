@@ -34,7 +34,7 @@ struct Rows {
 // The order is repeated in `tgi_backends.ops.cpu`.
 enum class Activation : Index { None, Silu, Gelu, GeluTanh, Relu };
 
-// What becomes of a matmul's sums once they have their bias.
+// A matmul's epilogue: what becomes of its sums once they have their bias.
 enum class Ending : Index {
   Store,       // out = activation(sums)
   GatedPair,   // out = activation(a panel's first vector) * its second

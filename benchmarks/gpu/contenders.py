@@ -1,4 +1,4 @@
-"""What our engine is set beside: itself on the reference ops, and transformers. Both generate greedily."""
+"""The baselines for our engine: itself on the reference ops, and transformers. Both generate greedily."""
 
 import time
 from typing import NamedTuple

@@ -85,7 +85,7 @@ def integers(values: Sequence[int], device: torch.device) -> Tensor:
 
 
 def scattered_step(sequences: Sequence[tuple[int, int]], device: torch.device, first_slot: int = 0) -> Step:
-    """A step for `(new rows, cache length)` pairs, with slots and table rows in random order."""
+    """A step for `(new tokens, cache length)` pairs, with slots and table rows in random order."""
     rows, lengths = zip(*sequences, strict=True)
     owned = (first_slot + torch.randperm(sum(lengths), dtype=torch.int32)).split(lengths)
     table_rows = torch.randperm(len(sequences)).tolist()

@@ -38,7 +38,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Rows of one request, of a small batch, of a full batch and of a prompt, and the entries behind a decoded row."""
+    """Tokens in a step of one request, a small batch, a full batch and a prompt; and the cache length of decoding."""
 
     rows: tuple[int, int, int, int] = (1, 16, 256, 4096)
     context: int = 256
@@ -117,7 +117,7 @@ class Workloads:
         yield f"LoRA of qkv, {batch} rows", partial(self._add_low_rank, batch)
 
     def _quantised(self) -> Iterator[tuple[str, Callable[[], Work]]]:
-        """Each format at few rows and at many, and those that `--quantize` gives at every size of tile."""
+        """Each format at few tokens and at many, and those that `--quantize` gives at every size of tile."""
         one, few, batch, prompt = self._sizes.rows
         down = partial(self._linear, outputs=self._shape.hidden, width=self._shape.intermediate)
         # The other group sizes of our own formats differ only in a constant.
@@ -219,7 +219,7 @@ class Workloads:
         """`options` are fields of `Scores`."""
         step = scattered_step([(rows, length)] * sequences, self._ops.device)
         work, qkv, entries = self._attention(step, sequences * length, kv_format, **options)
-        # PyTorch gets the easier job: each sequence's 16-bit entries side by side, with no ALiBi, window or cap.
+        # PyTorch gets the easier job: each sequence's 16-bit cache in one piece, with no ALiBi, window or cap.
         size = self._shape.heads.size
         queries = qkv[:, : self._shape.hidden].view(sequences, rows, -1, size).transpose(1, 2)
         keys, values = entries.view(sequences, length, -1, size).transpose(1, 2).chunk(2, dim=1)
@@ -227,14 +227,14 @@ class Workloads:
         return replace(work, in_torch=partial(attend, queries, keys, values))
 
     def _attend_padded(self, sequences: Sequence[tuple[int, int]]) -> Work:
-        """Each sequence has so many new rows, and so many cache entries."""
+        """Each sequence has so many new tokens, and such a cache length."""
         rows, lengths = zip(*sequences, strict=True)
         step = padded(scattered_step(sequences, self._ops.device), rows=sum(rows) + 5, sequences=len(rows) + 5)
         work = self._attention(step, sum(lengths), None)[0]
         return replace(work, out=work.out[: sum(rows)])
 
     def _attention(self, step: Step, slots: int, kv: str | None, **options: Any) -> tuple[Work, Tensor, Tensor]:
-        """Also gives the queries, and the cache's entries before they were rounded."""
+        """Also gives the queries, and the keys and values before they were rounded."""
         ops, shape, heads = self._ops, self._shape, self._shape.heads
         cache = ops.allocate_cache(slots, heads, kv)
         entries = self._random(*cache.data.shape)

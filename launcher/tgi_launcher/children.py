@@ -68,7 +68,7 @@ class Child:
         return self.status.get("ready", False)
 
     def note_oom_kills(self, count: int | None) -> None:
-        """Those that it has outlived were of other processes. `count` must be read before this call."""
+        """OOM kills that this child has outlived hit other processes. Read the cgroup's `count` before this call."""
         if count != self.oom_kills_survived and self.process.returncode is None and _is_spared(self.process.pid):
             self.oom_kills_survived = count
 

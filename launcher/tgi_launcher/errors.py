@@ -1,4 +1,4 @@
-"""The ways in which a launch ends, or is set back."""
+"""The errors that end a launch, or cause a restart."""
 
 from tgi_backends.common.errors import LoadError
 
@@ -12,7 +12,7 @@ class Fault(LaunchError):
 
     def __init__(self, message: str, is_refusal: bool = False) -> None:
         super().__init__(message)
-        self.is_refusal = is_refusal  # the child exited by itself, which before it has ever served means bad input
+        self.is_refusal = is_refusal  # it exited with an error, which at the first start means bad input
 
 
 class Interrupted(Exception):

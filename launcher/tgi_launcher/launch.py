@@ -34,7 +34,7 @@ def launch(options: Options, environ: Mapping[str, str]) -> None:
     if options.node_rank:
         logger.info("This is node {}; the router's flags have effect only on node 0", options.node_rank)
     elif options.router == "none":
-        # The shards use the first two as well, and images set the others.
+        # These get no message: the shards use the first two as well, and Docker images set the others.
         unremarkable = ("max_total_tokens", "max_batch_size", "hostname", "port")
         for name in (*flags_for(Program.TGI_ROUTER, options), "api_key"):
             if name not in unremarkable and OPTIONS[name].is_set(options):

@@ -1,6 +1,6 @@
 """The head node's links to the launchers of the worker nodes. With one host there are none, and nothing listens.
 
-From a worker:  hello   its node rank, and its cluster config under the key `terms`
+From a worker:  hello   its node rank and its cluster config (under `terms`, the key that released launchers read)
                 fault   its ranks have failed
                 leave   it has had a signal to stop
 From the head:  taken   another worker has that node rank

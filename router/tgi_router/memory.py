@@ -19,7 +19,7 @@ def pin_mmap_threshold() -> None:
 
 
 def run_and_trim(size: int, work: Callable[[], T]) -> T:
-    """Work on `size` bytes of text also leaves free pages amid the heap, such as a tokenizer's many small blocks."""
+    """Run work on `size` bytes of text. If that is large, release the free pages that it leaves amid the heap."""
     try:
         return work()
     finally:

@@ -1,4 +1,4 @@
-// Attention with a running softmax, one block of cached tokens at a time.
+// Attention with an online softmax, one block of cached tokens at a time.
 //
 // Prompts and single tokens do the same arithmetic, and blocks start at fixed positions. A query's result is
 // therefore the same to the last bit however its sequence was cut into steps.

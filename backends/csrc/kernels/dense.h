@@ -1,4 +1,4 @@
-// Matmuls with float weights. A tile's sums stay in registers while its panel streams past.
+// Matmuls with float weights. A few tokens' sums stay in registers while a panel (see `formats.h`) streams past.
 //
 // An F32 or F16 panel is [inputs, outputs]. In a BF16 panel each lane holds two consecutive inputs.
 #pragma once

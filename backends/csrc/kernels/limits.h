@@ -1,4 +1,4 @@
-// Loops that do nothing but read or multiply, to find what the machine can do at best.
+// Loops that do nothing but read or multiply, to measure the machine's peak bandwidth and arithmetic.
 #pragma once
 
 #include "simd/simd.h"

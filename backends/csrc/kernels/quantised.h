@@ -154,7 +154,7 @@ INLINE void add_block(const WeightBlock<F> (&weights)[V], const RoundedBlock* x,
   }
 }
 
-// A lone token uses each word as soon as it is unpacked, so none has to wait in a register or on the stack.
+// A single token uses each word of weights as soon as it is unpacked, so none has to wait in a register.
 template <Format F>
 void multiply_one_row(const Tile& tile, float* __restrict sums) {
   Prefetcher<kPanel * layout_of(F).bytes(kBlocksPerGroup) / kBlocksPerGroup> prefetcher(tile);

@@ -1,4 +1,5 @@
-// The filters and the draw of `reference_sampling.py`. Each filter's threshold is found by bisection, not by sorting.
+// Top-k, top-p, min-p, typical-p and the random draw, with the results of `reference_sampling.py`. Each filter's
+// threshold is found by bisection, not by sorting.
 #pragma once
 
 #include "kernels.h"
@@ -168,8 +169,8 @@ class Sampler {
     return bits ^ bits >> 15;
   }
 
-  // The token with the highest weight over noise. The noise is at least its uniform draw, which rules out nearly every
-  // token without a logarithm.
+  // The token with the highest weight / exponential noise. That noise is at least the uniform number that it is made
+  // from, which rules out nearly every token without a logarithm.
   std::int32_t draw(std::uint32_t first_key, std::uint32_t second_key) const {
     std::int32_t chosen = 0;
     float best_rank = -kInfinity, to_beat = 1e-25f;

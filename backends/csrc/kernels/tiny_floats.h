@@ -1,4 +1,4 @@
-// Matmuls with E4M3 weights, on float32 activations.
+// Matmuls with FP8 (E4M3) weights, on float32 activations.
 //
 // A block is [pairs of inputs, outputs] of 16 bits. Moving a byte one bit down from the top of those gives the float16
 // that is 256 times smaller, even if it is subnormal, and the processor converts that.

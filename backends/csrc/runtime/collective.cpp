@@ -1,4 +1,4 @@
-// Sums or gathers rows over the ranks of one host, through a file that they all map.
+// All-reduce and all-gather among the ranks of one host, through a file that they all map.
 //
 // The file starts as zeros. It holds a header for each rank, then two buffers. They are used in turn, so a rank can
 // write its next piece while a slower one still reads the last.

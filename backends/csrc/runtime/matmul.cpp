@@ -26,7 +26,7 @@ struct Plan {
   Index items;
   Index prepared_start, first_tile, first_item;
 
-  // Tiles are of even height, since a thin one would run at a fraction of the speed.
+  // Tiles are of about equal height, since a thin one would run at a fraction of the speed.
   Index first_row(Index tile) const { return tile * matmul->x.count / tiles; }
 };
 
@@ -90,8 +90,8 @@ void finish(const Context& context, const Plan& plan, Index panel, float* sums, 
   context.kernels.finish(sums, panels, panels.bias ? panels.bias + panel * context.panel_width() : nullptr, target);
 }
 
-// For so few tokens that memory sets the pace. Each thread's share of the panels is cut into runs, and an item takes
-// one panel from each.
+// For so few tokens that the matmul is memory-bound. Each thread's share of the panels is cut into runs, and an item
+// takes one panel from each.
 void multiply_runs(const Context& context, const Plan& plan, Index item, const Byte* prepared) {
   const Index threads = context.pool.size(), share = item / plan.run_length;
   const Index first = share * plan.panels / threads + item % plan.run_length, end = (share + 1) * plan.panels / threads;

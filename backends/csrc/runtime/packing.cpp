@@ -1,4 +1,4 @@
-// Moves rows of a checkpoint into panels. No weight changes its value.
+// Repacks a checkpoint's rows into the panels of `formats.h`. No weight changes its value.
 #include <algorithm>
 #include <cstring>
 
@@ -20,7 +20,7 @@ Word word_at(const Byte* from) {
 // 32 weights of a row.
 struct Block {
   Word words[8];
-  const Byte* factors;  // float16: the scale, then the minimum if there is one. Unused with a span
+  const Byte* factors;  // float16: the scale, then the minimum if there is one. Unused if `Layout::span` is set
   Byte small[2];        // K-quants: what the factors multiply
 };
 

@@ -1,1 +1,1 @@
-"""Finding, reading and checking checkpoints. Importing this package never imports torch."""
+"""From a model's files to verified tensors. Importing this package never imports torch."""

@@ -27,8 +27,8 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])(\.\w+)?\.weight")
 _PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")
 # Any other key that is set is refused, since each release of PEFT brings variants that keep the tensors' names.
 _KNOWN_KEYS = re.compile(
-    "peft_type|r|lora_alpha|alpha_pattern|rank_pattern|use_rslora|bias|init_lora_weights"  # read below
-    "|target_(modules|parameters)|exclude_modules|layers_pattern|layers_to_transform|modules_to_save"  # tensors tell
+    "peft_type|r|lora_alpha|alpha_pattern|rank_pattern|use_rslora|bias|init_lora_weights"  # this file reads these
+    "|target_(modules|parameters)|exclude_modules|layers_pattern|layers_to_transform|modules_to_save"  # seen in tensors
     "|auto_mapping|base_model_name_or_path|revision|task_type|peft_version|inference_mode|runtime_config"
     "|lora_dropout|fan_in_fan_out|merge_weights|ensure_weight_tying|megatron_core|qalora_group_size"
     "|(loftq|eva|corda|astra|lora_ga)_config"
@@ -52,7 +52,7 @@ class Factors:
         return TensorSlice(self.down, down, share, head_dim), TensorSlice(self.up, up, share, head_dim)
 
 
-Adapter = Mapping[str, Factors]  # by role
+Adapter = Mapping[str, Factors]  # by the weight's role, such as "layers.0.q"
 
 
 def read_adapter(name: str, folder: str, model: ModelSpec, base: Mapping[str, StoredTensor]) -> Adapter:

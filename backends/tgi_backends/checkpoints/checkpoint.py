@@ -45,13 +45,13 @@ Tensors = Mapping[str, StoredTensor]
 class Checkpoint:
     origin: str  # how errors name it
     spec: ModelSpec
-    weights: Mapping[str, WeightSpec]  # by role
+    weights: Mapping[str, WeightSpec]  # by role, such as "layers.0.q"
     tensors: Tensors  # by stored name
     settings: Settings  # what the spec was read from
     scheme: Scheme | None = None  # what float matrices are rounded to while they load
-    quantisation: str | None = None  # that, or how they are stored, in words
+    quantisation: str | None = None  # for the log: the scheme, or the stored format
     adapter_folders: tuple[tuple[str, str], ...] = ()
-    no_family: str | None = None  # why transformers computes it, if it does
+    no_family: str | None = None  # why it runs on the transformers back end, if it does
 
     @cached_property
     def config(self) -> ModelConfig:

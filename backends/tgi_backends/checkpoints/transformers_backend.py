@@ -1,4 +1,4 @@
-"""Decoders that have no family here, which transformers computes. It, and so torch, is imported only for them."""
+"""Checks a model that none of our families covers, and that transformers will run. Only then is that imported."""
 
 import os
 from collections.abc import Iterator
@@ -159,7 +159,7 @@ def _refuse_options(settings: Settings, kvargs: Kvargs) -> None:
 
 
 def _length_dependence(config: Any, positions: int) -> Rope | None:
-    """The model turns its own keys. The prefix cache need only know past which length the angles change."""
+    """The model applies RoPE itself. The prefix cache need only know past which length the angles change."""
     rope = getattr(config, "rope_parameters", None)
     kind = rope.get("rope_type") if isinstance(rope, dict) else None
     if not isinstance(rope, dict) or kind not in ("dynamic", "longrope"):

@@ -19,7 +19,7 @@ Heartbeat = Literal[
     "moving",  # it has finished a step, is computing one, or has no work
     "waiting",  # for other ranks
     "blocked",  # its main thread has stayed in one call, with collectives queued on its GPU
-    "busy",  # none of those
+    "busy",  # none of those: it has work, and shows no progress
 ]
 
 
@@ -34,11 +34,11 @@ class Status(TypedDict, total=False):
     # From `check`
     device: str | None
     adapter_folders: dict[str, str]
-    # From ranks, and the last three from rank 0 alone
+    # From ranks. All but the heartbeat come from rank 0 alone
     heartbeat: Heartbeat
     capacity: int  # of the KV cache, in tokens
     max_seq_length: int
-    router_traits: dict[str, Any]  # for the rank that replaces it after a restart
+    router_traits: dict[str, Any]  # what it has learnt about the router, for its successor after a restart
 
 
 def tell_launcher(**status: Unpack[Status]) -> None:

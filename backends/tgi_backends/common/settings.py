@@ -1,4 +1,4 @@
-"""Typed access to a mapping that a person may have written."""
+"""Typed access to a mapping that a person may have written, such as a config.json."""
 
 import math
 import numbers

@@ -29,7 +29,7 @@ class Generation:
         self.sequence = sequence
         self.matcher: Matcher | None = None
         self.error: str | None = None  # set by its grammar, and reported in place of its next token
-        self.history_row: int | None = None  # the table row under which the penalties have stored its tokens
+        self.history_row: int | None = None  # where on the device `Penalties` keeps its tokens
         self.params = params = request.sampling
         self.samples = params.samples
         self.seed = secrets.randbits(64) if params.seed is None else params.seed

@@ -34,10 +34,10 @@ _PACES = {"cuda": (0.04, 128), "cpu": (0.26, 16)}
 class QueuedStep(NamedTuple):
     """A step that the device has been given, and whose results the host has not read."""
 
-    works: list[Work]
+    works: list[Work]  # each sequence's part in it
     results: SampledTokens | Download
     prompts: int  # how many of the works are chunks of prompts
-    prompt_cost: float
+    prompt_cost: float  # of those chunks, in `Pacer`'s units
     started: float
 
 
@@ -156,7 +156,7 @@ class StepLoop:
             self.scheduler.add(suspect)
         else:
             self._isolation = None
-            if isolation.batch_size:  # none failed alone, so a batch of that size would fail again
+            if isolation.batch_size:  # none failed alone, so the batch was too large
                 self.scheduler.queues.most_running = isolation.batch_size // 2
                 logger.warning(
                     "No request fails alone, so {} run at a time until all are done", isolation.batch_size // 2
@@ -199,7 +199,7 @@ class StepLoop:
 
     def _request_results(self, outputs: Tensor, works: list[Work]) -> SampledTokens | Download:
         if not (rows := outputs.shape[0]):
-            return self._runner.downloads.start([])  # else nothing waits, and all of a prompt's chunks queue up
+            return self._runner.downloads.start([])  # to wait on, or all of a prompt's chunks would queue up
         if self._embeds:
             return self._runner.downloads.start([outputs])
         return self._sampler.sample(rows, works, self._generations)

@@ -51,7 +51,7 @@ class Mailbox:
                 if (held := self._ready.setdefault(request_id, output)) is not output:
                     held.tokens += output.tokens
                     held.finish = held.finish or output.finish
-                    if len(held.tokens) >= MOST_UNREAD // 2:  # or a reader that only gathers would pause the engine
+                    if len(held.tokens) >= MOST_UNREAD // 2:  # wake the reader before the request has to pause
                         self._urgent.add(request_id)
                     if len(held.tokens) >= MOST_UNREAD:
                         full.append(request_id)

@@ -82,7 +82,7 @@ class SlotPool:
 
 
 def _keys(sequence: Sequence, start: int, stop: int) -> list[Hashable]:
-    """The tokens as the prefix cache knows them. The first carries the scope, so each scope has its own subtree."""
+    """The prefix cache's keys for the tokens. The first carries `cache_scope`, so adapters and the like never share."""
     keys: list[Hashable] = [*sequence.tokens[start:stop]]
     if start == 0 and keys:
         keys[0] = (sequence.cache_scope, keys[0])

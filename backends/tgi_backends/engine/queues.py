@@ -1,7 +1,7 @@
 """Which sequences run and which wait: admission and pre-emption.
 
-Sequences rank by priority and then by arrival, and take slots only as they use them. When the pool runs dry, the
-last in rank gives its slots up and is recomputed later, so the first always moves on.
+A sequence's `rank` is its place in line, by priority and then by arrival. It takes KV slots only as it uses them. When
+none is left, the last in line is pre-empted and recomputed later, so the first always moves on.
 """
 
 from bisect import insort
@@ -40,7 +40,7 @@ class Queues:
         self._pool.release(sequence)
 
     def admit_first_in_rank(self) -> Sequence | None:
-        """Admit the first waiting sequence, unless it has room and may as well queue behind a running prompt."""
+        """Admit the first waiting sequence, unless it fits without pre-emption and a prompt ahead of it still runs."""
         first = next((one for one in self.waiting if not (one.in_flight or one.paused)), None)
         if first is None:
             return None

@@ -1,7 +1,7 @@
 """Decides what each step computes. Holds no tensors and does no I/O.
 
 Every decoding sequence gets its token, and chunks of prompts share the rest of the step's budget. The prompt that is
-first in rank (see `Sequence.rank`) is sure of a part, and short ones come next.
+first in line, by priority and then by arrival, is sure of a part, and short ones come next.
 """
 
 import math
@@ -16,13 +16,13 @@ from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan
 
-_FIRST_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in rank
+_FIRST_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in line
 _SHORT_STEPS = 3  # a prompt is short if it can end within so many steps
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The most in one step."""
+    """The limits of one step."""
 
     tokens: int
     outputs: int  # tokens whose logits are computed
@@ -61,7 +61,7 @@ class Scheduler:
         self.queues.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """The one way out, however a sequence ends."""
+        """Free what a sequence holds, however it ends."""
         self.queues.remove(sequence)
 
     def retract(self, sequence: Sequence, rejected: int) -> None:

@@ -16,7 +16,7 @@ class Sequence:
     prompt_length: int
     max_length: int  # no token is sampled past this length
     compression: CompressionRate | None = None  # of its KV cache, under the model's cache policy
-    # Sequences share a prefix only if this is equal: it is all but the tokens that keys and values depend on.
+    # What its keys and values depend on besides the tokens, such as the adapter. Only equal scopes share a prefix.
     cache_scope: Hashable = None
     adapter: int = 0  # 0 is the base model
     scores_prompt: bool = False  # its prompt's logprobs are wanted, and not yet computed
@@ -38,7 +38,7 @@ class Sequence:
     slots: list[int] = field(default_factory=list)  # by position in the cache, with a few to spare
     node: Node | None = None  # where its path in the prefix cache ends
     shared: int = 0  # the tokens on that path, whose slots belong to the prefix cache
-    # But for these: it computed their tokens while the prefix cache had them too, so the slots stay its own.
+    # Slots on that path that stay its own, because it computed tokens that the prefix cache had already.
     duplicates: list[int] = field(default_factory=list)
 
     @property

@@ -34,7 +34,7 @@ class HeaderOnly(StoredTensor):
 
 
 class Commit:
-    """Making one asks the Hub which commit the revision names, and which files that has. Use it under `using_hub`."""
+    """The constructor asks the Hub for the revision's commit and its files. Use it under `using_hub`."""
 
     def __init__(self, wanted: Wanted, cache: Path, timeout: float = 30) -> None:
         self._repository, self._cache, self._token = wanted.repository, cache, _token()

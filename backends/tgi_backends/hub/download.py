@@ -44,7 +44,7 @@ def _fetch_small_files(commit: Commit) -> None:
 
 
 class Download:
-    """Making one fetches all but the weights. `model` is the folder or the GGUF file that `finish` completes."""
+    """The constructor fetches all but the weights, and `finish` those. `model` is the folder or the GGUF file."""
 
     def __init__(self, wanted: Wanted, cache: Path, report: Callable[[str], None]) -> None:
         self._wanted, self._cache, self._report = wanted, cache, report

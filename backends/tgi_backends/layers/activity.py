@@ -13,11 +13,11 @@ class Activity:
     in_collective: bool = False
     # NCCL's calls return at once. The wait for other ranks then hides in whichever call next waits for the GPU.
     queues_collectives: bool = False
-    is_ahead: Callable[[], bool] | None = None  # for exchanges inside a replay, which Python does not see
+    is_ahead: Callable[[], bool] | None = None  # whether it waits in a C++ collective, which Python does not see
     _cpu_clock: int | None = None
 
     def count_this_threads_time(self) -> None:
-        """For the thread that runs steps on a CPU, where one may take minutes. On a GPU, waiting also takes time."""
+        """Take this thread's CPU time for progress, since a step may take minutes. Not on a GPU, where waits spin."""
         if hasattr(time, "pthread_getcpuclockid"):
             self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
 

@@ -36,7 +36,7 @@ class Attention:
         self._own_columns = slice(first_own, first_own + self._own_mixed.shape[1])
 
     def mix(self, x: Tensor, step: Step, angles: Angles, cache: KvCache, attends: bool = True) -> None:
-        """Store the tokens' keys and values, and leave what the tokens attend to for `project`."""
+        """Project to q, k and v, write the KV cache, and attend. The result stays in a buffer for `project`."""
         ops, tokens = self._ops, x.shape[0]
         qkv = self._qkv[:tokens]
         ops.linear(x, self._qkv_matrix, qkv)

@@ -63,7 +63,7 @@ class Builder:
         return self.ops.pack_gated(self.rows(gate), self.rows(up), self._bias([gate, up]), activation)
 
     def summed_matrix(self, role: str) -> Any:
-        """A matrix that is split by columns. Its results are summed over ranks, so only one adds the bias."""
+        """A matrix whose inputs are split over ranks. An all-reduce follows, so only one rank adds the bias."""
         return self.ops.pack([self.rows(role)], self._bias([role]) if self._is_first else None)
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None, rows: int | None = None) -> Tensor:
@@ -77,9 +77,10 @@ class Builder:
         return self._buffers[key]
 
     def input_of(self, role: str, name: str) -> tuple[Tensor, Tensor]:
-        """The buffer that a matrix split by columns reads, and the part of it that this rank fills.
+        """The input buffer of a `summed_matrix`, and the part of it that this rank fills.
 
-        They differ where a share ends inside a quantised block: the whole block is kept, and meets zeros.
+        They differ where a rank's columns end inside a quantised block. It keeps the whole block, and multiplies the
+        other ranks' columns by zeros.
         """
         part = self._checkpoint.slice(role, self.share)
         used = part.used_columns

@@ -43,7 +43,7 @@ class Mlp:
 
 
 class SparseMlp:
-    """Every rank holds a slice of every expert, so the load is even whatever the router picks."""
+    """A mixture of experts. Every rank holds a slice of each, so the load is even whatever the router picks."""
 
     def __init__(self, builder: Builder, moe: MoeSpec, role: Callable[[str], str]) -> None:
         self._ops = builder.ops

@@ -1,4 +1,4 @@
-"""What a runner needs of a model."""
+"""What `models/runner.py` needs of a model: our decoder, or one from transformers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

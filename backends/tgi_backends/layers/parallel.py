@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tgi_backends.ops.cpu.peers import HostPeers
 
 _JOIN_TIMEOUT = timedelta(minutes=10)
-# Ranks wait on the host's group for the next step, however long the server is idle.
+# Ranks wait for the next step in a gloo group, however long the server is idle.
 _IDLE_TIMEOUT = timedelta(days=3650)
 
 
@@ -50,7 +50,7 @@ class Group:
             self._host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
 
     def attach(self, ops: Ops[Any, Any]) -> None:
-        """Name the ops whose passes the collectives join. The ranks choose them together, so the group comes first."""
+        """Set the ops that record the collectives. Not in `__init__`, since the ranks need the group to choose them."""
         self._ops = ops
         if self.size > 1 and self._is_one_host and ops.name.startswith("cpu"):
             self._share_memory()

@@ -11,7 +11,7 @@ from tgi_backends.ops.interface import Ops
 from tgi_backends.specs.positions import Rope
 
 _TABLE_ROWS_AT_ONCE = 4096
-# On a CPU, small enough for the allowances that the KV cache leaves free. On a GPU, the table is counted.
+# For a table of angles. On a CPU it is not in the memory estimate, so it must fit in that estimate's margin.
 _MOST_TABLE_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
 
 # For each rotation that a model uses, the cosines and sines of a step's tokens.
@@ -39,7 +39,7 @@ class Rotary:
         self._long_frequencies = (plain / torch.tensor(rope.long_divisors or 1.0)).to(device)
 
     def fill(self, positions: Tensor, prompt_lengths: Tensor, out: Tensor) -> None:
-        """Rows are turned as if their prompt had run in one piece, so chunking changes nothing."""
+        """Tokens are rotated as if their prompt had run in one piece, so chunked prefill changes nothing."""
         angles = positions[:, None] * self._frequencies_at(positions, prompt_lengths)
         torch.cat([angles.cos(), angles.sin()], dim=1, out=out)
         if self._rope.attention_factor != 1:

@@ -1,4 +1,4 @@
-"""The two ends of the decoder, each split over the vocabulary."""
+"""The embedding and the LM head, each split among the ranks by vocabulary."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Embedding:
         self._positions = builder.matrix("positions.embed") if builder.spec.learned_positions else None
 
     def forward(self, step: Step, out: Tensor, scratch: Tensor) -> Tensor | None:
-        """Returns what is still to be added to `out`, which the first norm does for free."""
+        """Returns any learned position embeddings, which the first `add_norm` adds to `out` for free."""
         self._ops.embed(step.token_ids, self.matrix, self._first_id, out)
         self._group.all_reduce(out)
         if self._scale != 1:

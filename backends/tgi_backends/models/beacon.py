@@ -1,4 +1,4 @@
-"""Activation Beacon's pass, which turns a full window of cached tokens into a few beacons.
+"""Activation Beacon's pass, which compresses a full window of cached tokens into a few summary tokens, its beacons.
 
 Each beacon runs as a one-token sequence over its own list of slots, so the attention kernels need no special mask.
 """

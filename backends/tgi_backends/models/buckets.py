@@ -41,7 +41,7 @@ class Buckets:
         return Shape(tokens, min(tokens, self._most_sequences), outputs, decode_count=0, longest_query=tokens)
 
     def shapes(self) -> list[Shape]:
-        """Enough to meet every graph. The largest come first, so that the others fit in their memory."""
+        """Shapes that between them use every graph. The largest come first, so that the others fit in their memory."""
         shapes = [self.mixed_shape(tokens, 0) for tokens in self.tokens]
         shapes += [self.mixed_shape(self.tokens[0], outputs) for outputs in self.outputs]
         shapes += map(self.decoding_shape, self.decoding)

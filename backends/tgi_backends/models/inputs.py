@@ -18,14 +18,18 @@ _SHAPES_KEPT = 512
 
 @dataclass(frozen=True)
 class Capacity:
-    slots: int
+    """The sizes that a runner's buffers are allocated for."""
+
+    slots: int  # of the KV cache, one for each token
     sequences: int  # rows of the slot table
     cache_length: int  # its columns: the most cached tokens of one sequence
     step_tokens: int
-    output_rows: int
+    output_rows: int  # the most tokens of a step that get logits
 
 
 class Shape(NamedTuple):
+    """The sizes of one step, on which a captured pass depends."""
+
     tokens: int
     sequences: int
     outputs: int
@@ -44,7 +48,7 @@ class Shape(NamedTuple):
 
 class Views(NamedTuple):
     step: Step
-    # One entry for each row.
+    # One for each token. `owners` holds its sequence's row of the slot table.
     positions: Tensor
     owners: Tensor
     prompt_lengths: Tensor
@@ -79,9 +83,9 @@ class StepInputs:
         self._mirror.send(places[-1].start, places[-2].stop)
 
     def _padding(self, plan: StepPlan, shape: Shape) -> tuple[int | np.ndarray, ...]:
-        """For each column. Added rows write to the spare slot and the spare row of the table."""
+        """For each of `StepPlan.columns`. Padding tokens write to a spare slot and a spare row of the slot table."""
         slot, table_row, tokens = self._capacity.slots, self._capacity.sequences, len(plan.token_ids)
-        # Added sequences have one row each in a step that only decodes, and otherwise none.
+        # Padding sequences have one token each in a step that only decodes, and otherwise none.
         row_starts, length = (np.arange(tokens + 1, shape.tokens + 1), 1) if shape.decode_count else (tokens, 0)
         return 0, 0, slot, table_row, 1, row_starts, length, table_row, (plan.output_rows or [0])[-1]
 

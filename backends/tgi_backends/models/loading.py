@@ -25,7 +25,7 @@ from tgi_backends.planning import memory
 from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.beacon import BeaconPolicy
 
-# Rows of a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
+# Tokens in a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
 _STEP_TOKENS = {"cpu": (512, 512), "cuda": (8192, 16384)}
 _OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 # Left free whatever the memory fraction, for what comes after the KV cache: the CUDA graphs, the sampler's buffers,
@@ -73,7 +73,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
 
     capacity = replace(capacity, slots=limits.slots, cache_length=min(limits.max_seq_length, limits.slots))
     runner = Runner(decoder, capacity, kvargs.kv_format, buckets, compressor)
-    group.least(0)  # ranks load at different speeds, and only the host's group may wait for long
+    group.least(0)  # a barrier: ranks load at different speeds, and a pass's collectives would time out
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
         runner.warm_up()
     return runner, limits

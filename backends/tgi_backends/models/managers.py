@@ -1,4 +1,4 @@
-"""LightLLM's managers of slots and table rows, for callers of `TpPartModel.forward`. The engine keeps its own."""
+"""LightLLM's `mem_manager` and `req_manager`, for callers of `TpPartModel.forward`. The engine does not use them."""
 
 from collections.abc import Sequence
 

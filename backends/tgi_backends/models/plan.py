@@ -1,4 +1,7 @@
-"""One step as the host describes it. Rank 0 sends it to the others, and all ranks run it alike."""
+"""One step as the scheduler describes it. Rank 0 sends it to the others, and all ranks run it alike.
+
+A slot holds one token of KV cache. A sequence's "table row" is its row of the slot table, which lists its slots.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# In place of a token id: the token last sampled for the row's sequence, which the host has not read yet.
+# In place of a token id: the token last sampled for that sequence, which the host has not read yet.
 LAST_SAMPLED = -1
 
 
@@ -21,7 +24,7 @@ class Compression(NamedTuple):
 
 
 class CachedPrefix(NamedTuple):
-    """A sequence starts with entries that are in the cache already."""
+    """The slots of a new sequence's hit in the prefix cache."""
 
     table_row: int
     slots: list[int]
@@ -32,27 +35,27 @@ class SamplingBatch:
     """How to pick a token from each output row of a step."""
 
     rows: int
-    table_rows: list[int] | None = None  # whose `LAST_SAMPLED` each token becomes; None keeps no token
+    table_rows: list[int] | None = None  # each token is kept as the `LAST_SAMPLED` of this row; None keeps none
     settings: np.ndarray | None = None  # as in `SamplingTensors`; None if all rows are greedy
     noise_keys: np.ndarray | None = None  # uint64
-    done: bool = False  # by the step's own graph
+    done: bool = False  # the step's CUDA graph has sampled already
 
 
 @dataclass
 class StepPlan:
-    # One entry per row.
+    # One for each token.
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)  # in the cache
     slots: list[int] = field(default_factory=list)
-    owners: list[int] = field(default_factory=list)  # the table row of the row's sequence
+    owners: list[int] = field(default_factory=list)  # the table row of the token's sequence
     prompt_lengths: list[int] = field(default_factory=list)
-    # One entry per sequence.
+    # One for each sequence. `row_starts` is where its tokens begin, and ends with their total.
     row_starts: list[int] = field(default_factory=lambda: [0])
     cache_lengths: list[int] = field(default_factory=list)
     table_rows: list[int] = field(default_factory=list)
 
-    output_rows: list[int] = field(default_factory=list)
-    # These take effect before the rows run.
+    output_rows: list[int] = field(default_factory=list)  # the tokens that get logits
+    # These take effect before the pass.
     adapters: dict[int, int] = field(default_factory=dict)  # of the sequences that start, by table row
     prefixes: list[CachedPrefix] = field(default_factory=list)
     compressions: list[Compression] = field(default_factory=list)

@@ -17,7 +17,8 @@ from tgi_backends.models.sampling import DeviceSampler
 from tgi_backends.models.transfer import Downloads, Mirror, Uploads
 from tgi_backends.ops.interface import KvCache
 
-# Where capturing is cheap, steps up to this size are kept: recording a larger one is little beside running it.
+# On the C++ kernels, passes up to this size are recorded once and kept. A larger one takes far longer to run than
+# to record again.
 _MOST_CAPTURED_TOKENS = 256
 _CAPTURES_KEPT = 256
 _RESULT_WORDS_PER_ROW = 256  # a token, its logprob and the top tokens
@@ -34,7 +35,7 @@ class Compressor(Protocol):
 
 
 class Runner:
-    """With `buckets`, a step is padded and replayed: one graph if it only decodes, else a body and a head."""
+    """With `buckets`, a step is padded and replayed: one CUDA graph if it only decodes, else layers, then head."""
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Runner:
         self.buckets = buckets
         spec, self._ops = decoder.spec, decoder.ops
         device, generates = self._ops.device, spec.task == "generate"
-        # Padding rows write to one slot and one table row past those in use.
+        # Padding tokens write to one spare slot and one spare row of the slot table.
         self.caches = [self._ops.allocate_cache(capacity.slots + 1, heads, kv_format) for heads in decoder.cached_heads]
         self.slot_table = torch.empty(capacity.sequences + 1, capacity.cache_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
@@ -100,7 +101,7 @@ class Runner:
         self.run_largest_step()
         for build, shape in self._each_part():
             build(shape)()
-        # Kernels have variants for one row, for a few and for many.
+        # Kernels have variants for one token, for a few and for many.
         for lengths in () if self.buckets else ([1] * 256, [1] * 128, [1] * 64, [1] * 32, [1, 2], [1]):
             if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.cache_length:
                 self._run_exact(self._filler(lengths))
@@ -108,14 +109,14 @@ class Runner:
                     self.sampler.run(SamplingBatch(len(lengths)))
 
     def run_largest_step(self) -> None:
-        """As many sequences as a step may have. Its other rows go to the last ones, as far as each can hold them."""
+        """As many sequences as a step may have. Its other tokens go to the last ones, as far as each can hold them."""
         capacity, lengths = self.capacity, [1] * self.capacity.output_rows
         for index in reversed(range(len(lengths))):
             lengths[index] = min(1 + capacity.step_tokens - sum(lengths), capacity.cache_length)
         self._run_exact(self._filler(lengths))
 
     def _each_part(self) -> Iterator[_Part]:
-        """Every graph of the buckets, each while the inputs hold a step that it can run."""
+        """Yield every graph of the buckets, after loading the input buffers with a dummy step that it can run."""
         for shape in self.buckets.shapes() if self.buckets else ():
             self._load_padded(self._filler([1], outputs=min(shape.outputs, 1)), shape)
             yield from self._parts(shape)
@@ -158,7 +159,7 @@ class Runner:
             self.sampler.load(plan.sampling, shape.outputs)
 
     def _parts(self, shape: Shape) -> list[_Part]:
-        """The graphs of a padded step. Each is named by only the sizes that it depends on."""
+        """The graphs of a padded step. Each is keyed by only the sizes that it depends on, so that steps share it."""
         assert self.buckets
         if shape.decode_count:
             return [(self._decoding_pass, shape)]

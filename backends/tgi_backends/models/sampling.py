@@ -31,11 +31,11 @@ class _Arrays(NamedTuple):
 
 
 class DeviceSampler:
-    """Picks a token from each row of `logits`, and keeps it in `last_tokens`, whose last entry is spare."""
+    """Picks a token from each row of `logits`, and keeps it in `last_tokens` as its sequence's next input."""
 
     def __init__(self, ops: Ops[Any, Any], uploads: Uploads, logits: Tensor, last_tokens: Tensor) -> None:
         self._ops, self._logits, self._last_tokens = ops, logits, last_tokens
-        self._spare_row = len(last_tokens) - 1
+        self._spare_row = len(last_tokens) - 1  # takes the tokens that no sequence keeps
         self._mirror = Mirror(uploads, _WORDS_PER_ROW * len(logits))
         token_ids = torch.zeros(len(logits), dtype=torch.int32, device=ops.device)
         logprobs = torch.zeros(len(logits), device=ops.device)

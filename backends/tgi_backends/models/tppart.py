@@ -36,7 +36,7 @@ class TpPartModel:
         self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
         self.runner, self.limits = load_runner(checkpoint, self.kvargs)
-        if not self.runner.caches:  # the model keeps its own, whose entries can be neither shared nor taken back
+        if not self.runner.caches:  # transformers keeps the KV cache, which we can neither share nor roll back
             self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)
         buffers = [cache.data for cache in self.runner.caches]
         self.mem_manager = MemoryManager(self.limits.slots, buffers, self.runner.slot_table.device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 _SEGMENTS = 4
 _SEGMENT_WORDS = 1 << 20
-_DOWNLOADS_AT_ONCE = 3  # overlap leaves two unread
+_DOWNLOADS_AT_ONCE = 3  # up to two earlier steps' results may still be unread
 _TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float32")}
 
 

@@ -1,1 +1,1 @@
-"""The operations that a decoder is made of, in three implementations of one interface."""
+"""The operations that a decoder is made of, as one interface with PyTorch, C++ and Triton kernels."""

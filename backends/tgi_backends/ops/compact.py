@@ -1,4 +1,4 @@
-"""The reference ops in no more memory than the fast ones, so that a model still fits when they stand in."""
+"""The reference ops on weights that stay quantised, so that a model still fits when a fast kernel falls back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class CompactMatrix:
 
 
 class CompactOps(ReferenceOps):
-    """Weights stay at their stored width, and are widened a slice at a time in every step."""
+    """Weights stay in their stored format, and are dequantised a slice at a time in every step."""
 
     def pack(
         self, parts: Sequence[WeightRows], bias: Tensor | None = None, activation: Activation | None = None

@@ -21,7 +21,7 @@ from tgi_backends.ops.interface import (
 from tgi_backends.ops.usage import kernel_name
 from tgi_backends.specs.model import Activation
 
-# The reference reads tensors on the host in these, which a CUDA graph cannot replay.
+# The reference versions of these ops read tensors on the host, which a CUDA graph cannot replay.
 _HOST_READERS = ("attend", "mix_experts")
 
 

@@ -30,7 +30,7 @@ class WeightRows:
     # `read(start, stop)` gives those rows on the CPU: floats of any width, or with a `block_format` their raw bytes.
     read: Callable[[int, int], Tensor]
     block_format: str | None = None  # a GGUF block type such as "Q8_0", or one of `GROUP_FORMATS`
-    # If blocks hold the columns padded or in another order: int32 on the CPU, the column at each place, or -1.
+    # For blocks whose columns are permuted or padded: each position's own column, or -1 for padding. int32, on the CPU.
     order: Tensor | None = None
 
     @property
@@ -122,9 +122,9 @@ class Step:
     row_starts: Tensor  # [sequences + 1] where each sequence's tokens begin
     cache_lengths: Tensor  # [sequences], this step's tokens included
     table_rows: Tensor  # [sequences] each sequence's row of `slot_table`
-    slot_table: Tensor  # [any, longest sequence] the slot of each cached token
+    slot_table: Tensor  # [any, longest sequence] each cached token's slot: a block table with blocks of one token
     output_rows: Tensor  # [outputs] the tokens whose logits are wanted, ascending
-    decode_count: int  # this many leading sequences have exactly one new token; later ones may too
+    decode_count: int  # the first so many sequences have exactly one new token; later ones may too
     longest_query: int  # no sequence has more new tokens
     # For the layers, not the kernels.
     positions: Tensor | None = None  # [tokens]

@@ -13,9 +13,10 @@ from tgi_backends.ops.interface import Ops, WeightRows
 
 _WEIGHTS_PER_PASS = 1 << 18  # on a CPU, so that the many passes over them stay in its cache
 _LARGEST_E4M3 = 448
-# Where the 4-bit search puts a block's least and greatest weights, in steps beyond codes 0 and 15. Each is under half.
+# The candidates of the 4-bit search: how far beyond the values 0 and 15 a block's least and greatest weights fall.
+# Each is under a half, so that they still round to 0 and 15.
 _MARGINS = ((0.25, 0.25), (0.25, -0.25), (-0.25, 0.25), (-0.25, -0.25))
-# It measures weights in whole ticks. Then its sums are exact, and so the same wherever shards and pieces are cut.
+# The search first rounds a block's range to this many steps. Its sums are then exact, and the same on any shards.
 _TICKS = 4096
 
 
@@ -59,7 +60,7 @@ def _fp8(blocks: Tensor) -> Tensor:
 
 
 def _nibbles(columns: Tensor, scales: Tensor, minima: Tensor) -> Tensor:
-    """The nearest codes, as floats. A block is a column, so that sums over it are plain vector additions."""
+    """The nearest 4-bit values, as floats. A block is a column, so that sums over it are plain vector additions."""
     return (columns - minima).mul_(_inverse(scales)).round_().clamp_(0, 15)
 
 

@@ -10,9 +10,9 @@ from tgi_backends.ops.interface import Ops, WeightRows
 from tgi_backends.ops.usage import MatrixUse
 from tgi_backends.ops.widening import widen
 
-# The bytes of a GGUF block that hold float16 factors, where those are not the first two.
+# The bytes of a GGUF block that hold its float16 factors (a scale, and perhaps a minimum), if not the first two.
 _FACTOR_BYTES = {**dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(0, 4)), "Q6_K": slice(208, 210)}
-# A second factor this many times the first centres the weights on zero. Otherwise their mean would drown the codes.
+# A minimum of this many times the scale centres the weights on zero. Otherwise their mean would hide a kernel's errors.
 _CENTRING = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
 _PADDING = 256  # columns; a whole block of any format
 

@@ -18,7 +18,7 @@ from tgi_backends.ops.samples import Samples
 from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
 from tgi_backends.specs.positions import Alibi, Rope
 
-# Of each token's error, relative to its norm.
+# The largest error in a token's result, relative to its norm.
 # Wide enough for activations that are rounded to 8 bits; a wrong kernel misses by about 1.
 _TOLERANCE = 0.1
 _FP8_TOLERANCE = 0.2
@@ -235,7 +235,7 @@ class _Exercise:
             yield from (logprobs.exp()[:, None], logits.softmax(-1))
 
     def _scores(self) -> list[Scores]:
-        """Each kind that the model uses. Transformers names its own only as it runs, so then any kind may come."""
+        """Each kind of attention that the model uses. A transformers model's is not known yet, so all are tried."""
         if not self._usage.layers:
             return [Scores(0.3, cap, window=window) for cap, window in product((None, 30), (None, _WINDOW))]
         slopes = torch.linspace(0.5, 0.1, self._usage.heads.query, device=self._ops.device)

@@ -33,7 +33,7 @@ class Usage:
     @classmethod
     def of(cls, checkpoint: Checkpoint, kvargs: Kvargs) -> "Usage":
         spec, weights = checkpoint.spec, checkpoint.weights
-        if checkpoint.no_family:  # its true heads are known, and compared with transformers, once it runs
+        if checkpoint.no_family:  # transformers runs it, and its real heads are checked once it has loaded
             return cls(spec, Heads(query=4, kv=2, size=64, group=2), kvargs.kv_format)
         share = share_of(checkpoint, kvargs.tp_rank, kvargs.world_size)
         parts = {role: checkpoint.slice(role, share) for role, weight in weights.items() if len(weight.shape) > 1}
@@ -48,7 +48,7 @@ class Usage:
             for role, part in parts.items()
             for op, activation in _ops_that_read(role, spec)
         )
-        # Such FP8 weights take another kernel, and only their values would tell whether the model has any.
+        # FP8 weights with one scale in each row take another kernel. Only their values would tell, so try both.
         matrices |= {use._replace(one_scale_per_row=True) for use in matrices if "FP8" in (use.block_format or "")}
         return cls(
             spec,

@@ -1,4 +1,4 @@
-"""Quantised blocks to float32, in plain PyTorch on their own device. Nothing is read on the host."""
+"""Dequantises blocks to float32, in plain PyTorch on their own device. Nothing is read on the host."""
 
 from collections.abc import Callable
 from functools import partial

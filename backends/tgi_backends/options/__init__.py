@@ -1,1 +1,1 @@
-"""What a user can set: flags, variables and kvargs. Each option is declared once, in `schema.py`."""
+"""Flags, environment variables and a model's keyword arguments (kvargs). Each is declared once, in `schema.py`."""

@@ -16,7 +16,7 @@ HELP_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_con
 
 
 def click_flags(program: Program) -> list[click.Parameter]:
-    """They yield text, or None if absent. `Given` reads it, so that a flag and its variable get the same checks."""
+    """Click leaves each value as text, or None. `Given` parses it, so a flag and its variable get the same checks."""
     return [_click_flag(each, program) for each in OPTIONS.values() if program in each.takers.flag | each.ignored_by]
 
 

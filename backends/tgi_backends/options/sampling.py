@@ -129,11 +129,12 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = _parameter(None, _BIAS)
     grammar: Grammar | None = _parameter(None, _GRAMMAR)  # noqa: RUF009
 
-    # Cut to what fits in the model's longest sequence, which is also what None gives.
+    # Lowered to what fits in the model's longest sequence. None means all that fits.
     max_new_tokens: int | None = _parameter(None, _count(1), _TGI_POSITIVE)
     min_new_tokens: int = _parameter(0, _count(0))
     stop: Sequence[str] = _parameter((), _STOP)
-    stop_until: str = _parameter("", Range("a string", lambda value: isinstance(value, str)))  # `stop` counts before it
+    # Once the output holds this text, `stop` no longer applies.
+    stop_until: str = _parameter("", Range("a string", lambda value: isinstance(value, str)))
     ignore_eos: bool = _parameter(False, _FLAG)
 
     top_n_tokens: int = _parameter(0, _count(0))  # the likeliest tokens to list at each position

@@ -1,4 +1,4 @@
-"""How much memory a model needs, and the limits that fit in what there is."""
+"""How much memory a model needs, and the limits that fit in what there is. A slot is one token of KV cache."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from tgi_backends.specs.weights import Share
 _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
 _STEP_TOKENS = 512  # the most in one step on the CPU
 _LOGIT_ROWS = 256
-_POOL_SHARE = 0.8  # of the memory left, for a pool that nobody sized: the host has other work
+_POOL_SHARE = 0.8  # of the memory left, for a KV cache whose size no flag sets: the host has other work
 _AMPLE_SLOTS = 65536
 _FEWEST_TOKENS = 16
 
@@ -59,7 +59,7 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)
-        if part.held_as in FLOAT_TYPES.values() or kvargs.kernels == "reference":  # which widen quantised weights
+        if part.held_as in FLOAT_TYPES.values() or kvargs.kernels == "reference":  # those dequantise at load
             weights += part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
         else:
             weights += part.rows * bytes_of(part.held_as, part.held_columns)
@@ -69,7 +69,7 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
 
 
 def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
-    """Every rank must arrive at the same limits, so all go by the ranks of one host."""
+    """The ranks of the host with the most weights. All ranks fit their limits to that host, so that they agree."""
     hosts = (ranks[first : first + kvargs.local_size] for first in range(0, len(ranks), kvargs.local_size))
     return max(hosts, key=lambda host: sum(rank.weights for rank in host))
 

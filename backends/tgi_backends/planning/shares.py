@@ -34,7 +34,7 @@ def share_of(checkpoint: Checkpoint, rank: int, world_size: int) -> Share:
         tiled = size % _KERNEL_TILE == 0 and size >= _KERNEL_TILE * _TILES_FOR_BALANCE * world_size
         return part(size, _KERNEL_TILE if tiled else 1)
 
-    # Whole groups keep each KV head on one rank. With more ranks than groups, KV heads are replicated.
+    # A rank gets all the query heads of a KV head. With more ranks than KV heads, those are replicated.
     group = attention.heads // attention.kv_heads
     heads = part(attention.heads, group if world_size <= attention.kv_heads else 1)
     return Share(

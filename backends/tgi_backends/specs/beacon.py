@@ -11,7 +11,8 @@ from tgi_backends.specs.model import ModelSpec
 from tgi_backends.specs.weights import Weights, WeightSpec
 
 _LATER_KEYS = ("beacon_pos", "beacon_attend_prev", "beacon_sink_size")
-# These make answers depend on earlier requests, so they are served as the authors evaluate: `adapt-1024`.
+# Values of `beacon_ratio_mix` that would make an answer depend on chance or on earlier requests. They are served as
+# `adapt-1024`, which the authors evaluate with.
 _TRAINING_MIXES = ("step-random", "instance-random", "mix-random", "sequence")
 _DEFAULT_HEADROOM = 1024
 
@@ -31,7 +32,7 @@ class BeaconPolicy(CachePolicy):
         return self.window
 
     def ratio(self, prompt_length: int) -> int:
-        """The mildest that holds the prompt and the headroom, or else the strongest."""
+        """The lowest ratio at which the prompt and the headroom fit the model's positions, or else the highest."""
         needed = max(prompt_length, self.window) + self.headroom
         return next((ratio for ratio in self.ratios if self._capacity(ratio) >= needed), self.ratios[-1])
 
@@ -42,7 +43,7 @@ class BeaconPolicy(CachePolicy):
         return self._capacity(self.ratios[-1])
 
     def slots_for_prompts(self, tokens: int) -> int:
-        """A shorter prompt may be compressed less, and so need more."""
+        """A shorter prompt may be compressed less, and so need more slots."""
         chosen = self.ratio(tokens)
         milder = {ratio: min(tokens, self._capacity(ratio)) for ratio in self.ratios if ratio < chosen}
         return max(peak_cache_length(most, self._rate(ratio)) for ratio, most in (milder | {chosen: tokens}).items())

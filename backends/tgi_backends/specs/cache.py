@@ -1,4 +1,4 @@
-"""What a model keeps of earlier tokens."""
+"""What a model keeps of earlier tokens in its KV cache, where a slot holds one token."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -49,5 +49,5 @@ class CachePolicy:
         return tokens
 
     def own_weights(self, model: "Weights") -> "Weights":
-        """What the policy needs beside the weights of the `model`."""
+        """The weights that the policy needs beside those of the `model`."""
         return {}

@@ -1,4 +1,7 @@
-"""The weights that a spec calls for: each one's role, its shape, and the axis along which ranks divide it."""
+"""The weights that a spec calls for, each with its shape and the axis along which ranks divide it.
+
+They are keyed by role: our name for a weight, such as "q", whatever a checkpoint calls it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -25,7 +25,7 @@ class WeightSpec:
         return self.packed_shape or self.shape
 
 
-# By role: "embed", "layers.0.q", "layers.0.q.bias" and so on. The layers ask for weights by these names.
+# By role, which is our name for a weight in every family: "embed", "layers.0.q", "layers.0.q.bias" and so on.
 Weights = dict[str, WeightSpec]
 
 

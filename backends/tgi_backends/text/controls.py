@@ -23,7 +23,7 @@ _LONGEST_COMPARED = 48
 
 
 class Quoted(str):
-    """Text that the server wrote, whose control tokens are real. Any client text in it has been through `quote`."""
+    """Text that the server wrote, whose control tokens count. Any client text in it has been through `quote`."""
 
 
 class Controls:

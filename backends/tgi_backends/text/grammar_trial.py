@@ -1,4 +1,4 @@
-"""Trying a grammar in a process of its own.
+"""A trial compilation of a grammar, in a process of its own.
 
 llguidance follows references by recursion and cannot be interrupted, so a large grammar can overflow
 the stack, which would end the shard, or compile for hours.

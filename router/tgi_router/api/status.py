@@ -1,4 +1,4 @@
-"""The routes that describe the server. None needs the key."""
+"""The routes that describe the server. None needs the API key."""
 
 from typing import Literal
 

@@ -17,7 +17,7 @@ from tgi_router.backend.outages import Outages
 from tgi_router.backend.shard import Stub
 from tgi_router.http.errors import GenerationFailed, InvalidInput
 
-_MOST_OVERTAKES = 8  # of the oldest waiting sequence, before it goes next whatever its priority
+_MOST_OVERTAKES = 8  # times that the oldest waiting sequence is passed, before it goes next whatever its priority
 
 
 class Observer(Protocol):
@@ -115,7 +115,7 @@ class Dispatcher:
             self._waiting = {key: suspect} | self._waiting
 
     async def _send_commands(self, call: grpc.aio.StreamStreamCall) -> None:
-        """What arrives during one write shares the next."""
+        """Requests and cancellations that arrive during one write go out together in the next."""
         while True:
             self._has_commands.clear()
             now, joins_others = time.monotonic(), bool(self._running)

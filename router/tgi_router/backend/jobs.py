@@ -21,8 +21,8 @@ class Sequence:
         self.job = job
         self.request = request
         self.tokens: list[Token] = []  # a stream takes them out as it goes
-        self.top_tokens: list[pb.Tokens] = []  # the alternatives to each of those, if they were asked for
-        self.prompt_scores = pb.Generation()  # its `prefill_tokens` and `prefill_top_tokens`, likewise
+        self.top_tokens: list[pb.Tokens] = []  # the top-n tokens at each of those positions, if asked for
+        self.prompt_scores = pb.Generation()  # the prompt's logprobs, in `prefill_tokens` and `prefill_top_tokens`
         self.end: pb.GeneratedText | None = None
         self.sent_at = self.started_at = self.first_token_at = self.ended_at = 0.0
         self.cached_tokens = 0  # of its prompt, found in the prefix cache
@@ -63,7 +63,7 @@ class Sequence:
         return taken
 
     def remaining_request(self) -> pb.Request:
-        """What makes a shard go on from the last token that has come."""
+        """The request to send. After a restart it carries the output so far, so that the shard resumes from there."""
         if not self.first_token_at:
             return self.request
         request = pb.Request(generated_ids=self._taken_ids + [token[0] for token in self.tokens])
@@ -91,7 +91,7 @@ class Job:
         return sum(sequence.generated_tokens for sequence in self.sequences)
 
     def answer_tokens(self) -> int:
-        """The most that the finished job's answer can list, with scored prompts and alternatives."""
+        """The most tokens that the finished job's answer can list, with prompt logprobs and top-n tokens."""
         return sum(
             (one.generated_tokens + one.prompt_length * one.request.prefill_logprobs) * (one.request.top_n_tokens + 1)
             for one in self.sequences

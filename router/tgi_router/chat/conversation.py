@@ -29,7 +29,7 @@ class Tool(NamedTuple):
 class ToolChoice(NamedTuple):
     mode: Literal["none", "auto", "required"]
     names: list[str] | None  # of the tools that may be called, or None for all
-    several: bool  # calls in one reply
+    several: bool  # a reply may make more than one call
 
 
 class Conversation(NamedTuple):

@@ -1,4 +1,4 @@
-"""A conversation becomes a prompt, through the model's template. One that knows no tools gets them as plain text."""
+"""A conversation becomes a prompt, through the chat template. If that ignores tools, they go in as plain text."""
 
 import contextlib
 import itertools

@@ -39,9 +39,8 @@ class CallFormat:
         return self.opening(name) + _quote(arguments) + self.closing
 
 
-TAGGED = CallFormat(
-    "<tool_call>", "arguments", "}\n</tool_call>"
-)  # Qwen's and Hermes', and what we ask of templates without tools
+# Qwen's and Hermes' format, which we also ask for when a template has none.
+TAGGED = CallFormat("<tool_call>", "arguments", "}\n</tool_call>")
 BARE = CallFormat("", "parameters", "}")  # Llama 3's
 
 
@@ -62,7 +61,7 @@ class ToolPlan:
     format: CallFormat
     schemas: dict[str, dict[str, Any]]  # of the tools that may be called
     required: bool  # a plain answer is not allowed
-    several: bool  # calls
+    several: bool  # it may make more than one call
     answer: Grammar | None  # what a plain answer must look like
 
     @property

@@ -75,7 +75,7 @@ def _read_adapter(options: Options, loaded: Sequence[str]) -> str | None:
 def build_requests(
     service: Service, template: pb.Request, options: Options, prompt: list[int], copies: int = 1
 ) -> list[pb.Request]:
-    """Copies draw from consecutive seeds, so that they differ yet can be repeated. The first scores the prompt."""
+    """Copies get consecutive seeds, so that they differ yet can be repeated. Only the first has prompt logprobs."""
     size = len(grammar.source) if (grammar := options.sampling.get("grammar")) else 0
     require(
         size * copies <= MAX_REPEATED_GRAMMAR_CHARACTERS,
@@ -96,7 +96,7 @@ def build_requests(
 
 
 def count_echoed_scores(requests: Sequence[pb.Request], choices: int) -> int:
-    """How many scores of prompts an answer lists, if each prompt has `choices`. Refuses to repeat too many."""
+    """How many prompt logprobs an answer lists, if each prompt has `choices`. Refuses to repeat too many."""
     scores = sum(len(one.input_ids) * (one.top_n_tokens + 1) for one in requests if one.prefill_logprobs)
     require(
         choices == 1 or scores * choices <= MAX_ECHOED_SCORES,

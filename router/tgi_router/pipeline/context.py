@@ -1,4 +1,4 @@
-"""One POST request, from its key to its last byte: read, translate, run, send. `_close` frees what it held."""
+"""One POST request: check its API key, read, translate, run, send. `_close` frees what it held."""
 
 import asyncio
 import hmac
@@ -133,7 +133,7 @@ class RequestContext(Response):
         self._held_bytes = self._service.body_budget.take(size, self._held_bytes)
 
     def _hold_places(self, places: int) -> None:
-        """Hold so many of --max-concurrent-requests in all."""
+        """Make this request count as `places` of --max-concurrent-requests, or raise Overloaded."""
         self._service.check_sequence_count(places)
         if places - self._held_places > self._service.free_places:
             raise Overloaded

@@ -74,7 +74,7 @@ class Dialect(NamedTuple):
     refusal: Callable[[ApiError], Response]
     error_event: Callable[[ApiError], bytes]
     last_event: bytes = b""
-    # A stream's status waits for the shard's first word, since only the shard can tell that a grammar is invalid.
+    # A stream's HTTP status waits for the first token or error, since only the shard can refuse a bad grammar.
     delays_status: bool = False
 
 

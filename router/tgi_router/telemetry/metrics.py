@@ -116,7 +116,7 @@ class Metrics:
             self._generated.observe(sequence.generated_tokens)
 
     def count_stats(self, stats: pb.StatsResponse) -> None:
-        """Our counters grow by what the shard's have, so that they go on through its restarts."""
+        """Add the growth of the shard's counters to ours, which therefore survive its restarts."""
         self._model.notice_instance(stats.instance)
         before = self._stats if stats.instance == self._stats.instance else pb.StatsResponse()
         for field, counter in self._shard_counters.items():

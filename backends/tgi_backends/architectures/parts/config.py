@@ -1,4 +1,4 @@
-"""A `config.json`, read in the terms of a spec: the keys that most families share, in each of their spellings."""
+"""Builds the parts of a `ModelSpec` from the `config.json` keys that most families share, however they spell them."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Config(Settings):
-    """Keywords of the methods that build a part of the spec are fields of that part."""
+    """A method that builds a part of the spec passes its `**fields` on to that part's dataclass."""
 
     def __init__(self, settings: Settings, family: str, defaults: Mapping[str, Any]) -> None:
         super().__init__({**defaults, **settings.values}, settings.origin, settings.labels)
@@ -143,7 +143,7 @@ class Config(Settings):
         return self.windowed_layers(layer, lambda index: index >= first)
 
     def model(self, layers: LayerSpec | Iterable[LayerSpec], **fields: Any) -> ModelSpec:
-        """One layer stands for all of them."""
+        """A single `LayerSpec` is repeated for every layer."""
         every = (layers,) * len(self.layers) if isinstance(layers, LayerSpec) else tuple(layers)
         usual: dict[str, Any] = {
             "vocab_size": self.size("vocab_size"),

@@ -1,4 +1,4 @@
-"""What a family declares."""
+"""What each model family, which is one `model_type`, declares."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,5 +14,5 @@ class Family:
     class_prefix: str  # of its classes in a config's `architectures`
     describe: Callable[[Config], ModelSpec]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that a config leaves out
-    # Each way in which its checkpoints name their tensors, the published one first. They never change the arithmetic.
+    # Each way in which its checkpoints name their tensors, the published one first.
     spellings: tuple[Names, ...] = (LLAMA,)

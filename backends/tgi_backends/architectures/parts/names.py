@@ -11,10 +11,10 @@ from tgi_backends.specs.weights import Weights
 
 @dataclass(frozen=True)
 class Names:
-    """The module that holds each role, without ".weight" or ".bias". Those of a layer's roles are relative to it.
+    """Maps each role, our name for a weight, to its module in the checkpoint, as "q" to "self_attn.q_proj".
 
-    Roles that share a module are stacked in one tensor, in the order of `specs/roles.py`. That goes for experts too,
-    unless their module has `{}` for the expert's number.
+    A layer's modules are relative to that layer. Roles that share a module are stacked in one tensor, in the order of
+    `specs/roles.py`. That goes for experts too, unless their module has `{}` for the expert's number.
     """
 
     modules: Mapping[str, str]

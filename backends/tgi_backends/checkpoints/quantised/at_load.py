@@ -11,7 +11,7 @@ _KEPT_AS_FLOATS = ("router", ".embed")
 
 
 def block_format(scheme: Scheme, role: str, spec: WeightSpec) -> str | None:
-    """What a float weight is rounded to. It follows from the whole matrix, so that every shard count gives the same."""
+    """None to keep floats. It depends on the whole matrix, not on a rank's slice, so it is the same on any shards."""
     if len(spec.shape) < 2 or role.endswith(_KEPT_AS_FLOATS):
         return None
     if role in ("embed", "head"):

@@ -72,7 +72,7 @@ class CodedTensor(StoredTensor):
 
     @property
     def block_size(self) -> int:
-        """A split of the columns at multiples of this needs no padding."""
+        """Ranks that divide the columns at multiples of this need no padding."""
         return max(size for size in (1, *self.formats().values()) if self.group_size % size == 0)
 
     @abstractmethod

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Seen(NamedTuple):
-    """Tensors of [sequences, longest length], with a column for each position. Padding repeats the first token."""
+    """The tokens that sequences hold so far, as [sequences, longest length]. Padding repeats the first token."""
 
     scores: Tensor  # the logit of the token at that position, for a rule to change in place
     is_token: Tensor  # false for padding

@@ -1,1 +1,1 @@
-"""The slower path: a decoder of transformers' behind our runner."""
+"""The transformers back end: a model that none of our families covers, run more slowly behind the same engine."""

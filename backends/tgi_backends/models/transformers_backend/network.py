@@ -21,7 +21,7 @@ class TransformersNetwork(Network):
         self.outputs = torch.empty(output_rows, spec.vocab_size, device=ops.device)
 
     def forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
-        # As with a collective, a replay must return to Python for it.
+        # The model calls torch, which cannot be recorded. `collective` makes a replay return to Python for it.
         self.ops.collective(partial(torch.no_grad()(self.compute), step, caches))
 
     @abstractmethod

@@ -82,7 +82,7 @@ class PluggedNetwork(TransformersNetwork):
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, window: Any, lightshard_attend: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Transformers gives `[1, heads, rows, size]`, and takes `[1, rows, heads, size]`."""
+    """Transformers gives `[1, heads, tokens, size]`, and takes `[1, tokens, heads, size]`."""
     if torch.is_tensor(window) or any(options.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("it adds terms of its own to the attention scores")
     by_row = (part[0].transpose(0, 1) for part in (query, key, value))
@@ -93,7 +93,7 @@ def _attention(
 def _turn_each_sequence(
     rotary: Callable[..., tuple[Tensor, Tensor]], step: Step, x: Tensor, position_ids: Tensor
 ) -> tuple[Tensor, ...]:
-    """Such a model picks its angles by the batch's last position, where each sequence needs its own prompt's."""
+    """Dynamic RoPE scales by the batch's last position, but each sequence needs the length of its own prompt."""
     assert step.prompt_lengths is not None
     angles = []
     for start, stop in pairwise(step.row_starts.tolist()):

@@ -22,7 +22,7 @@ class _History:
 
 
 class SeparateNetwork(TransformersNetwork):
-    """It holds no slots, so no prefix may be shared and no draft taken back."""
+    """It does not use our KV cache, so there is no prefix caching and no speculation."""
 
     keeps_caches = True  # otherwise every token is computed from the start
 
@@ -49,7 +49,7 @@ class SeparateNetwork(TransformersNetwork):
                 done += count
 
     def _take_over(self, slots: list[int], history: _History) -> None:
-        """A slot's earlier holder has ended. Dropping its cache keeps all of them within the pool's size."""
+        """The scheduler reuses a slot only once its sequence has ended, so that one's cache can be freed."""
         for slot in slots:
             if (earlier := self._holders.get(slot)) and earlier is not history:
                 earlier.cache = {}

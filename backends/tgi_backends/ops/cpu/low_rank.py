@@ -1,4 +1,4 @@
-"""Adapters' weights, laid out as the C++ `Update` describes."""
+"""LoRA adapters' weights, laid out as `Update` in `csrc/ops.h` describes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -44,7 +44,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
     """Activations are float32, and a token's result is the same to the last bit whatever shares its step.
 
     With a 16-bit `dtype`, matmuls round their input to 8 bits for quantised weights, and to bfloat16 for bfloat16
-    weights at the `avx512_bf16` level; `logits` keeps twice those bits. With float32 nothing is rounded.
+    weights at the `avx512_bf16` level; `logits` keeps twice as many. With float32 nothing is rounded.
     One thread at a time may call the ops.
     """
 
@@ -83,7 +83,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         return pack_updates(updates, torch.float32 if self.dtype == torch.float32 else torch.float16)
 
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
-        """Each head's slots lie together. Beside bfloat16 weights the cache is float16, which is three bits finer."""
+        """Laid out head by head. Even beside bfloat16 weights the cache is float16, which has three more bits."""
         dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self.dtype == torch.float32 else torch.float16
         data = _map_by_head(dtype, 2 * heads.kv, slots, heads.size)
         return KvCache(data, _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None)

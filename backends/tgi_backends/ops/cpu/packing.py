@@ -1,4 +1,4 @@
-"""Weights repacked into the panels of `csrc/formats.h`, a few rows at a time."""
+"""Repacks weights into panels, the strips of outputs that the C++ matmuls read in order (see `csrc/formats.h`)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _NO_PANELS = (0,) * 10
 
 
 class _Ending(IntEnum):
-    """As in `csrc/ops.h`."""
+    """A matmul's epilogue, as in `csrc/ops.h`."""
 
     STORE = 0
     GATED_PAIR = 1
@@ -56,7 +56,7 @@ class Packer:
         self._arena = Arena()
 
     def stack(self, parts: Sequence[WeightRows], bias: Tensor | None, activation: Activation | None) -> PackedMatrix:
-        """Neighbours of one layout share their panels."""
+        """Consecutive parts of the same layout are packed as one matrix."""
         matrices, first = [], 0
         for _, alike in groupby(parts, key=lambda part: part.layout):
             group = list(alike)

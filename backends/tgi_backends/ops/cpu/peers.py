@@ -19,8 +19,8 @@ from tgi_backends.ops.cpu.program import OpCode
 from tgi_backends.ops.interface import Ops
 
 _BYTES_PER_RANK = 4 << 20
-_HEADER_BYTES = 128  # for each rank, as in collective.cpp; it starts with the count of pieces that the rank has written
-# A message's first row starts with its length, and is all that most steps need.
+_HEADER_BYTES = 128  # for each rank, as in collective.cpp; it starts with how many times the rank has written
+# `send` cuts a message into rows of this many words. The first starts with the length, and is all that most steps need.
 _MESSAGE_WIDTH = 256
 
 
@@ -61,7 +61,7 @@ class HostPeers:
                 os.sched_setaffinity(int(thread.name), cpus)
 
     def is_ahead(self) -> bool:
-        """Whether this rank has written a piece that another has yet to. Any thread may ask."""
+        """Whether this rank has reached a collective that another has not. Any thread may ask."""
         written = self._shared.numpy()[: self._ranks * _HEADER_BYTES].view(np.uint32)[:: _HEADER_BYTES // 4].copy()
         return bool((written[self._rank] - written == 1).any())
 

@@ -23,8 +23,8 @@ from tgi_backends.ops.triton.workspace import Workspace
 
 FLASH = "torch's flash attention"
 _TRIAL_CACHE_BYTES = 64 << 20
-_SHARES_PER_MULTIPROCESSOR = 2  # a launch's work is cut into equal shares; see `attention_work`
-# Programs that find no work cost time too. Past this many for each share, a program takes several items.
+_SHARES_PER_MULTIPROCESSOR = 2  # a launch's keys are divided into this many equal shares for each SM
+# Programs that find no work cost time too. Past this many for each share, a program takes several tiles.
 _MOST_PROGRAMS_PER_SHARE = 8
 
 

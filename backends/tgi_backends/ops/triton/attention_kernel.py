@@ -1,4 +1,7 @@
-"""The attention kernel. A step launches it with small tiles for its short sequences and large ones for the rest."""
+"""The paged attention kernel. A step launches it with small tiles for decoding, and large ones for prompts.
+
+A tile of queries may be split along the keys, as in flash decoding. An item is a whole tile or one such split.
+"""
 
 from typing import NamedTuple
 
@@ -172,7 +175,7 @@ def _merge(
     cache: CacheView,
     tiling: Tiling,
 ) -> None:
-    """Average the splits' results by their sums of weights. A load takes many splits, as each load is a long wait."""
+    """Average the splits' results, weighted by their softmax sums. Several are loaded at once, to hide latency."""
     QUERIES: tl.constexpr = 4 if tiling.SHORT else 16
     SPLITS: tl.constexpr = 8 if tiling.SHORT else 4
     tl.store(parts.arrivals + first_part, 0)

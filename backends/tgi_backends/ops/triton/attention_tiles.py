@@ -25,7 +25,7 @@ def padded_size(heads: Heads) -> int:
 
 @cache
 def short_tiles(heads: Heads, element_size: int, gpu: Gpu) -> dict[str, Tiles]:
-    """For decoding and drafts, which wait on memory. All hold the same number of queries."""
+    """For decoding and drafts, which are memory-bound. All hold the same number of queries."""
     if not _has_tensor_cores(element_size, gpu):
         return _named(Tiles(min(max(power_of_two(heads.group), 4), 16), 32 if heads.size <= 128 else 16, 4, 0))
     queries = min(max(power_of_two(heads.group), 16), 32)
@@ -37,7 +37,7 @@ def short_tiles(heads: Heads, element_size: int, gpu: Gpu) -> dict[str, Tiles]:
 
 @cache
 def long_tiles(heads: Heads, element_size: int, gpu: Gpu) -> dict[str, Tiles]:
-    """For prompts, which wait on arithmetic."""
+    """For prompts, which are compute-bound."""
     channels, is_roomy = padded_size(heads), gpu.shared_memory >= 160 << 10
     if not _has_tensor_cores(element_size, gpu):
         return _named(Tiles(64, 32, 4, 0) if channels <= 32 else Tiles(32 if channels <= 128 else 16, 16, 8, 0))

@@ -1,6 +1,7 @@
 """The block formats, GGUF's and our own, taken apart into the fields that they have in common.
 
 In each, a weight is `scale x (code - zero) + offset`, with one scale and offset for a group of 16 to 128 weights.
+A code is one weight's quantised value.
 """
 
 from collections.abc import Callable

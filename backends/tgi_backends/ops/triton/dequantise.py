@@ -1,4 +1,4 @@
-"""Turning a tile of a `Weight` into floats, inside a kernel."""
+"""Dequantises a tile of a `Weight` inside a kernel. A plane is one of its tensors, and a code a quantised value."""
 
 import triton
 import triton.language as tl
@@ -8,14 +8,14 @@ from tgi_backends.ops.triton.rowwise import locate_tile, tile_over
 from tgi_backends.ops.triton.weights import Weight
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# The last operand is the truth table: the wanted function of these three bytes.
+# (a & b) | c. The last operand of `lop3` is its truth table: the same function of 0xF0, 0xCC and 0xAA.
 _AND_OR = tl.constexpr(f"lop3.b32 $0, $1, $2, $3, {(0xF0 & 0xCC) | 0xAA};")
 _FMA = "{ .reg .b32 b, c; mov.b32 b, {$2, $2}; mov.b32 c, {$3, $3}; fma.rn.%s $0, $1, b, c; }"
 _FMA_FLOAT16, _FMA_BFLOAT16 = tl.constexpr(_FMA % "f16x2"), tl.constexpr(_FMA % "bf16x2")
 
 
 def widen(weight: Weight, out: Tensor) -> None:
-    """Write the weight into the contiguous `out`, with its columns as they are held."""
+    """Dequantise the weight into the contiguous `out`, leaving its columns in their stored order."""
     grid, shape = tile_over(out, 4096)
     _widen[grid](weight, out, *shape)
 

@@ -1,4 +1,4 @@
-"""A sparse layer in four launches, however many experts it has: route, two grouped matmuls, and a weighted sum.
+"""An MoE layer in four launches, however many experts it has: route, two grouped matmuls, and a weighted sum.
 
 A "pair" is one token's use of one expert, numbered `token x top_k + place`.
 """

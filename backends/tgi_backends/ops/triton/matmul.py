@@ -1,4 +1,4 @@
-"""The ways to run a matmul, ours and torch's, and which of them each shape offers to the tuner."""
+"""The ways to run a matmul, ours and torch's, and which of them the autotuner tries for each shape."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -97,7 +97,7 @@ class Matmul:
             return row | cublas | (tiles if is_fast and rows <= 64 else {})
         if not is_fast:
             return row | tiles | cublas if rows <= 16 else cublas | (tiles if rows <= 64 else {})
-        # Widening moves several times the bytes, which only many tokens make up for.
+        # Dequantising for cuBLAS moves several times the bytes, which only many tokens make up for.
         return cublas | tiles if rows == MANY_ROWS else tiles | row | (cublas if rows >= 64 else {})
 
     def _list_tilings(self, rows: int, width: int, outputs: int, dtype: torch.dtype) -> dict[str, Candidate]:
@@ -178,7 +178,7 @@ def _describe(weight: Weight, bias: Tensor | None) -> str:
 
 
 def _pieces(outputs: int, width: int, weights: int) -> list[tuple[int, int]]:
-    """Runs of about so many `weights`. They start at multiples of 128 rows, which keeps every plane aligned."""
+    """Ranges of rows with about so many `weights`. They start at multiples of 128, which keeps every tensor aligned."""
     size = max(weights // width // 128, 1) * 128
     return [(start, min(start + size, outputs)) for start in range(0, outputs, size)]
 

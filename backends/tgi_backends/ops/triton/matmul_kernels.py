@@ -1,4 +1,4 @@
-"""Our own matmul kernels: one that streams the weights past a single token, and one of tiles for any number."""
+"""Our own matmul kernels: a GEMV for a single token, and a tiled GEMM with split-K for any number."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ def plan_tiles(
     if tiling.can_split:  # even if it does not, so that one compiled kernel serves any number of splits
         shared = grid[0] * grid[1] if tiling.splits > 1 else 1
         size = shared * tiling.splits * len(factor.halves()) * tiling.outputs * tiling.rows
-        # Asking for a round size saves growing many times while the row classes warm up.
+        # Asking for a round size saves growing the buffer many times during warm-up.
         partial_sums = workspace.take("partial sums", torch.float32, ceil_div(size, 1 << 22) << 22)
         arrivals = workspace.take("arrivals", torch.int32, ceil_div(shared, 1 << 12) << 12)
     return grid, Tiles(partial_sums, arrivals, *map(tl.constexpr, (*tiling[:3], tiling.stages)))

@@ -36,7 +36,7 @@ def has_tensor_cores(gpu: Gpu, dtype: torch.dtype) -> bool:
 
 
 def choose_tiling(rows: int, width: int, factor: Factor, dtype: torch.dtype, gpu: Gpu) -> Tiling:
-    """Few tokens wait for memory and need long reads; many wait for arithmetic and need large tiles.
+    """Few tokens are memory-bound and need long reads; many are compute-bound and need large tiles.
 
     `dtype` is that of the activations.
     """
@@ -59,7 +59,7 @@ def choose_tiling(rows: int, width: int, factor: Factor, dtype: torch.dtype, gpu
 
 
 def split(tiling: Tiling, row_tiles: int, outputs: int, width: int, programs: int) -> Tiling:
-    """Share each tile among programs, so that there are about `programs` in all, and each has two steps or more."""
+    """Split-K: share each tile among programs, about `programs` in all, each with two turns of its loop or more."""
     if not tiling.can_split:
         return tiling
     wanted = round(programs / (row_tiles * ceil_div(outputs, tiling.outputs)))

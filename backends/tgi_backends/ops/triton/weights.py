@@ -1,4 +1,4 @@
-"""Weights as kernels see them. Blocks stay quantised, with each field in an aligned plane of its own.
+"""Weights as kernels see them. They stay quantised, with codes and scales in separate aligned tensors: the planes.
 
 Whatever the format, a weight is `scale x (code - middle) + offset`, where `middle` is half of the codes' range.
 """
@@ -23,7 +23,7 @@ class Weight(NamedTuple):
     data: Tensor  # floats, E4M3, 8-bit codes, or the low four bits of codes as `_pack_words` lays them out
     high_bits: Tensor | None = None  # the other bits of 5-bit and 6-bit codes
     scales: Tensor | None = None  # of each group, and with `OFFSETS` its offset beside it
-    row_scales: Tensor | None = None  # the same again, if FP8 weights have only one scale in each row
+    row_scales: Tensor | None = None  # a copy of those, if FP8 weights have only one scale in each row
     order: Tensor | None = None  # `WeightRows.order` of each part that was stacked
     BITS: tl.constexpr = tl.constexpr(0)  # 0 for floats
     GROUP: tl.constexpr = tl.constexpr(0)  # the columns that share a scale

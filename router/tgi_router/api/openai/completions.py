@@ -63,7 +63,7 @@ class _Prompt:
     def __init__(self, service: Service, text: str, sequences: list[Sequence]) -> None:
         self.text = text
         self.sequences = sequences
-        self.scorer = sequences[0]  # the one that brings the prompt's scores, with its first token
+        self.scorer = sequences[0]  # the prompt's logprobs come with this one's first token
         self._reader = PieceReader(service.tokenizer, self.scorer, logprobs=True)
 
     @cached_property
@@ -139,7 +139,7 @@ class _Writer:
         return b"".join(chunks)
 
     def next_scored_echo(self) -> Deferred[bytes] | None:
-        """The first chunks of a choice that has begun. They list the scores of the whole prompt."""
+        """The first chunks of a choice that has begun. They list the logprobs of the whole prompt."""
         due = (one for one in self._choices if one.must_echo and one.sequence.tokens)
         if not (choice := next((one for one in due if one.prompt.scorer.first_token_at), None)):
             return None
