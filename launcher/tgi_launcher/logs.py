@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loguru import logger
 
+from tgi_backends.common.settings import TOKEN_VARIABLES
 from tgi_backends.common.streams import LogSink
 from tgi_backends.options.schema import OPTIONS, Options
 
@@ -25,7 +26,6 @@ _LEVELS = {
     "ERROR": "ERROR",
     "CRITICAL": "ERROR",
 }
-_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 
 
@@ -43,7 +43,7 @@ def log_level(environ: Mapping[str, str]) -> str:
 
 def configure_logs(options: Options, environ: Mapping[str, str]) -> None:
     secrets = [getattr(options, name) for name, each in OPTIONS.items() if each.secret]
-    secrets += map(environ.get, _TOKEN_VARIABLES)
+    secrets += map(environ.get, TOKEN_VARIABLES)
     # Whole words, so that a short key does not garble the log.
     patterns = [re.compile(rf"(?<!\w){re.escape(word)}(?!\w)") for each in secrets if (word := (each or "").strip())]
 

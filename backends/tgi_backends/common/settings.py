@@ -2,13 +2,20 @@
 
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 from tgi_backends.common.errors import LoadError
 
-_FLAGS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+BOOLEANS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
+TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")  # the first that is set counts
+
+
+def is_switched_on(variable: str) -> bool:
+    return BOOLEANS.get(os.environ.get(variable, "").strip().lower(), False)
 
 
 class Settings:
@@ -62,7 +69,7 @@ class Settings:
     def flag(self, key: str, default: bool = False) -> bool:
         if not self.has(key):
             return default
-        value = _FLAGS.get(str(self.values[key]).strip().lower())
+        value = BOOLEANS.get(str(self.values[key]).strip().lower())
         if value is None:
             self.refuse(key, "set it to true or false")
         return value

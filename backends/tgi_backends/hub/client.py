@@ -15,9 +15,9 @@ from huggingface_hub import HfApi, HfFileMetadata, errors, get_hf_file_metadata,
 from tgi_backends.checkpoints.sources.stored import StoredTensor, bytes_of
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import stays_inside
+from tgi_backends.common.settings import TOKEN_VARIABLES
 from tgi_backends.hub.repository import Wanted
 
-_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _LONGEST_PAUSE = 60
@@ -65,7 +65,7 @@ class Commit:
 
 
 def _token() -> str | None:
-    token = next((value for name in _TOKEN_VARIABLES if (value := os.environ.get(name, "").strip())), None)
+    token = next((value for name in TOKEN_VARIABLES if (value := os.environ.get(name, "").strip())), None)
     if token and not re.fullmatch(r"[!-~]+", token):
         raise LoadError("HF_TOKEN holds spaces or other characters that no token has. Copy the token again.")
     return token

@@ -15,6 +15,7 @@ from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, stays_inside
 from tgi_backends.common.scratch import scratch_folder
+from tgi_backends.common.settings import is_switched_on
 from tgi_backends.hub.repository import Wanted, complete_model
 from tgi_backends.options.kvargs import Kvargs
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
-_TRUE = ("1", "true", "yes", "on")
 
 Report = Callable[[str], None]  # takes a line for the log
 
@@ -105,7 +105,7 @@ def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, repo
     from tgi_backends.hub.download import Download, complete_snapshot
 
     caches = cache_folders(cache_dir)
-    offline = [key for key in _OFFLINE_VARIABLES if os.environ.get(key, "").strip().lower() in _TRUE]
+    offline = list(filter(is_switched_on, _OFFLINE_VARIABLES))
     for cache in caches:
         if (snapshot := find_snapshot(cache, wanted)) and (model := complete_model(snapshot, wanted)):
             has_config = model.is_dir() and (model / "config.json").is_file() and not wanted.adapter

@@ -25,9 +25,6 @@ from tgi_backends.planning import memory
 from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.beacon import BeaconPolicy
 
-# Tokens in a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
-_STEP_TOKENS = {"cpu": (512, 512), "cuda": (8192, 16384)}
-_OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 # Left free whatever the memory fraction, for what comes after the KV cache: the CUDA graphs, the sampler's buffers,
 # NCCL's and cuBLAS's needs under capture, and the compression of a KV cache.
 _RESERVED_BYTES = 1 << 30
@@ -45,9 +42,9 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
     if kind == "cpu":
         limits = memory.fit_limits(checkpoint, kvargs, group.least(available_memory()))
 
-    default_tokens, most_tokens = _STEP_TOKENS[kind]
+    default_tokens, most_tokens = memory.STEP_TOKENS[kind]
     step_tokens = min(kvargs.max_step_tokens or default_tokens, most_tokens)
-    output_rows = min(step_tokens, _OUTPUT_ROWS[kind])
+    output_rows = min(step_tokens, memory.OUTPUT_ROWS[kind])
     decoder: Network
     compressor = None
     if checkpoint.no_family:

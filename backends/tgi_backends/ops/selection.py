@@ -10,6 +10,7 @@ import torch
 from loguru import logger
 
 from tgi_backends.common.errors import LoadError
+from tgi_backends.common.settings import is_switched_on
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.fallback import Checked, FallbackOps
 from tgi_backends.ops.gpus import claim_gpu, settle_kernel_cache
@@ -81,7 +82,7 @@ def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, all_gather: A
 def _refuse_wrong_device(kernels: str, device: torch.device) -> None:
     if kernels == "cpu" and device.type != "cpu":
         raise LoadError("The C++ kernels do not run on a GPU. Pass `--kernels auto`.")
-    interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    interpreted = is_switched_on("TRITON_INTERPRET")
     if kernels == "triton" and device.type != "cuda" and not interpreted:
         raise LoadError(
             "The Triton kernels need a CUDA GPU, and none is in use. "

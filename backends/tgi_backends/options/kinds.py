@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-_BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
-_BOOLEANS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
+from tgi_backends.common.settings import BOOLEANS
+
 # TGI's launcher passes its own level on, in Rust's spelling.
 _LOG_LEVELS = {name: name for name in ("TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL")}
 _LOG_LEVELS |= {"WARN": "WARNING", "OFF": "CRITICAL"}
@@ -71,7 +71,7 @@ def _folders(value: Any) -> tuple[tuple[str, str], ...]:
 
 TEXT = Kind("text", lambda value: str(value).strip())
 WORD = Kind("text", lambda value: TEXT.read(value).lower())
-BOOLEAN = Kind("true or false", lambda value: _BOOLEANS[WORD.read(value)], "BOOL")
+BOOLEAN = Kind("true or false", lambda value: BOOLEANS[WORD.read(value)], "BOOL")
 NOT_NEGATIVE = Kind("a number, 0 or more", lambda value: _number(value, least=0), "X")
 FINITE = number("a number", math.isfinite)
 POSITIVE = number("a number above 0", lambda value: 0 < value < math.inf)

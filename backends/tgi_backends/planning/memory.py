@@ -14,8 +14,9 @@ from tgi_backends.specs.model import DtypeName, ModelSpec
 from tgi_backends.specs.weights import Share
 
 _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
-_STEP_TOKENS = 512  # the most in one step on the CPU
-_LOGIT_ROWS = 256
+# Tokens in a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
+STEP_TOKENS = {"cpu": (512, 512), "cuda": (8192, 16384)}
+OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 _POOL_SHARE = 0.8  # of the memory left, for a KV cache whose size no flag sets: the host has other work
 _AMPLE_SLOTS = 65536
 _FEWEST_TOKENS = 16
@@ -64,7 +65,7 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
         else:
             weights += part.rows * bytes_of(part.held_as, part.held_columns)
     row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * spec.attention.head_dim + len(share.mlp)
-    buffers = 4 * (_STEP_TOKENS * row + _LOGIT_ROWS * spec.vocab_size)
+    buffers = 4 * (max(STEP_TOKENS["cpu"]) * row + OUTPUT_ROWS["cpu"] * spec.vocab_size)
     return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(spec, share, dtype, kvargs.kv_format))
 
 

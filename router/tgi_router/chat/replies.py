@@ -9,7 +9,7 @@ from tgi_router.chat.events import Text, Update
 from tgi_router.chat.rendering import render_conversation
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
 from tgi_router.inputs.prompts import refuse_if_huge
-from tgi_router.inputs.validation import Options, build_requests, build_template
+from tgi_router.inputs.validation import RequestOptions, build_requests, build_template
 from tgi_router.outputs.pieces import Piece, PieceReader
 from tgi_router.service import Service
 
@@ -42,7 +42,7 @@ class PreparedChat(NamedTuple):
 
 
 def prepare_chat(
-    service: Service, conversation: Conversation, options: Options, choices: int = 1, logprobs: bool = False
+    service: Service, conversation: Conversation, options: RequestOptions, choices: int = 1, logprobs: bool = False
 ) -> PreparedChat:
     plan = plan_tools(service.chat, conversation)
     grammar = plan.grammar() if plan else conversation.answer_grammar

@@ -26,7 +26,7 @@ _CHECKED_NEW_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Options:
+class RequestOptions:
     """What a client asks for, before it is checked. None means that it did not say."""
 
     sampling: Mapping[str, Any]  # by the names of `SamplingParams`
@@ -51,7 +51,7 @@ def check_alternatives(service: Service, field: str, given: int | None) -> None:
     require((given or 0) <= most, f"`{field}` must be <= {most}, the server's --max-top-n-tokens. Given: {given}")
 
 
-def build_template(service: Service, options: Options) -> pb.Request:
+def build_template(service: Service, options: RequestOptions) -> pb.Request:
     """A request that lacks only its prompt, its length and its seed."""
     settings = service.settings
     require(not service.model.embeds, f"{settings.model_id} is an embedding model: use /embed or /v1/embeddings")
@@ -65,7 +65,7 @@ def build_template(service: Service, options: Options) -> pb.Request:
     return template
 
 
-def _read_adapter(options: Options, loaded: Sequence[str]) -> str | None:
+def _read_adapter(options: RequestOptions, loaded: Sequence[str]) -> str | None:
     if options.adapter_id and options.adapter_id not in loaded:
         choices = f"one of {', '.join(loaded)}" if loaded else "left out, since the server has no --lora-adapters"
         raise InvalidInput(f"`adapter_id` must be {choices}. Given: {options.adapter_id[:100]!r}")
@@ -73,7 +73,7 @@ def _read_adapter(options: Options, loaded: Sequence[str]) -> str | None:
 
 
 def build_requests(
-    service: Service, template: pb.Request, options: Options, prompt: list[int], copies: int = 1
+    service: Service, template: pb.Request, options: RequestOptions, prompt: list[int], copies: int = 1
 ) -> list[pb.Request]:
     """Copies get consecutive seeds, so that they differ yet can be repeated. Only the first has prompt logprobs."""
     size = len(grammar.source) if (grammar := options.sampling.get("grammar")) else 0

@@ -8,7 +8,7 @@ from tgi_backends.options.sampling import Grammar
 from tgi_router.api.grammars import NamedSchema, RegexGrammar
 from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Prompts, Strings
 from tgi_router.inputs.grammars import json_grammar
-from tgi_router.inputs.validation import Options, require, sampling_fields
+from tgi_router.inputs.validation import RequestOptions, require, sampling_fields
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 
 
@@ -51,7 +51,7 @@ class SamplingRequest(Body):
         require(self.n is None or 0 < self.n <= MAX_CHOICES, f"`n` must be > 0 and <= {MAX_CHOICES}. Given: {self.n}")
         return self.n or 1
 
-    def read_options(self, max_tokens: int | None, top_n: int | None, prompt_logprobs: bool = False) -> Options:
+    def read_options(self, max_tokens: int | None, top_n: int | None, prompt_logprobs: bool = False) -> RequestOptions:
         require(0 <= (self.top_p or 0) <= 1, "`top_p` must be >= 0.0 and <= 1.0")
         sampling = sampling_fields(self) | {
             "do_sample": self.temperature != 0 and self.top_p != 0,
@@ -67,7 +67,7 @@ class SamplingRequest(Body):
         }
         if not sampling["do_sample"]:  # to the shard, any filter means sampling
             sampling |= dict.fromkeys(("temperature", "top_p", "top_k", "min_p"))
-        return Options(sampling, model=self.model, priority=self.priority)
+        return RequestOptions(sampling, model=self.model, priority=self.priority)
 
 
 class CompletionRequest(SamplingRequest):

@@ -12,7 +12,7 @@ from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.http.errors import ApiError
 from tgi_router.inputs.prompts import encode_prompt, prompt_texts
 from tgi_router.inputs.validation import (
-    Options,
+    RequestOptions,
     build_requests,
     build_template,
     count_echoed_scores,
@@ -68,7 +68,7 @@ def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
         "prompt_logprobs": given.decoder_input_details,
         "grammar": given.grammar.read() if given.grammar else None,
     }
-    options = Options(sampling, adapter_id=given.adapter_id, priority=given.priority)
+    options = RequestOptions(sampling, adapter_id=given.adapter_id, priority=given.priority)
     template = build_template(service, options)
     limit = service.model.max_input_tokens
     require(
