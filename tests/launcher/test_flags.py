@@ -73,8 +73,9 @@ def test_each_of_tgis_flags_is_taken_and_equals_its_variable(entry):
     assert parsed == parse([f"--{entry}"], {}) == parse([], {name.upper(): value or "true"})
 
 
-def test_short_flags():
-    assert parse(["-p", "81", "-g", "3", "-e"], {}) == Options(port=81, graceful_termination_timeout=3, env=True)
+@pytest.mark.parametrize("line", ["-p 81 -g 3 -e -V", "-Vep 81 -g3", "-eVg3 -p81", "--version -ep81 -g 3"])
+def test_short_flags_alone_and_clustered(line):
+    assert parse(line.split(), {}) == Options(port=81, graceful_termination_timeout=3, env=True, version=True)
 
 
 @pytest.mark.parametrize(

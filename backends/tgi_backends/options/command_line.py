@@ -17,7 +17,22 @@ HELP_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_con
 
 def click_flags(program: Program) -> list[click.Parameter]:
     """Click leaves each value as text, or None. `Given` parses it, so a flag and its variable get the same checks."""
-    return [_click_flag(each, program) for each in OPTIONS.values() if program in each.takers.flag | each.ignored_by]
+    taken = [each for each in OPTIONS.values() if program in each.takers.flag | each.ignored_by]
+    # A switch's short form is a flag of its own that takes no value, so that `-ep 80` is `-e -p 80`.
+    short_switches = [
+        click.Option([each.short, each.name], is_flag=True, flag_value="true", hidden=True)
+        for each in taken
+        if each.short and each.kind is BOOLEAN
+    ]
+    return [*(_click_flag(each, program) for each in taken), *short_switches]
+
+
+class _SwitchWithShortForm(click.Option):
+    """Its line of help also names the short form."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        record = super().get_help_record(ctx)
+        return record and (f"{OPTIONS[str(self.name)].short}, {record[0]}", record[1])
 
 
 def _click_flag(option: Option, program: Program) -> click.Option:
@@ -30,8 +45,9 @@ def _click_flag(option: Option, program: Program) -> click.Option:
     text = option.help_with_note if is_launcher else option.help
     text += f"  [default: {default}]" if (default := shown_default(option)) else ""
     ignored = program in option.ignored_by
-    names += [option.short] if option.short else []
-    return click.Option(names, help=text, hidden=option.hidden or ignored, expose_value=not ignored, **settings)
+    names += [option.short] if option.short and option.kind is not BOOLEAN else []
+    flag_class = _SwitchWithShortForm if option.short and option.kind is BOOLEAN else click.Option
+    return flag_class(names, help=text, hidden=option.hidden or ignored, expose_value=not ignored, **settings)
 
 
 def shown_default(option: Option) -> str:
