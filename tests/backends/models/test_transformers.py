@@ -15,6 +15,8 @@ from tests.support.fixtures import TOLERANCE
 from tests.support.tiny_models import greedy, make_model, random_prompt
 from tgi_backends.checkpoints import transformers_backend
 from tgi_backends.common.errors import LoadError
+from tgi_backends.models.transformers_backend import plugged
+from tgi_backends.ops.interface import Scores
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.check import check_model
 
@@ -112,6 +114,13 @@ def test_16_bits_stay_batched_and_a_hand_edited_config_loads(phi3, tmp_path, war
     with running_engine(edited(phi3, tmp_path), data_type=dtype) as engine:
         assert logprobs(generate(engine, request(prompt, 1))[0]) == pytest.approx(expected, abs=0.1)
     assert any(BATCHED in line for line in warnings)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("bfloat16", 1.15), ("float16", 1.03), ("float32", 1.005)])
+def test_attention_that_is_slightly_wrong_is_not_used(phi3, monkeypatch, warnings, dtype, factor):
+    monkeypatch.setattr(plugged, "Scores", lambda scale, *rest, **more: Scores(scale * factor, *rest, **more))
+    with running_engine(phi3, data_type=dtype):
+        assert any(SEPARATE in line for line in warnings)
 
 
 def test_a_repositorys_code_runs_only_when_trusted(phi3, tmp_path, monkeypatch):

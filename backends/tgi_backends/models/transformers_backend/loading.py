@@ -7,23 +7,19 @@ from typing import Any
 import torch
 import transformers
 from loguru import logger
-from torch import Tensor
 
 from tgi_backends.checkpoints.checkpoint import Checkpoint, read_settings
 from tgi_backends.checkpoints.transformers_backend import explained, transformers_classes
 from tgi_backends.checkpoints.verification import Findings
 from tgi_backends.common.errors import LoadError
 from tgi_backends.layers.parallel import Group
-from tgi_backends.models.inputs import Capacity
-from tgi_backends.models.plan import StepPlan
-from tgi_backends.models.runner import Runner
 from tgi_backends.models.transformers_backend.network import TransformersNetwork
 from tgi_backends.models.transformers_backend.plugged import PluggedNetwork
+from tgi_backends.models.transformers_backend.probes import check_network, make_probes
 from tgi_backends.models.transformers_backend.separate import SeparateNetwork
 from tgi_backends.ops.interface import Ops
 from tgi_backends.options.kvargs import Kvargs
 
-_PROBE_LENGTH = 6
 # Masks and angles that old releases saved with the weights.
 _BUFFERS = (".bias", ".masked_bias", ".inv_freq", ".causal_mask", ".position_ids", ".embed_positions")
 
@@ -35,15 +31,12 @@ def load_network(
         torch.set_num_threads(threads)  # here it is torch that does most of the work
     with explained(checkpoint.origin), torch.no_grad():
         model = _load_model(checkpoint, kvargs, ops)
-        tokens = torch.randint(
-            checkpoint.spec.vocab_size, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
-        )
-        expected = torch.cat([model(row[None].to(ops.device), use_cache=False).logits[0, -2:] for row in tokens])
+        probes = make_probes(model, checkpoint.spec.vocab_size, ops.device)
         for way, network in _candidates(model, checkpoint.spec, ops, group, max(output_rows, 2)):
             try:
                 if isinstance(network, PluggedNetwork):
                     network.plug_in()
-                _compare(network, tokens.tolist(), expected)
+                check_network(network, probes)
             except Exception as error:
                 failure = error
                 logger.debug("The model cannot run {}: {!r}", way, error)
@@ -91,20 +84,3 @@ def _candidates(model: Any, *arguments: Any) -> Iterator[tuple[str, Transformers
     uncached = SeparateNetwork(model, *arguments)
     uncached.keeps_caches = False
     yield "one request at a time and with no cache", uncached
-
-
-def _compare(network: TransformersNetwork, prompts: list[list[int]], expected: Tensor) -> None:
-    """Two prompts in one step, then one more token of each, must give the logits that each gives alone and whole."""
-    slots = len(prompts) * _PROBE_LENGTH
-    runner = Runner(network, Capacity(slots, len(prompts), _PROBE_LENGTH, slots, len(prompts)), None, buckets=None)
-    steps = []
-    for part in (slice(0, _PROBE_LENGTH - 1), slice(_PROBE_LENGTH - 1, _PROBE_LENGTH)):
-        plan = StepPlan()
-        for row, prompt in enumerate(prompts):
-            plan.add(row, prompt[part], part.start, range(row, slots, len(prompts))[part], _PROBE_LENGTH - 1, outputs=1)
-        steps.append(runner.run(plan).clone())
-    found, expected = torch.stack(steps, dim=1).flatten(0, 1), expected[:, : network.spec.vocab_size].float()
-    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
-    error = float((found - expected).norm() / expected.norm())
-    if not error < (1e-3 if network.ops.dtype == torch.float32 else 0.15):
-        raise ValueError(f"its logits differ from run to run by {error:.1%}.")
