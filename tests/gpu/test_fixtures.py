@@ -14,7 +14,8 @@ NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 # Three times the most that rounding alone costs any fixture, measured with the reference ops in that type: in the mean
 # logprob, in one logprob, and in one component of an embedding. A real mistake costs over 2, or 0.05 in an embedding.
 ROUNDING = {"float16": (0.012, 0.05, 0.002), "bfloat16": (0.125, 0.37, 0.016)}
-ANOTHER_EXPERT = 1.5  # rounding may also change which expert runs, which cost the reference ops 0.52
+# Rounding may also change which expert runs. In bfloat16 that costs transformers up to 0.46, in 2 tokens of 80.
+ANOTHER_EXPERT, MOST_REROUTED = 2 * 0.46, 4
 
 
 def chosen_cases(name):
@@ -70,4 +71,5 @@ def test_in_16_bits(name, dtype):
         outputs = answer(engine, chosen, top_n_tokens=5)
     errors = [error for pair in zip(chosen, outputs, strict=True) for error in logprob_errors(*pair)]
     assert mean(errors) < in_the_mean
-    assert max(errors) < (ANOTHER_EXPERT if "moe" in name else at_worst)
+    assert sum(error >= at_worst for error in errors) <= (MOST_REROUTED if "moe" in name else 0)
+    assert max(errors) < ANOTHER_EXPERT

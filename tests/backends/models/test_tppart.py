@@ -12,6 +12,7 @@ import torch
 from loguru import logger
 from safetensors.torch import load_file
 
+from tests.support.baichuan import next_logprobs
 from tests.support.engines import generate, ids, request
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
 from tests.support.tiny_models import make_model, random_prompt
@@ -19,6 +20,8 @@ from tgi_backends import models
 from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.engine.rank import load_rank
 from tgi_backends.models import Baichuan13bTpPartModel, LlamaTpPartModel, LoadError, TpPartModel, families, tppart
+
+BAICHUAN_PROMPTS = [case["input_ids"] for case in cases("baichuan-13b")]
 
 
 def kvargs(name, **more):
@@ -85,27 +88,56 @@ def test_every_prompt_row_can_give_logits(tmp_path):
     torch.testing.assert_close(logits, reference(prompt[None]).logits[0], atol=TOLERANCE, rtol=0)
 
 
+def baichuan_logprobs(model):
+    """Of every token that could follow each of the fixture's prompts."""
+    rows = [
+        forward(model, torch.tensor(prompt), model.req_manager.alloc(1), [len(prompt)], is_prefill=True).log_softmax(-1)
+        for prompt in BAICHUAN_PROMPTS
+    ]
+    return torch.cat(rows)
+
+
+def in_transformers(**rounding):
+    return next_logprobs(FIXTURES / "baichuan-13b", BAICHUAN_PROMPTS, **rounding)
+
+
+def in_int8(vectors):
+    step = vectors.abs().amax(-1, keepdim=True) / 127
+    return (vectors / step).round() * step
+
+
+def test_the_reference_for_narrow_types_agrees_with_baichuans_own_code():
+    for row, case in zip(in_transformers(), cases("baichuan-13b"), strict=True):
+        assert float(row[case["generated_ids"][0]]) == pytest.approx(case["logprobs"][0], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bits_cost_about_what_they_cost_transformers_under_alibi(kernels, dtype):
+    exact, model = in_transformers(), TpPartModel(kvargs("baichuan-13b", kernels=kernels, data_type=dtype))
+    ours, theirs = (
+        (baichuan_logprobs(model) - exact).abs(),
+        (in_transformers(dtype=getattr(torch, dtype)) - exact).abs(),
+    )
+    assert ours.mean() < 1.5 * theirs.mean()
+    assert ours.max() < 2 * theirs.max()
+
+
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize(
-    ("setting", "tolerance"),
+    ("setting", "stored"),
     [
-        ({"data_type": "float16"}, 0.05),
-        ({"data_type": "bfloat16"}, 0.3),
-        ({"mode": "triton_int8kv"}, 0.3),
-        ({"mode": "ppl_int8kv"}, 0.3),
-        ({"kv_cache_dtype": "fp8_e4m3fn"}, 1.0),
-        ({"kv_cache_dtype": "fp8_e5m2"}, 1.5),
+        ({"mode": "triton_int8kv"}, in_int8),
+        ({"mode": "ppl_int8kv"}, in_int8),
+        ({"kv_cache_dtype": "fp8_e4m3fn"}, lambda vectors: vectors.to(torch.float8_e4m3fn)),
+        ({"kv_cache_dtype": "fp8_e5m2"}, lambda vectors: vectors.to(torch.float8_e5m2)),
     ],
 )
-def test_narrow_types_stay_near_float32_under_alibi(kernels, setting, tolerance):
+def test_an_8_bit_cache_matches_transformers_on_the_same_rounding_under_alibi(kernels, setting, stored):
     model = TpPartModel(kvargs("baichuan-13b", kernels=kernels, **setting))
-    if "data_type" not in setting:
-        assert model.mem_manager.kv_buffer[0].element_size() == 1
-    for case in cases("baichuan-13b"):
-        prompt = case["input_ids"]
-        logits = forward(model, torch.tensor(prompt), model.req_manager.alloc(1), [len(prompt)], is_prefill=True)
-        logprob = float(logits[0].log_softmax(-1)[case["generated_ids"][0]])
-        assert logprob == pytest.approx(case["logprobs"][0], abs=tolerance)
+    assert model.mem_manager.kv_buffer[0].element_size() == 1
+    # The mean, since an entry that lies halfway between two 8-bit values may go either way.
+    assert (baichuan_logprobs(model) - in_transformers(stored=stored)).abs().mean() < TOLERANCE
 
 
 def test_a_class_refuses_another_family():
