@@ -23,11 +23,11 @@ from benchmarks.gpu.shapes import MODELS, Shape
 from benchmarks.gpu.stub_driver import StubDriver
 from benchmarks.gpu.workloads import Sizes, Workloads
 from tgi_backends.ops.reference import ReferenceOps
-from tgi_backends.ops.triton import TritonOps
+from tgi_backends.ops.triton import TritonOps, fp8
 
 _META = torch.device("meta")
 _FIRST_WITH_BFLOAT16 = 80
-# Everything on every GPU would take CI too long. These two differ the most, so they get every workload.
+# Everything on every GPU would take too long. These two differ the most, so they get every workload.
 _IN_FULL = (90, 75)
 # The others get the 8B model's kernels that need the most shared memory or have code for one GPU.
 _SAMPLE = re.compile(r"gate and up|mixed attention|prompt attention with|(Q4_K|FP8_G128) down|experts")
@@ -50,6 +50,20 @@ def list_jobs(capabilities: list[int], only: str, everything: bool) -> list[Job]
             chosen = [name for name in names if only in name and (in_full or _SAMPLE.match(name))]
             jobs += [Job(capability, shape, name) for name in chosen]
     return jobs
+
+
+def in_rotation(jobs: list[Job]) -> list[Job]:
+    """Each workload once. Those that differ only in size share kernels, so they stay together on one GPU."""
+    kinds: dict[tuple[str, str], dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
+    for job in jobs:
+        kinds[job.shape.name, job.workload.partition(",")[0]][job.capability].append(job)
+    chosen = []
+    for turn, ((_, name), by_gpu) in enumerate(kinds.items()):
+        # Older GPUs lack the kernels for FP8 weights.
+        first = fp8.FIRST_CAPABILITY if name.startswith("FP8") else 0
+        gpus = [capability for capability in by_gpu if capability >= first] or list(by_gpu)
+        chosen += by_gpu[gpus[turn % len(gpus)]]
+    return chosen
 
 
 @cache
@@ -92,8 +106,10 @@ def main() -> int:
     parser.add_argument("--capabilities", type=int, nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--only", default="", help="compile the workloads whose name holds this text")
     parser.add_argument("--all", action="store_true", help="every workload on every GPU")
+    parser.add_argument("--rotate", action="store_true", help="every workload on one GPU, taking the GPUs in turn")
     arguments = parser.parse_args()
-    if not (jobs := list_jobs(arguments.capabilities, arguments.only, arguments.all)):
+    jobs = list_jobs(arguments.capabilities, arguments.only, arguments.all or arguments.rotate)
+    if not (jobs := in_rotation(jobs) if arguments.rotate else jobs):
         parser.error(f"no workload's name holds {arguments.only!r}. Shorten it, or add --all.")
 
     print(f"{'':<70}{'kernel':<22}{'registers':>9}{'spilled':>9}{'shared':>9}")
