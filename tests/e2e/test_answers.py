@@ -12,8 +12,8 @@ from tests.support.fixtures import FIXTURES, SMOLLM, TOLERANCE, cases
 from tests.support.server import Server
 from tests.support.tiny_models import greedy, make_model, random_prompt
 
-QUICK_SHARDS = {"baichuan-13b": 3, "llama3-tied": 1, "beacon-llama": 2, "gguf-llama3-tied": 2, "qwen2-moe": 2}
-GENERATING = [*QUICK_SHARDS, "baichuan-7b", "baichuan2-13b"]
+QUICK_SHARDS = {"baichuan-13b": 3, "beacon-llama": 2}
+GENERATING = [*QUICK_SHARDS, "llama3-tied", "gguf-llama3-tied", "qwen2-moe", "baichuan-7b", "baichuan2-13b"]
 OPERATORS_FLAGS = [
     *("--num-shard", 2, "--trust-remote-code"),
     *("--max-input-length", 1024, "--max-total-tokens", 2048, "--max-batch-total-tokens", 10000),

@@ -9,6 +9,7 @@ from tests.support.fixtures import FIXTURES, SMOLLM, TOLERANCE, cases
 from tests.support.server import Server
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 TOKENS = 3
@@ -29,9 +30,7 @@ def ask(model, case, shards, *flags):
         return client.post("/generate", json=body).raise_for_status().json()["details"]["tokens"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "llama3-tied" else pytest.mark.slow) for name in NAMES]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_fixture_on_one_and_two_shards(name):
     plain = sorted((case for case in cases(name) if "messages" not in case), key=lambda case: len(case["input_ids"]))
     case = next((case for case in plain if len(case["input_ids"]) >= FULL_WINDOW), plain[-1])
@@ -45,14 +44,12 @@ def test_fixture_on_one_and_two_shards(name):
             assert [token["logprob"] for token in answer] == pytest.approx(case["logprobs"][:TOKENS], abs=TOLERANCE)
 
 
-@pytest.mark.slow
 def test_baichuan_13b_on_two_shards_with_an_empty_mode():
     case = cases("baichuan-13b")[0]
     answer = ask(FIXTURES / "baichuan-13b", case, 2, "--mode", "")
     assert [token["id"] for token in answer] == case["generated_ids"][:TOKENS]
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(2 * PATIENCE)
 def test_smollm_gives_the_tokens_of_transformers():
     from transformers import AutoModelForCausalLM, AutoTokenizer

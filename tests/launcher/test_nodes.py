@@ -53,6 +53,7 @@ def hosts():
         yield hosts
 
 
+@pytest.mark.slow
 def test_a_stream_outlasts_a_cut_cable_and_a_frozen_remote_rank(hosts):
     flags = ["--nnodes", 2, "--master-addr", FIRST, "--stall-timeout", 4, "--max-restarts", 50, "-g", 500]
     with ExitStack() as stack:

@@ -123,6 +123,7 @@ def test_a_signal_during_a_restart_still_drains(server):
     assert (server.process.wait(120), server.survivors(), server.sockets()) == (0, [], [])
 
 
+@pytest.mark.slow
 def test_one_shard_through_a_frozen_load_a_slow_one_idleness_a_slow_step_a_bad_request_and_one_crash_too_many():
     orders = {"load-hangs": "", "load-takes": "5", "poison": "7, 8, 9"}
     with Faulty(LLAMA, "--stall-timeout", 3, "--max-restarts", 1, orders=orders).wait_for_log("Ready at") as server:
