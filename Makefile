@@ -4,13 +4,15 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/build/tools/bin:$(PATH)
+# Many images set this, and each of the hundreds of processes that the tests start would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNEL_SOURCES := $(shell find backends/csrc -type f)
 # The GPU targets also run from a bare source tree, on whatever Python has torch.
 GPU_PYTHON := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install dev serve test test-all test-containers lint format proto sanitize fuzz soak bench bench-features bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
+.PHONY: install dev serve test test-slow test-all test-containers lint format proto sanitize fuzz soak bench bench-features bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -36,6 +38,9 @@ serve: install
 
 test: dev
 	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-all: dev
 	$(PYTEST) $(ARGS)
