@@ -13,9 +13,10 @@ from tgi_router.http.bodies import read_as
 from tgi_router.http.errors import BodyError
 from tgi_router.slices import serialised
 
-# A function waits while a file has its name, and shows that it does with a second file.
+# On a worker thread, a function waits while a file has its name, and shows that it does with a second file.
 GATED = """
-import pathlib, time
+import pathlib, threading, time
+from tgi_backends.text.chat import Chat
 from tgi_router.http import bodies
 from tgi_router.cli import main
 from tgi_router.api.tgi import generate, tokenize
@@ -25,14 +26,14 @@ from tgi_router.outputs.pieces import PieceReader
 def gate(owner, name):
     function, closed = getattr(owner, name), pathlib.Path({folder!r}, name)
     def wait(*args):
-        while closed.exists():
+        while closed.exists() and threading.current_thread() is not threading.main_thread():
             closed.with_suffix(".reached").touch()
             time.sleep(0.01)
         return function(*args)
     setattr(owner, name, wait)
 
 gate(PieceReader, "_score"), gate(generate, "write_details"), gate(bodies, "slices"), gate(tokenize, "_write_tokens")
-gate(completions, "_find_offsets")
+gate(completions, "_find_offsets"), gate(Chat, "_encode")
 main()
 """
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
@@ -127,6 +128,23 @@ def test_a_small_request_passes_large_ones_that_hold_their_threads(router_with_r
             assert router.http.post("/generate", json={"inputs": "a", "padding": " " * 2400}).status_code == 200
         assert not any(one.done() for one in large)
     assert [one.result().status_code for one in large] == [200] * 3
+
+
+@pytest.mark.parametrize(
+    ("gate", "path", "large", "small"),
+    [
+        ("_encode", "/v1/chat/completions", CHAT | {"padding": " " * 4000}, CHAT),
+        ("_find_offsets", "/v1/completions", ECHO, ECHO | {"prompt": [5]}),
+    ],
+)
+def test_a_small_request_passes_a_large_one_in_the_same_step(router_with_room, gate, path, large, small):
+    router = router_with_room
+    with closed(router, gate) as reach:
+        held = router.pool.submit(router.http.post, path, json=large)
+        reach()
+        assert router.http.post(path, json=small, timeout=15).status_code == 200
+        assert not held.done()
+    assert held.result().status_code == 200
 
 
 def test_a_long_list_is_read_whole_and_its_fault_is_located():

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ class TemplateError(ValueError):
 
 
 class Prompt:
-    """`ids` are computed when first read, so that a text that is far too long can be refused before that."""
+    """`ids` are computed when read, so that a text that is far too long can be refused before that."""
 
     def __init__(
         self,
@@ -62,8 +61,9 @@ class Prompt:
         """`ids` with their offsets in `text`. The offsets are all 0 for a prompt that was built from `turns`."""
         return self._locate(self._marked) if self._locate else [(token, 0, 0) for token in self.ids]
 
-    @cached_property
+    @property
     def ids(self) -> list[int]:
+        """Not a `cached_property`: in Python 3.11 all instances share its lock, so prompts would queue for it."""
         return [token for opening, content in self._turns for token in opening + self._encode(content)]
 
 

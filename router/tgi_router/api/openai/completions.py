@@ -1,7 +1,5 @@
 """`/v1/completions`."""
 
-from functools import cached_property
-
 from tgi_router.api.dialects import OPENAI
 from tgi_router.api.openai.answers import CompletionChoice, CompletionLogprobs, Usage
 from tgi_router.api.openai.envelopes import FINISH_REASONS, EnvelopeWriter, new_usage, token_name
@@ -65,13 +63,18 @@ class _Prompt:
         self.sequences = sequences
         self.scorer = sequences[0]  # the prompt's logprobs come with this one's first token
         self._reader = PieceReader(service.tokenizer, self.scorer, logprobs=True)
+        self._logprobs: CompletionLogprobs | None = None
 
-    @cached_property
+    @property
     def logprobs(self) -> CompletionLogprobs:
+        """Not a `cached_property`: in Python 3.11 all instances share its lock, so requests would queue for it."""
+        if self._logprobs:
+            return self._logprobs
         scored = self._reader.score_prompt()
         logprobs = _write_logprobs(scored, _find_offsets(self.text, [one.chosen.data for one in scored]))
         if scored:  # nothing predicts the first token
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        self._logprobs = logprobs
         return logprobs
 
 
@@ -122,6 +125,7 @@ class _Writer:
         self._prompts = prompts
         model = job.sequences[0].request.adapter_id or service.settings.model_id
         self._envelope = EnvelopeWriter(service, "cmpl", "text_completion", model)
+        self._chosen: list[_Choice] = []
 
     def whole(self) -> Written:
         choices = [serialised(choice.write(choice.reader.whole())) for choice in self._choices]
@@ -155,10 +159,12 @@ class _Writer:
         scores = len(self._choices) * choice.sequence.prompt_length * (choice.sequence.request.top_n_tokens + 1)
         return Deferred(scores * BYTES_PER_TOKEN, write)
 
-    @cached_property
+    @property
     def _choices(self) -> list[_Choice]:
         """With `best_of`, which cannot stream, these are the `n` likeliest sequences of each prompt."""
-        n, choices = self._body.count_choices(), list[_Choice]()
+        if self._chosen:
+            return self._chosen
+        n, choices = self._body.count_choices(), self._chosen
         for prompt in self._prompts:
             kept = prompt.sequences
             for sequence in sorted(kept, key=Sequence.mean_logprob, reverse=True)[:n] if len(kept) > n else kept:
