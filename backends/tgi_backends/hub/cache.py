@@ -34,9 +34,13 @@ def find_snapshot(cache: Path, wanted: Wanted) -> Path | None:
                 wanted.repository, revision=wanted.revision, cache_dir=cache, local_files_only=True, ignore_patterns="*"
             )
         )
-    if re.fullmatch(r"[0-9a-f]{7,39}", wanted.revision):  # the library finds a commit only by its whole hash
+    # The library finds no commit by a short hash, or by a ref that was written with a line ending, as `echo` does.
+    commit = wanted.revision
+    with suppress(OSError, ValueError):
+        commit = (cache / wanted.folder_name / "refs" / wanted.revision).read_text().strip()
+    if re.fullmatch(r"[0-9a-f]{7,40}", commit):
         with suppress(OSError):
-            return next((cache / wanted.folder_name / "snapshots").glob(f"{wanted.revision}*"), None)
+            return next((cache / wanted.folder_name / "snapshots").glob(f"{commit}*"), None)
     return None
 
 

@@ -75,3 +75,11 @@ def test_a_cache_that_cannot_be_completed_serves_with_a_warning(hub, tmp_path):
     assert locate_model(REPOSITORY, report=lines.append) == snapshot
     (line,) = lines
     assert GENERATION in line and "cannot be written" in line
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_ref_that_was_written_by_hand_is_followed(ending, hub, tmp_path, monkeypatch):
+    snapshot = fill(tmp_path / "data/hub", hub.revisions["main"])
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name + ending)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert locate_model(REPOSITORY) == snapshot
