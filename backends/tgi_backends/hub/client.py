@@ -21,6 +21,8 @@ from tgi_backends.hub.repository import Wanted
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _PAUSES = (1, 2, 4, 8)  # seconds before each further try
 _LONGEST_PAUSE = 60
+# The errors of a connection that was made and then broke, in each HTTP client that a release of the library uses.
+_CUT_OFF = ("ChunkedEncodingError", "ProtocolError", "RemoteProtocolError", "ReadError")
 
 Result = TypeVar("Result")
 
@@ -78,12 +80,17 @@ def _retried(call: Callable[..., Result], *arguments: Any, **keywords: Any) -> R
             return call(*arguments, **keywords)
         except Exception as error:
             response = _response(error)
-            was_cut_off = type(error).__name__ == "ChunkedEncodingError"  # which releases from 1.0 resume themselves
-            if not was_cut_off and getattr(response, "status_code", None) not in _BUSY_STATUSES:
+            if not _was_cut_off(error) and getattr(response, "status_code", None) not in _BUSY_STATUSES:
                 raise
             asked = getattr(response, "headers", {}).get("Retry-After", "")
             time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
     return call(*arguments, **keywords)
+
+
+def _was_cut_off(error: BaseException | None) -> bool:
+    return error is not None and (
+        type(error).__name__ in _CUT_OFF or _was_cut_off(error.__cause__ or error.__context__)
+    )
 
 
 def _response(error: Exception) -> Any:

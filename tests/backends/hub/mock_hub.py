@@ -26,6 +26,7 @@ class MockHub(ThreadingHTTPServer):
         self.break_at = None  # a whole file of weights stops at this byte, once
         self.damaged = False  # a whole file of weights arrives as zeros
         self.busy = None  # if set, each distinct request is first answered with this status
+        self.hangs_up = False  # each distinct request is first left without an answer
         self.requests = []
         self.refused = set()
         self.downloads = []  # (file name, first byte), of requests that run to the end of a file
@@ -43,9 +44,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         hub.requests.append(path)
-        if hub.busy and (request := (self.command, path, self.headers["Range"])) not in hub.refused:
+        request = (self.command, path, self.headers["Range"])
+        if (hub.busy or hub.hangs_up) and request not in hub.refused:
             hub.refused.add(request)
-            return self._answer(hub.busy, {})
+            return None if hub.hangs_up else self._answer(hub.busy, {})
         if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
             revision, name = path.partition("/revision/")[2], None
         elif path.startswith(f"/{REPOSITORY}/resolve/"):

@@ -103,6 +103,11 @@ def test_a_busy_answer_to_any_request_does_not_end_the_download(status, hub):
     assert {method for method, path, _ in hub.refused if path.endswith(".safetensors")} == {"GET", "HEAD"}
 
 
+def test_a_connection_that_closes_before_any_answer_does_not_end_the_download(hub):
+    hub.hangs_up = True
+    assert load(locate_model(REPOSITORY)).config.family == "llama"
+
+
 def test_a_hub_that_stays_busy_is_named(hub):
     class Forgetful(set):
         def add(self, request):
