@@ -20,7 +20,6 @@ from tgi_backends.hub.repository import Wanted
 
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _PAUSES = (1, 2, 4, 8)  # seconds before each further try
-_LONGEST_PAUSE = 60
 # The errors of a connection that was made and then broke, in each HTTP client that a release of the library uses.
 _CUT_OFF = ("ChunkedEncodingError", "ProtocolError", "RemoteProtocolError", "ReadError")
 
@@ -38,10 +37,11 @@ class HeaderOnly(StoredTensor):
 class Commit:
     """The constructor asks the Hub for the revision's commit and its files. Use it under `using_hub`."""
 
-    def __init__(self, wanted: Wanted, cache: Path, timeout: float = 30) -> None:
+    def __init__(self, wanted: Wanted, cache: Path, timeout: float = 30, longest_pause: float = 60) -> None:
+        self._longest_pause = longest_pause
         self._repository, self._cache, self._token = wanted.repository, cache, _token()
         self._api = HfApi(token=self._token)
-        info = _retried(self._api.model_info, self._repository, revision=wanted.revision, timeout=timeout)
+        info = self._retried(self._api.model_info, self._repository, revision=wanted.revision, timeout=timeout)
         self.sha = str(info.sha)
         if not re.fullmatch(r"[0-9a-f]{40}", self.sha):
             raise LoadError(f"The Hub names no commit for {self._repository}. Check HF_ENDPOINT.")
@@ -50,7 +50,9 @@ class Commit:
 
     def fetch(self, name: str) -> None:
         """Put a file in the snapshot, unless it is there."""
-        _retried(hf_hub_download, self._repository, name, revision=self.sha, cache_dir=self._cache, token=self._token)
+        self._retried(
+            hf_hub_download, self._repository, name, revision=self.sha, cache_dir=self._cache, token=self._token
+        )
 
     def note_absent(self, name: str) -> None:
         """Asking for a file that the commit lacks makes the library record that in the cache."""
@@ -58,12 +60,27 @@ class Commit:
             hf_hub_download(self._repository, name, revision=self.sha, cache_dir=self._cache, token=self._token)
 
     def metadata(self, name: str) -> HfFileMetadata:
-        return _retried(get_hf_file_metadata, hf_hub_url(self._repository, name, revision=self.sha), token=self._token)
+        return self._retried(
+            get_hf_file_metadata, hf_hub_url(self._repository, name, revision=self.sha), token=self._token
+        )
 
     def headers(self, name: str) -> dict[str, StoredTensor]:
         """The tensors of a safetensors file, of which only the start is downloaded."""
-        file = _retried(self._api.parse_safetensors_file_metadata, self._repository, name, revision=self.sha)
+        file = self._retried(self._api.parse_safetensors_file_metadata, self._repository, name, revision=self.sha)
         return {key: HeaderOnly(tuple(tensor.shape), tensor.dtype) for key, tensor in file.tensors.items()}
+
+    def _retried(self, call: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+        """The library retries only some of its requests, and which ones differs by release."""
+        for pause in _PAUSES:
+            try:
+                return call(*arguments, **keywords)
+            except Exception as error:
+                response = _response(error)
+                if not _was_cut_off(error) and getattr(response, "status_code", None) not in _BUSY_STATUSES:
+                    raise
+                asked = getattr(response, "headers", {}).get("Retry-After", "")
+                time.sleep(min(int(asked) if asked.isdecimal() else pause, self._longest_pause))
+        return call(*arguments, **keywords)
 
 
 def _token() -> str | None:
@@ -71,20 +88,6 @@ def _token() -> str | None:
     if token and not re.fullmatch(r"[!-~]+", token):
         raise LoadError("HF_TOKEN holds spaces or other characters that no token has. Copy the token again.")
     return token
-
-
-def _retried(call: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
-    """The library retries only some of its requests, and which ones differs by release."""
-    for pause in _PAUSES:
-        try:
-            return call(*arguments, **keywords)
-        except Exception as error:
-            response = _response(error)
-            if not _was_cut_off(error) and getattr(response, "status_code", None) not in _BUSY_STATUSES:
-                raise
-            asked = getattr(response, "headers", {}).get("Retry-After", "")
-            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
-    return call(*arguments, **keywords)
 
 
 def _was_cut_off(error: BaseException | None) -> bool:

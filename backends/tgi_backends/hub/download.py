@@ -26,12 +26,13 @@ _PARALLEL_FILES = 4
 _SECONDS_BETWEEN_REPORTS = 5.0
 _ABANDONED_SECONDS = 600
 _SHORT_TIMEOUT = 5  # seconds; a server with no route to the Hub waits this long before it serves what it has
+_SHORT_PAUSE = 1  # seconds between its tries, whatever a busy Hub asks for
 
 
 def complete_snapshot(wanted: Wanted, cache: Path, snapshot: Path) -> None:
     """Add the small files that a cached commit lacks."""
     with using_hub(wanted, cache):
-        _fetch_small_files(Commit(replace(wanted, revision=snapshot.name), cache, _SHORT_TIMEOUT))
+        _fetch_small_files(Commit(replace(wanted, revision=snapshot.name), cache, _SHORT_TIMEOUT, _SHORT_PAUSE))
 
 
 def _fetch_small_files(commit: Commit) -> None:

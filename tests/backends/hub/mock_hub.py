@@ -47,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = (self.command, path, self.headers["Range"])
         if (hub.busy or hub.hangs_up) and request not in hub.refused:
             hub.refused.add(request)
-            return None if hub.hangs_up else self._answer(hub.busy, {})
+            return None if hub.hangs_up else self._answer(hub.busy, {"Retry-After": 200})
         if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
             revision, name = path.partition("/revision/")[2], None
         elif path.startswith(f"/{REPOSITORY}/resolve/"):

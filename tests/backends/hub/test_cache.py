@@ -1,6 +1,7 @@
 """Caches that other programs, and the first release, filled."""
 
 import hashlib
+import time
 
 import pytest
 
@@ -83,3 +84,12 @@ def test_a_ref_that_was_written_by_hand_is_followed(ending, hub, tmp_path, monke
     (snapshot.parents[1] / "refs/main").write_text(snapshot.name + ending)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert locate_model(REPOSITORY) == snapshot
+
+
+def test_a_busy_hub_holds_up_a_cached_model_only_briefly(hub, tmp_path, monkeypatch):
+    snapshot, pauses, lines = without_generation_config(hub, tmp_path / "data"), [], []
+    hub.busy = 429
+    monkeypatch.setattr(time, "sleep", lambda seconds: (pauses.append(seconds), hub.refused.clear()))
+    assert locate_model(REPOSITORY, report=lines.append) == snapshot
+    assert 0 < sum(pauses) <= 5
+    assert "HTTP status 429" in lines[0]
