@@ -24,6 +24,9 @@ class _Counted:
     def free_all(self) -> None:
         self._counts[:] = 0
 
+    def are_in_use(self, indices: np.ndarray) -> bool:
+        return bool(((indices >= 0) & (indices < len(self._counts))).all() and self._counts[indices].all())
+
     def _unused(self) -> np.ndarray:
         return np.flatnonzero(self._counts == 0)
 
@@ -75,6 +78,25 @@ class RequestManager(_Counted):
         super().__init__(len(table), table.device)
         self.req_to_token_indexs = table
         self.mem_manager = mem_manager
+        # The table is large and starts uninitialised, so a row is cleared only when a request takes it.
+        self._was_cleared = np.zeros(len(table), np.bool_)
+
+    def alloc(self, count: int) -> Tensor | None:
+        if (rows := super().alloc(count)) is not None:
+            self.clear(rows.tolist())
+        return rows
+
+    def clear(self, rows: list[int]) -> None:
+        self.req_to_token_indexs[rows] = -1
+        self._was_cleared[rows] = True
+
+    def holds(self, rows: list[int], lengths: list[int]) -> list[bool]:
+        """Whether each row starts with that many slots that are in use. A caller may have written them there itself."""
+        table = self.req_to_token_indexs[rows, : max(lengths, default=0)].cpu().numpy()
+        return [
+            not length or (self._was_cleared[row] and self.mem_manager.are_in_use(slots[:length]))
+            for row, length, slots in zip(rows, lengths, table, strict=True)
+        ]
 
     @property
     def can_use_req_size(self) -> int:

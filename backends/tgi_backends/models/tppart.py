@@ -81,12 +81,16 @@ class TpPartModel:
         _check_sums(lengths, batch_size, total_token_num, max_len_in_batch, b_start_loc)
         if _holds_media(multimodal_params):
             raise ValueError("multimodal_params must be None or empty, since this model reads only text.")
+        if not is_prefill:
+            self._check_cached(table_rows, lengths)
         allocated = self.mem_manager.alloc(len(tokens))
         if allocated is None:
             raise ValueError(
                 f"{len(tokens)} KV slots are needed and {self.mem_manager.can_use_mem_size} are free. "
                 "Free finished requests or raise max_total_token_num."
             )
+        if is_prefill:
+            self.req_manager.clear(table_rows)
         slots, every_row = allocated.tolist(), is_prefill and self.kvargs.return_all_prompt_logprobs
         capacity, plan, results, done = self.runner.capacity, StepPlan(), [], 0
         for table_row, length, left in zip(table_rows, lengths, counts, strict=True):
@@ -120,6 +124,15 @@ class TpPartModel:
             raise ValueError("b_req_idx must hold a different row from req_manager.alloc for each request.")
         if not all(0 <= token < self.vocab_size for token in tokens):
             raise ValueError(f"input_ids must be from 0 to {self.vocab_size - 1}.")
+
+    def _check_cached(self, table_rows: list[int], lengths: list[int]) -> None:
+        cached = [length - 1 for length in lengths]
+        for row, count, is_held in zip(table_rows, cached, self.req_manager.holds(table_rows, cached), strict=True):
+            if not is_held:
+                raise ValueError(
+                    f"Row {row} of b_req_idx does not hold the {count} earlier tokens that b_seq_len calls for. "
+                    "Prefill it first, keep its slots, and add 1 to b_seq_len for each decoding step."
+                )
 
 
 def _integers(name: str, tensor: Tensor) -> list[int]:

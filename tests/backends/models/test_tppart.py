@@ -225,3 +225,28 @@ def test_misuse_is_refused_and_changes_nothing():
     assert model.mem_manager.can_use_mem_size == 17
     assert model.mem_manager.alloc_contiguous(2)[1:] == (3, 5)
     assert model.mem_manager.alloc_contiguous(15) is None
+
+
+def test_decoding_needs_the_earlier_tokens_in_its_row():
+    model, case = TpPartModel(kvargs("llama3-tied")), cases("llama3-tied")[0]
+    manager, length = model.req_manager, len(case["input_ids"])
+    table, token = manager.req_to_token_indexs, torch.tensor(case["generated_ids"][:1])
+    table.zero_()  # as fresh memory often is, which names a real slot
+    own, other = manager.alloc(1), manager.alloc(1)
+
+    def assert_refused(row, seq_len):
+        free = model.mem_manager.can_use_mem_size
+        with pytest.raises(ValueError, match=f"Row {int(row)} .* Prefill it first"):
+            forward(model, token, row, [seq_len], is_prefill=False)
+        assert model.mem_manager.can_use_mem_size == free
+
+    forward(model, torch.tensor(case["input_ids"]), own, [length], is_prefill=True)
+    assert_refused(other, length + 1)
+    assert_refused(torch.tensor([9]), length + 1)  # never allocated
+    assert_refused(own, length + 2)
+    table[other, :length] = table[own, :length]  # as a caller shares a prefix
+    assert forward(model, token, other, [length + 1], is_prefill=False).argmax() == case["generated_ids"][1]
+    manager.free_req(other)
+    assert_refused(manager.alloc(1), length + 1)
+    manager.free_token(table[own, :length])
+    assert_refused(own, length + 1)
