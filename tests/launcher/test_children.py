@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tgi_launcher.children import Child
+from tgi_launcher.stalls import Clock
 from tgi_launcher.supervisor import Supervisor
 
 SUPERVISE = """
@@ -78,7 +79,7 @@ def test_only_an_oom_kill_that_a_child_did_not_outlive_is_blamed(monkeypatch, is
     count = 0
     for module in ("children", "supervisor"):
         monkeypatch.setattr(f"tgi_launcher.{module}.oom_kills", lambda: count)
-    supervisor = Supervisor()
+    supervisor = Supervisor(Clock(60))
     child = supervisor.watch(Child("rank 0", ["sleep", "60"], os.environ))
     count = 1
     if is_victim:

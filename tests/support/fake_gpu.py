@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
+from tgi_backends.checkpoints.sources.mapped import MappedTensor
 from tgi_backends.models import loading, transfer
 from tgi_backends.ops.triton import TritonOps
 from tgi_backends.ops.triton import ops as triton_ops
@@ -72,6 +73,12 @@ def ones(download):
         return [torch.ones(copy.shape, dtype=copy.dtype).tolist() for copy in download._copies]
 
 
+def read_for_real(*arguments, read=MappedTensor._read):
+    """The libraries that read weight files make tensors, which must hold the files' bytes."""
+    with unset_fake_temporarily():
+        return read(*arguments)
+
+
 @contextmanager
 def fake_gpu():
     """Models that are loaded inside it run on it. Gives the `Log`."""
@@ -88,6 +95,7 @@ def fake_gpu():
         patch.setattr(TritonOps, "tune", lambda _: log.events.append("tune"))
         patch.setattr(transfer, "pinned", log.pinned)
         patch.setattr(transfer.Download, "wait", ones)
+        patch.setattr(MappedTensor, "_read", read_for_real)
         patch.setattr(loading, "select_device", lambda _: DEVICE)
         patch.setattr(loading, "select_ops", lambda *_: TritonOps(DEVICE, torch.float16, Gpu(132, 227 << 10)))
         with FakeTensorMode(allow_non_fake_inputs=True), log:
