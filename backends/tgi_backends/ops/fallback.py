@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tgi_backends.ops.interface import (
+    ExpertBiases,
     HeadNorm,
     Heads,
     KvCache,
     LowRank,
     Norm,
     Ops,
+    Routing,
     SamplingTensors,
     Scores,
     Step,
     WeightRows,
 )
 from tgi_backends.ops.usage import kernel_name
-from tgi_backends.specs.model import Activation
+from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 # The reference versions of these ops read tensors on the host, which a CUDA graph cannot replay.
 _HOST_READERS = ("attend", "mix_experts")
@@ -68,10 +70,15 @@ class FallbackOps(Ops[Packed, Packed]):
         return Packed(owner, owner.pack_gated(gate, up, bias, activation))
 
     def pack_experts(
-        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+        self,
+        gates: Sequence[WeightRows],
+        ups: Sequence[WeightRows],
+        downs: Sequence[WeightRows],
+        biases: ExpertBiases | None = None,
+        clamp: ClampedSwiglu | None = None,
     ) -> Packed:
         owner = self._owner(_names("mix_experts", [*gates, *ups, *downs]))
-        return Packed(owner, owner.pack_experts(gates, ups, downs))
+        return Packed(owner, owner.pack_experts(gates, ups, downs, biases, clamp))
 
     def pack_low_rank(self, updates: Sequence[LowRank]) -> Any:
         return self._owner(["add_low_rank"]).pack_low_rank(updates)
@@ -88,8 +95,8 @@ class FallbackOps(Ops[Packed, Packed]):
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         self._route("add_norm", residual, delta, norm, out)
 
-    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
-        self._route("scale", x, factor, soft_cap)
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None, clip: float | None = None) -> None:
+        self._route("scale", x, factor, soft_cap, clip)
 
     def linear(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
         self._call(matrix.owner, "linear", x, matrix.weights, out)
@@ -106,18 +113,23 @@ class FallbackOps(Ops[Packed, Packed]):
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
         self._route("activate", x, activation, out)
 
-    def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Packed, top_k: int, normalise: bool, out: Tensor
-    ) -> None:
-        self._call(experts.owner, "mix_experts", x, router_logits, experts.weights, top_k, normalise, out)
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Packed, routing: Routing, out: Tensor) -> None:
+        self._call(experts.owner, "mix_experts", x, router_logits, experts.weights, routing, out)
 
-    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+    def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
         self._route("add_gated", x, gate_logits, out)
 
     def rope_store(
-        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        slots: Tensor,
+        cache: KvCache,
+        heads: Heads,
+        norm: HeadNorm | None,
+        interleaved: bool = False,
     ) -> None:
-        self._route("rope_store", qkv, rotation, slots, cache, heads, norm)
+        self._route("rope_store", qkv, rotation, slots, cache, heads, norm, interleaved)
 
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
         self._route("attend", qkv, step, cache, heads, scores, out)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from tgi_backends.specs.model import Activation
+from tgi_backends.specs.model import Activation, ClampedSwiglu, Scoring, Temperature
 
 Matrix = TypeVar("Matrix")
 Experts = TypeVar("Experts")
@@ -88,15 +88,49 @@ class Scores:
     soft_cap: float | None = None  # cap * tanh(score / cap)
     slopes: Tensor | None = None  # ALiBi's, float32, one for each query head
     window: int | None = None  # a token sees itself and the `window - 1` before it
+    chunk: int | None = None  # a token sees only those with the same `position // chunk`; never with a window
+    sinks: Tensor | None = None  # float32, one for each query head: one more score in the softmax, with no value
+    temperature: Temperature | None = None  # counts as part of `scale`
 
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """RMSNorm of each query and key head before the rotation."""
+    """RMSNorm, or with `centred` LayerNorm, of each query and key head before the rotation."""
 
-    query_weight: Tensor
+    query_weight: Tensor  # [head size], or [heads, head size] if each head has its own
     key_weight: Tensor
     eps: float
+    centred: bool = False
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's router logits pick its experts and their weights, in the order of these fields.
+
+    PhiMoE's "sparsemixer" is apart. It picks the best logits in turn, and weights each by a softmax over those that
+    are not picked yet and are near it: (best - logit) / max(|logit|, best) is at most 2 * `jitter`.
+    """
+
+    top_k: int
+    scoring: Scoring = "softmax"
+    correction: Tensor | None = None  # float32 [experts], added to the scores for picking but not for weighting
+    # Experts lie in equal groups, and only the best groups' can be picked. A group counts its best score, or with a
+    # `correction` the sum of its best two.
+    groups: int = 1
+    groups_kept: int = 1
+    normalise: bool = False  # the picked scores are made to sum to one
+    scale: float = 1.0
+    scales_inputs: bool = False  # the weight multiplies an expert's input, not its output
+    jitter: float = 0.0
+
+
+@dataclass(frozen=True)
+class ExpertBiases:
+    """Float32 on the device, with a row for each expert."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
 
 
 @dataclass(frozen=True)
@@ -178,7 +212,12 @@ class Ops(ABC, Generic[Matrix, Experts]):
 
     @abstractmethod
     def pack_experts(
-        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+        self,
+        gates: Sequence[WeightRows],
+        ups: Sequence[WeightRows],
+        downs: Sequence[WeightRows],
+        biases: ExpertBiases | None = None,
+        clamp: ClampedSwiglu | None = None,
     ) -> Experts:
         """Prepare one sparse layer for `mix_experts`."""
 
@@ -206,8 +245,11 @@ class Ops(ABC, Generic[Matrix, Experts]):
         """residual += delta, then out = norm(residual). With no `delta`, `out` may be `residual` itself."""
 
     @abstractmethod
-    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
-        """x *= factor, then x = soft_cap * tanh(x / soft_cap). `x` may be float32 whatever the activations are."""
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None, clip: float | None = None) -> None:
+        """x *= factor, then x = soft_cap * tanh(x / soft_cap), then x is clamped to within `clip` of zero.
+
+        `x` may be float32 whatever the activations are.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -230,22 +272,31 @@ class Ops(ABC, Generic[Matrix, Experts]):
         """out = activation(x); or, if `x` is twice as wide, activation(its first half) * its second half."""
 
     @abstractmethod
-    def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
-    ) -> None:
-        """out = the sum of each token's `top_k` experts, weighted by the softmax of the float32 `router_logits`."""
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, routing: Routing, out: Tensor) -> None:
+        """out = the weighted sum of the experts that each token's float32 `router_logits` pick."""
 
     @abstractmethod
-    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
-        """out += sigmoid(gate_logits) * x, for float32 `gate_logits` of one column."""
+    def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
+        """out += sigmoid(gate_logits) * x, for float32 `gate_logits` of one column. With none, out += x."""
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        self.add_gated(x, None, out)
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        slots: Tensor,
+        cache: KvCache,
+        heads: Heads,
+        norm: HeadNorm | None,
+        interleaved: bool = False,
     ) -> None:
         """Rotate the queries of `qkv` in place and store its rotated keys and its values, leaving those unchanged.
 
-        `rotation` is float32 `[tokens, head size]`, cosines then sines, and turns channels (i, i + size / 2).
+        `rotation` is float32 `[tokens, n]`, cosines then sines, for each head's first n channels. It rotates the pairs
+        (i, i + n / 2), or if `interleaved` the pairs (2i, 2i + 1).
         """
 
     @abstractmethod

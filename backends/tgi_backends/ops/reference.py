@@ -12,19 +12,22 @@ from torch.nn import functional
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
 from tgi_backends.ops import reference_sampling
 from tgi_backends.ops.interface import (
+    ExpertBiases,
     HeadNorm,
     Heads,
     KvCache,
     LowRank,
     Norm,
     Ops,
+    Routing,
     SamplingTensors,
     Scores,
     Step,
     WeightRows,
 )
+from tgi_backends.ops.reference_routing import route
 from tgi_backends.ops.widening import widen
-from tgi_backends.specs.model import Activation
+from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 _QUERIES_PER_BLOCK = 256
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -62,7 +65,18 @@ class DenseMatrix:
         return functional.linear(x, self.weight, self.bias)
 
 
-Expert = tuple[Matrix, Matrix]
+@dataclass(frozen=True)
+class Expert:
+    gate_up: Matrix
+    down: Matrix
+    clamp: ClampedSwiglu | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.clamp:
+            return self.down.multiply(_gated(x, self.gate_up))
+        (gate, up), (alpha, limit) = self.gate_up.multiply(x).chunk(2, dim=-1), self.clamp
+        gate = gate.clamp(max=limit)
+        return self.down.multiply(gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1))
 
 
 def dequantise(raw: Tensor, block_format: str) -> Tensor:
@@ -93,15 +107,17 @@ def stack_dense(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.d
     return weight
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.float()
+def rms_norm(x: Tensor, weight: Tensor, eps: float, centred: bool = False) -> Tensor:
+    x = x.float() - x.float().mean(-1, keepdim=True) if centred else x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+def rotate(x: Tensor, rotation: Tensor, interleaved: bool = False) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    rotated, rest = x.tensor_split([rotation.shape[1]], dim=-1)
+    first, second = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
+    pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1 if interleaved else -2)
+    return torch.cat([pairs.flatten(-2), rest], dim=-1)
 
 
 def write_cache(cache: KvCache, slots: Tensor, vectors: Tensor) -> None:
@@ -138,10 +154,18 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         return self.pack([gate, up], bias, activation)
 
     def pack_experts(
-        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+        self,
+        gates: Sequence[WeightRows],
+        ups: Sequence[WeightRows],
+        downs: Sequence[WeightRows],
+        biases: ExpertBiases | None = None,
+        clamp: ClampedSwiglu | None = None,
     ) -> list[Expert]:
+        inner = torch.cat([biases.gate, biases.up], dim=1) if biases else [None] * len(gates)
+        outer = biases.down if biases else [None] * len(gates)
         return [
-            (self.pack_gated(gate, up), self.pack([down])) for gate, up, down in zip(gates, ups, downs, strict=True)
+            Expert(self.pack_gated(gate, up, inner[index]), self.pack([down], outer[index]), clamp)
+            for index, (gate, up, down) in enumerate(zip(gates, ups, downs, strict=True))
         ]
 
     def pack_low_rank(self, updates: Sequence[LowRank]) -> list[LowRank]:
@@ -158,12 +182,12 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         if delta is not None:
             residual += delta
-        x = residual.float()
-        x = rms_norm(x - x.mean(-1, keepdim=True) if norm.centred else x, norm.weight, norm.eps)
+        x = rms_norm(residual, norm.weight, norm.eps, norm.centred)
         out.copy_(x if norm.bias is None else x + norm.bias)
 
-    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
-        x.copy_(_capped(x.float() * factor, soft_cap))
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None, clip: float | None = None) -> None:
+        scaled = _capped(x.float() * factor, soft_cap)
+        x.copy_(scaled.clamp(-clip, clip) if clip else scaled)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         result = matrix.multiply(x)
@@ -182,30 +206,41 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         out.copy_(activated if x.shape == out.shape else activated * x[:, out.shape[1] :])
 
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: list[Expert], top_k: int, normalise: bool, out: Tensor
+        self, x: Tensor, router_logits: Tensor, experts: list[Expert], routing: Routing, out: Tensor
     ) -> None:
-        weights, chosen = router_logits.softmax(-1).topk(top_k)
-        if normalise:
-            weights = weights / weights.sum(-1, keepdim=True)
+        weights, picked = route(router_logits, routing)
         total = torch.zeros_like(out, dtype=torch.float32)
-        for index, (gate_up, down) in enumerate(experts):
-            tokens, places = torch.where(chosen == index)
+        for index, expert in enumerate(experts):
+            tokens, places = torch.where(picked == index)
             if len(tokens):
-                total[tokens] += down.multiply(_gated(x[tokens], gate_up)) * weights[tokens, places, None]
+                weight, own = weights[tokens, places, None], x[tokens]
+                total[tokens] += (
+                    expert.forward((own * weight).to(x.dtype))
+                    if routing.scales_inputs
+                    else expert.forward(own) * weight
+                )
         out.copy_(total)
 
-    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
-        out += gate_logits.sigmoid() * x
+    def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
+        out += x if gate_logits is None else gate_logits.sigmoid() * x
 
     def rope_store(
-        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        slots: Tensor,
+        cache: KvCache,
+        heads: Heads,
+        norm: HeadNorm | None,
+        interleaved: bool = False,
     ) -> None:
         by_head = qkv.unflatten(1, (-1, heads.size))
         queries, keys, values = by_head.float().split([heads.query, heads.kv, heads.kv], dim=1)
         if norm is not None:
-            queries, keys = rms_norm(queries, norm.query_weight, norm.eps), rms_norm(keys, norm.key_weight, norm.eps)
+            queries = rms_norm(queries, norm.query_weight, norm.eps, norm.centred)
+            keys = rms_norm(keys, norm.key_weight, norm.eps, norm.centred)
         if rotation is not None:
-            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+            queries, keys = rotate(queries, rotation, interleaved), rotate(keys, rotation, interleaved)
         by_head[:, : heads.query] = queries
         write_cache(cache, slots, torch.cat([keys, values], dim=1))
 
@@ -223,15 +258,27 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             indices = torch.arange(length, device=self.device)
             for first in range(start, stop, _QUERIES_PER_BLOCK):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
-                distance = indices[length - stop + rows.start : length - stop + rows.stop, None] - indices
-                logits = _capped(torch.einsum("qhd,khd->hqk", queries[rows], keys), scores.soft_cap)
-                if scores.slopes is not None:
-                    logits -= scores.slopes[:, None, None] * distance
-                logits.masked_fill_((distance < 0) | (distance >= (scores.window or length)), -torch.inf)
-                out[rows] = torch.einsum("hqk,khd->qhd", logits.softmax(-1), values).flatten(1)
+                positions = indices[length - stop + rows.start : length - stop + rows.stop, None]
+                weights = _attention_weights(torch.einsum("qhd,khd->hqk", queries[rows], keys), positions, scores)
+                out[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         reference_sampling.sample(logits, params, token_ids, logprobs)
+
+
+def _attention_weights(logits: Tensor, positions: Tensor, scores: Scores) -> Tensor:
+    """From scaled `[heads, queries, keys]` products, and a column of the queries' positions."""
+    distance = positions - torch.arange(logits.shape[-1], device=logits.device)
+    if scores.temperature:
+        logits = logits * (1 + scores.temperature.rate * ((positions + 1) // scores.temperature.period).log1p())
+    logits = _capped(logits, scores.soft_cap)
+    if scores.slopes is not None:
+        logits -= scores.slopes[:, None, None] * distance
+    seen = positions % scores.chunk + 1 if scores.chunk else scores.window or logits.shape[-1]
+    logits.masked_fill_((distance < 0) | (distance >= seen), -torch.inf)
+    if scores.sinks is None:
+        return logits.softmax(-1)
+    return (logits - logits.logsumexp(-1, keepdim=True).logaddexp(scores.sinks[:, None, None])).exp()
 
 
 def _gated(x: Tensor, matrix: Matrix) -> Tensor:

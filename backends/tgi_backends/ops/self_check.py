@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
-from tgi_backends.ops.interface import HeadNorm, LowRank, Norm, Ops, SamplingTensors, Scores, Step
+from tgi_backends.ops.interface import HeadNorm, LowRank, Norm, Ops, Routing, SamplingTensors, Scores, Step
 from tgi_backends.ops.reference import read_cache, write_cache
 from tgi_backends.ops.samples import Samples
 from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
@@ -140,7 +140,14 @@ class _Exercise:
         for tokens in self._token_counts:
             x, out = (samples.activations(tokens, _INPUTS) for _ in range(2))
             logits = torch.stack([samples.permutation(count) / 4 for _ in range(tokens)])  # with no ties
-            self._run(self._ops.mix_experts, x, logits.to(x.device), experts, top_k, moe.normalise_top_k, out)
+            self._run(
+                self._ops.mix_experts,
+                x,
+                logits.to(x.device),
+                experts,
+                Routing(top_k, normalise=moe.normalise_top_k),
+                out,
+            )
             yield out
 
     def take_rows(self, samples: Samples) -> Results:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES
-from tgi_backends.ops.interface import Heads
+from tgi_backends.ops.interface import Heads, Routing
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.model import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
@@ -84,6 +86,11 @@ class Usage:
 def rank_heads(attention: AttentionSpec, share: Share) -> Heads:
     group = attention.heads // attention.kv_heads
     return Heads(len(share.heads), len(share.kv_heads), attention.head_dim, group, share.heads.start % group)
+
+
+def routing_of(moe: MoeSpec, correction: Tensor | None) -> Routing:
+    weighting = (moe.normalise_top_k, moe.weight_scale, moe.scales_inputs, moe.jitter)
+    return Routing(moe.experts_per_token, moe.scoring, correction, moe.groups, moe.groups_kept, *weighting)
 
 
 def kernel_name(op: str, block_format: str | None) -> str:

@@ -13,6 +13,7 @@ class CacheSpec:
 
     kv_heads: int
     head_dim: int
+    window: int | None = None  # the most tokens that it needs to keep, if not all
 
 
 class CompressionRate(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tgi_backends.specs.cache import CachePolicy, CacheSpec
 from tgi_backends.specs.positions import Learned, Positions, Rope
@@ -11,6 +11,21 @@ from tgi_backends.specs.positions import Learned, Positions, Rope
 DtypeName = Literal["float32", "float16", "bfloat16"]
 Task = Literal["generate", "embed"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Scoring = Literal["softmax", "sigmoid", "sparsemixer"]
+
+
+class Temperature(NamedTuple):
+    """The scores of a query at `position` are multiplied by 1 + rate * log(1 + (position + 1) // period)."""
+
+    period: int
+    rate: float
+
+
+class ClampedSwiglu(NamedTuple):
+    """gate * sigmoid(alpha * gate) * (up + 1), with `gate` at most `limit` and `up` within `limit` of zero."""
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,7 @@ class NormSpec:
     centred: bool = False  # LayerNorm, which subtracts the mean; otherwise RMSNorm
     biased: bool = False
     offset: float = 0.0  # added to the stored weight
+    weighted: bool = True
 
 
 @dataclass(frozen=True)
@@ -30,8 +46,14 @@ class AttentionSpec:
     scale: float  # multiplies each query-key product
     window: int | None = None  # a token sees itself and the `window - 1` before it
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
-    qk_norm: NormSpec | None = None  # of each query and key head, before the rotation
+    qk_norm: NormSpec | None = None  # of the queries and of the keys, before the rotation
     biased: str = ""  # which of the projections q, k, v and o
+    # "head": every head alone, with the same weight. "each head": with a weight of its own. "all heads": as one vector.
+    qk_norm_over: Literal["head", "each head", "all heads"] = "head"
+    clip: float | None = None  # q, k and v are clamped to within this of zero
+    chunk: int | None = None  # positions are cut into chunks of this size, and a token sees only its own
+    sinks: bool = False  # each head has a learned score that joins the softmax and has no value
+    temperature: Temperature | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +73,17 @@ class MoeSpec:
     expert: MlpSpec
     normalise_top_k: bool = False  # the chosen experts' weights sum to one
     shared: MlpSpec | None = None  # an expert that every token uses
+    shared_is_gated: bool = True  # its output is multiplied by the sigmoid of a gate of its own
+    router_biased: bool = False
+    clamp: ClampedSwiglu | None = None  # takes the place of the experts' activation
+    # How experts are picked and weighted: see `Routing` in ops/interface.py.
+    scoring: Scoring = "softmax"
+    corrected: bool = False
+    groups: int = 1
+    groups_kept: int = 1
+    weight_scale: float = 1.0
+    jitter: float = 0.0
+    scales_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,11 +91,15 @@ class LayerSpec:
     attention: AttentionSpec
     mlp: MlpSpec | MoeSpec
     norm: NormSpec
-    norms_at: Literal["input", "both"] = "input"  # of the attention and of the MLP; "both" norms their outputs too
+    norms_at: Literal["input", "output", "both"] = "input"  # of the attention and of the MLP
+    parallel: bool = False  # the MLP reads the layer's input, not what the attention has added to it
+    one_norm: bool = False  # a parallel MLP shares the attention's norm
+    residual_scale: float = 1.0  # multiplies what each of the two adds to the residual stream
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec(self.attention.kv_heads, self.attention.head_dim)
+        attention = self.attention
+        return CacheSpec(attention.kv_heads, attention.head_dim, attention.window or attention.chunk)
 
     def with_attention(self, **changes: Any) -> "LayerSpec":
         return replace(self, attention=replace(self.attention, **changes))
@@ -80,8 +117,11 @@ class ModelSpec:
     task: Task = "generate"
     stored_dtype: DtypeName = "float16"  # until the tensors say otherwise
     embedding_scale: float = 1.0
+    embedding_norm: NormSpec | None = None
     tied_head: bool = False
+    head_biased: bool = False
     norm_head: bool = False  # each row of the head is scaled to unit length
+    logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     cache_policy: CachePolicy = field(default_factory=CachePolicy)
 

@@ -21,6 +21,8 @@ class Rope:
     truncate: bool = True  # yarn rounds the ends of its ramp
     divisors: tuple[float, ...] = ()  # one per frequency: GGUF's `rope_freqs`, longrope's `short_factor`
     long_divisors: tuple[float, ...] = ()  # longrope's `long_factor`
+    dims: int = 0  # only a head's first so many channels are rotated; 0 is all of them
+    interleaved: bool = False  # pairs are neighbouring channels, as in GPT-J, not channels half the width apart
 
     @property
     def stable_length(self) -> float:
@@ -32,12 +34,16 @@ class Rope:
 class Alibi:
     """Each head subtracts its slope times the distance from every attention score."""
 
+    max_bias: float = 8.0  # the last head's slope is 2 ** -max_bias
+    scale: float = 1.0  # multiplies every slope
+
 
 @dataclass(frozen=True)
 class Learned:
     """A table with a row for each position, which is added to the token's embedding."""
 
     rows: int
+    offset: int = 0  # the row of position 0
 
 
 Positions = Rope | Alibi | Learned | None

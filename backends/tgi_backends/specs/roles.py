@@ -16,12 +16,14 @@ def end_weights(spec: ModelSpec) -> Weights:
     weights = {"embed": table, **_norms(["norm"], spec.final_norm, spec.hidden_size), "head": table}
     if learned := spec.learned_positions:
         weights["positions.embed"] = WeightSpec("", (learned.rows, spec.hidden_size))
-    return weights
+    if spec.embedding_norm:
+        weights |= _norms(["embed_norm"], spec.embedding_norm, spec.hidden_size)
+    return with_biases(weights, ["head"] if spec.head_biased else ())
 
 
 def layer_weights(layer: LayerSpec, hidden: int) -> Weights:
-    norms = ["attention_norm", "mlp_norm"]
-    if layer.norms_at == "both":
+    norms = [] if layer.norms_at == "output" else ["attention_norm"] + ["mlp_norm"] * (not layer.one_norm)
+    if layer.norms_at != "input":
         norms += ["attention_output_norm", "mlp_output_norm"]
     mlp = _experts(layer.mlp, hidden) if isinstance(layer.mlp, MoeSpec) else _mlp(layer.mlp, hidden, "", "mlp")
     return _norms(norms, layer.norm, hidden) | _attention(layer.attention, hidden) | mlp
@@ -36,6 +38,8 @@ def with_biases(weights: Weights, roles: Iterable[str]) -> Weights:
 
 
 def _norms(roles: list[str], norm: NormSpec, size: int) -> Weights:
+    if not norm.weighted:
+        return {}
     return with_biases(dict.fromkeys(roles, WeightSpec("", (size,))), roles if norm.biased else ())
 
 
@@ -47,8 +51,16 @@ def _attention(attention: AttentionSpec, hidden: int) -> Weights:
         "v": WeightSpec("", (kv, hidden), rows_by="kv_heads"),
         "o": WeightSpec("", (hidden, query), columns_by="heads"),
     }
-    norms = _norms(["q_norm", "k_norm"], attention.qk_norm, attention.head_dim) if attention.qk_norm else {}
-    return with_biases(weights, attention.biased) | norms
+    if attention.qk_norm and attention.qk_norm.weighted:
+        for role in "qk":
+            weights[f"{role}_norm"] = {
+                "head": WeightSpec("", (attention.head_dim,)),
+                "each head": WeightSpec("", weights[role].shape[:1], weights[role].rows_by, reshaped=True),
+                "all heads": WeightSpec("", weights[role].shape[:1]),
+            }[attention.qk_norm_over]
+    if attention.sinks:
+        weights["sinks"] = WeightSpec("", (attention.heads,))
+    return with_biases(weights, attention.biased)
 
 
 def _mlp(mlp: MlpSpec, hidden: int, prefix: str, axis: Axis) -> Weights:
@@ -59,10 +71,13 @@ def _mlp(mlp: MlpSpec, hidden: int, prefix: str, axis: Axis) -> Weights:
 
 
 def _experts(moe: MoeSpec, hidden: int) -> Weights:
-    weights = {"router": WeightSpec("", (moe.experts, hidden))}
+    weights = with_biases({"router": WeightSpec("", (moe.experts, hidden))}, ["router"] if moe.router_biased else ())
+    if moe.corrected:
+        weights["correction"] = WeightSpec("", (moe.experts,))
     for expert in range(moe.experts):
         weights |= _mlp(moe.expert, hidden, f"experts.{expert}.", "expert")
     if moe.shared:
         weights |= _mlp(moe.shared, hidden, "shared.", "shared_expert")
+    if moe.shared and moe.shared_is_gated:
         weights["shared.router"] = WeightSpec("", (1, hidden))
     return weights

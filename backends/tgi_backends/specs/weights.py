@@ -19,6 +19,10 @@ class WeightSpec:
     first_row: int = 0  # within that tensor
     paired_rows: bool = False  # each head's rows are stored as rotary pairs, as GGUF does for Llama
     transposed: bool = False  # stored as `[in, out]`, unless it is quantised
+    reshaped: bool = False  # stored in the same order under some other shape
+    # Weights that take turns in their tensor: this one has `run` rows of every `stride`.
+    run: int = 0
+    stride: int = 0
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

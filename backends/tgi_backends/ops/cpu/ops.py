@@ -15,18 +15,20 @@ from tgi_backends.ops.cpu.packing import ACTIVATIONS, PackedMatrix, Packer
 from tgi_backends.ops.cpu.program import NO_ROWS, OpCode, Program, float_word
 from tgi_backends.ops.interface import (
     KV_DTYPES,
+    ExpertBiases,
     HeadNorm,
     Heads,
     KvCache,
     LowRank,
     Norm,
     Ops,
+    Routing,
     SamplingTensors,
     Scores,
     Step,
     WeightRows,
 )
-from tgi_backends.specs.model import Activation
+from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 # In the order of the C++ `CacheFormat`.
 _CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -75,7 +77,12 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         return self._packer.gated(gate, up, bias, activation)
 
     def pack_experts(
-        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+        self,
+        gates: Sequence[WeightRows],
+        ups: Sequence[WeightRows],
+        downs: Sequence[WeightRows],
+        biases: ExpertBiases | None = None,
+        clamp: ClampedSwiglu | None = None,
     ) -> PackedMatrix:
         return self._packer.experts(gates, ups, downs)
 
@@ -133,12 +140,14 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self.record(OpCode.ACTIVATE, (*source, *target, ACTIVATIONS.index(activation)))
 
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, top_k: int, normalise: bool, out: Tensor
+        self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, routing: Routing, out: Tensor
     ) -> None:
         program = self.program
         source = _, count, width, _ = program.rows(x, width=experts.inputs)
         rows = (*source, *program.rows(router_logits, count, experts.parts // 3), *program.rows(out, count, width))
-        self.record(OpCode.MIX_EXPERTS, (*rows, top_k, normalise, self._precision, *self._panels(experts)))
+        self.record(
+            OpCode.MIX_EXPERTS, (*rows, routing.top_k, routing.normalise, self._precision, *self._panels(experts))
+        )
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
         program = self.program
@@ -146,7 +155,14 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self.record(OpCode.ADD_GATED, (*source, *program.rows(gate_logits, count, 1), *program.rows(out, count, width)))
 
     def rope_store(
-        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        slots: Tensor,
+        cache: KvCache,
+        heads: Heads,
+        norm: HeadNorm | None,
+        interleaved: bool = False,
     ) -> None:
         program = self.program
         source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from tgi_backends.ops.interface import (
+    ExpertBiases,
     HeadNorm,
     Heads,
     KvCache,
     LowRank,
     Norm,
     Ops,
+    Routing,
     SamplingTensors,
     Scores,
     Step,
@@ -30,7 +32,7 @@ from tgi_backends.ops.triton.matmul import Matmul
 from tgi_backends.ops.triton.tuning import Tuner
 from tgi_backends.ops.triton.weights import Factor, Weight, gated, plain, stack_weight
 from tgi_backends.ops.triton.workspace import Workspace
-from tgi_backends.specs.model import Activation
+from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 
 class Matrix(NamedTuple):
@@ -78,7 +80,12 @@ class TritonOps(Ops[Matrix, Experts]):
         return Matrix((self._matmul(factor, dense),))
 
     def pack_experts(
-        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
+        self,
+        gates: Sequence[WeightRows],
+        ups: Sequence[WeightRows],
+        downs: Sequence[WeightRows],
+        biases: ExpertBiases | None = None,
+        clamp: ClampedSwiglu | None = None,
     ) -> Experts:
         gate, up, down = map(self._stack, (gates, ups, downs))
         # Experts of mixed formats are widened, and lose their order.
@@ -120,16 +127,21 @@ class TritonOps(Ops[Matrix, Experts]):
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
         rowwise.activate(x.split(out.shape[1], dim=1), activation, out)
 
-    def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, normalise: bool, out: Tensor
-    ) -> None:
-        mix_experts(x, router_logits, experts, top_k, normalise, out, self._gpu, self.workspace)
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, routing: Routing, out: Tensor) -> None:
+        mix_experts(x, router_logits, experts, routing.top_k, routing.normalise, out, self._gpu, self.workspace)
 
     def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
         rowwise.add_gated(x, gate_logits, out)
 
     def rope_store(
-        self, qkv: Tensor, rotation: Tensor | None, slots: Tensor, cache: KvCache, heads: Heads, norm: HeadNorm | None
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        slots: Tensor,
+        cache: KvCache,
+        heads: Heads,
+        norm: HeadNorm | None,
+        interleaved: bool = False,
     ) -> None:
         rope.rope_store(qkv, rotation, slots, cache, heads, norm)
 
