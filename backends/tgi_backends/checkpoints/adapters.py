@@ -11,7 +11,7 @@ import numpy as np
 from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tgi_backends.checkpoints.quantised.coded import read_values
-from tgi_backends.checkpoints.slices import TensorSlice
+from tgi_backends.checkpoints.slices import TensorSlice, own_rows
 from tgi_backends.checkpoints.sources.folder import read_weight_files
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
 from tgi_backends.common.errors import LoadError
@@ -49,7 +49,8 @@ class Factors:
         """`down` is cut like the weight's columns and `up` like its rows, so the ranks' results still add up."""
         down = WeightSpec(self.spec.name, self.down.shape, columns_by=self.spec.columns_by)
         up = replace(self.spec, shape=(self.spec.shape[0], self.up.columns), columns_by=None)
-        return TensorSlice(self.down, down, share, head_dim), TensorSlice(self.up, up, share, head_dim)
+        up_part = own_rows(TensorSlice(self.up, up, share, head_dim), up, share, head_dim)
+        return TensorSlice(self.down, down, share, head_dim), up_part
 
 
 Adapter = Mapping[str, Factors]  # by the weight's role, such as "layers.0.q"

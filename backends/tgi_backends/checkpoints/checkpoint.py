@@ -18,10 +18,11 @@ from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.quantised.at_load import block_format
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
 from tgi_backends.checkpoints.quantised.detection import declared_settings, gather_matrices, settle_scheme
-from tgi_backends.checkpoints.slices import TensorSlice, spans_of
+from tgi_backends.checkpoints.slices import TensorSlice, own_rows, spans_of
 from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
+from tgi_backends.checkpoints.sources.reshaped import reshaped
 from tgi_backends.checkpoints.sources.stored import BLOCKS, SIZES, StoredTensor
 from tgi_backends.checkpoints.sources.transposed import Transposed
 from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
@@ -83,8 +84,8 @@ class Checkpoint:
         weight = self.weights[role]
         tensor, head_dim = self.tensors[weight.name], self.spec.attention.head_dim
         if isinstance(tensor, CodedTensor):
-            return CodedSlice(tensor, *spans_of(weight, share, head_dim))
-        return TensorSlice(tensor, weight, share, head_dim, self._rounded_to(role))
+            return own_rows(CodedSlice(tensor, *spans_of(weight, share, head_dim)), weight, share, head_dim)
+        return own_rows(TensorSlice(tensor, weight, share, head_dim, self._rounded_to(role)), weight, share, head_dim)
 
     def _rounded_to(self, role: str) -> str | None:
         return self.scheme and block_format(self.scheme, role, self.weights[role])
@@ -129,11 +130,19 @@ def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoi
     # A quantised matrix is stored in parts, under other suffixes than ".weight".
     names, weights = best_match(FAMILIES[spec.family].spellings, spec, {*stored, *map(_as_weight, stored)})
     tensors = gather_matrices(quantisation, weights, stored, origin)
-    for name in {weight.name for weight in weights.values() if weight.transposed} & tensors.keys():
-        if not isinstance(tensors[name], CodedTensor):
-            tensors[name] = Transposed(tensors[name])
+    for name, weight in {weight.name: weight for weight in weights.values()}.items():
+        if name in tensors and not isinstance(tensors[name], CodedTensor):
+            tensors[name] = _upright(tensors[name], weight)
     used = {name: tensor for name, tensor in tensors.items() if not re.search(names.unused, name)}
     return Checkpoint(origin, spec, weights, used, settings)
+
+
+def _upright(tensor: StoredTensor, weight: WeightSpec) -> StoredTensor:
+    """A view of `tensor` in the weight's `stored_shape`."""
+    if weight.reshaped:
+        shape = weight.stored_shape
+        tensor = reshaped(tensor, shape[:-2] + shape[-2:][::-1] if weight.transposed else shape)
+    return Transposed(tensor) if weight.transposed else tensor
 
 
 def _as_weight(name: str) -> str:
@@ -177,6 +186,8 @@ def _settle_head(checkpoint: Checkpoint, quick: bool) -> Checkpoint:
             spec = replace(spec, tied_head=False)
     if spec.tied_head or spec.task == "embed":
         del weights["head"]
+        if bias := weights.pop("head.bias", None):
+            tensors.pop(bias.name, None)
         if weights["embed"] is not head:
             tensors.pop(head.name, None)
     return replace(checkpoint, spec=spec, weights=weights, tensors=tensors)

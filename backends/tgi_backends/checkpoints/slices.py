@@ -1,23 +1,52 @@
 """One rank's part of one weight."""
 
+from typing import Any, TypeVar, cast
+
 import numpy as np
 
 from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor
 from tgi_backends.specs.weights import Axis, Share, WeightSpec
 
+Slice = TypeVar("Slice")
+
 
 def spans_of(spec: WeightSpec, share: Share, head_dim: int) -> tuple[range, range]:
-    """A rank's rows and columns of the tensor that stores a weight."""
+    """A rank's rows and columns of the tensor that stores a weight. See also `own_rows`."""
+    rows = _span(share, spec.rows_by, spec.shape[0], head_dim)
+    columns = _span(share, spec.columns_by, spec.shape[-1] if len(spec.shape) > 1 else 1, head_dim)
+    return range(_stored_row(spec, rows.start), _stored_row(spec, rows.stop - 1) + 1), columns
 
-    def span(axis: Axis | None, size: int) -> range:
-        if axis is None:
-            return range(size)
-        part, unit = getattr(share, axis), head_dim if axis in ("heads", "kv_heads") else 1
-        return range(part.start * unit, part.stop * unit)
 
-    rows = span(spec.rows_by, spec.shape[0])
-    columns = span(spec.columns_by, spec.shape[-1] if len(spec.shape) > 1 else 1)
-    return range(spec.first_row + rows.start, spec.first_row + rows.stop), columns
+def own_rows(part: Slice, spec: WeightSpec, share: Share, head_dim: int) -> Slice:
+    """A slice of `spans_of`, without the rows of other weights that lie between this one's."""
+    if not spec.stride:
+        return part
+    rows = _stored_row(spec, np.array(_span(share, spec.rows_by, spec.shape[0], head_dim)))
+    return cast(Slice, _SomeRows(part, rows - rows[0]))
+
+
+def _span(share: Share, axis: Axis | None, size: int, head_dim: int) -> range:
+    if axis is None:
+        return range(size)
+    part, unit = getattr(share, axis), head_dim if axis in ("heads", "kv_heads") else 1
+    return range(part.start * unit, part.stop * unit)
+
+
+def _stored_row(spec: WeightSpec, row: Any) -> Any:
+    return spec.first_row + (row // spec.run * spec.stride + row % spec.run if spec.stride else row)
+
+
+class _SomeRows:
+    def __init__(self, whole: Any, picks: np.ndarray) -> None:
+        self._whole, self._picks = whole, picks
+        self.rows = len(picks)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        picks = self._picks[start:stop]
+        return self._whole.read(int(picks[0]), int(picks[-1]) + 1)[picks - picks[0]]
 
 
 class TensorSlice:

@@ -7,7 +7,8 @@ from torch import Tensor
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.positions import Angles, alibi_slopes
-from tgi_backends.ops.interface import HeadNorm, KvCache, Scores, Step
+from tgi_backends.layers.qk_norm import AllHeadsNorm, load_head_norm
+from tgi_backends.ops.interface import KvCache, Scores, Step
 from tgi_backends.ops.usage import rank_heads
 from tgi_backends.specs.model import AttentionSpec
 from tgi_backends.specs.positions import Alibi, Rope
@@ -18,13 +19,10 @@ class Attention:
         self._ops = builder.ops
         self.heads = heads = rank_heads(spec, builder.share)
         self._rope = spec.positions if isinstance(spec.positions, Rope) else None
-        slopes = self._norm = None
-        if isinstance(spec.positions, Alibi):
-            slopes = alibi_slopes(spec.heads)[builder.share.heads].to(self._ops.device)
-        self._scores = Scores(spec.scale, spec.soft_cap, slopes, spec.window)
-        if spec.qk_norm:
-            query, key = (builder.norm(role(name), spec.qk_norm) for name in ("q_norm", "k_norm"))
-            self._norm = HeadNorm(query.weight, key.weight, spec.qk_norm.eps)
+        self._scores = _load_scores(builder, spec, role)
+        self._clip = spec.clip
+        self._head_norm = load_head_norm(builder, spec, role)
+        self._all_heads_norm = AllHeadsNorm(builder, spec, role) if spec.qk_norm_over == "all heads" else None
         self._qkv_matrix = builder.matrix(role("q"), role("k"), role("v"))
         self._output_matrix = builder.summed_matrix(role("o"))
         self._qkv_updates = load_updates(builder, role("q"), role("k"), role("v"))
@@ -42,13 +40,18 @@ class Attention:
         ops.linear(x, self._qkv_matrix, qkv)
         if self._qkv_updates:
             self._qkv_updates.add(x, step.adapters, qkv)
+        if self._clip:
+            ops.scale(qkv, 1, clip=self._clip)
+        if self._all_heads_norm:
+            self._all_heads_norm.apply(qkv)
         self._store(step, angles, cache)
         if attends:
             ops.attend(qkv, step, cache, self.heads, self._scores, self._own_mixed[:tokens])
 
     def _store(self, step: Step, angles: Angles, cache: KvCache) -> None:
-        rotation = angles[self._rope] if self._rope else None
-        self._ops.rope_store(self._qkv[: step.slots.shape[0]], rotation, step.slots, cache, self.heads, self._norm)
+        rotation, interleaved = (angles[self._rope], self._rope.interleaved) if self._rope else (None, False)
+        qkv = self._qkv[: step.slots.shape[0]]
+        self._ops.rope_store(qkv, rotation, step.slots, cache, self.heads, self._head_norm, interleaved)
 
     def project(self, rows: Tensor | None, adapters: Tensor | None, out: Tensor) -> None:
         """The output projection of the given `rows`, or of all."""
@@ -58,3 +61,11 @@ class Attention:
         self._ops.linear(mixed, self._output_matrix, out)
         if self._output_updates:
             self._output_updates.add(mixed[:, self._own_columns], adapters, out)
+
+
+def _load_scores(builder: Builder, spec: AttentionSpec, role: Callable[[str], str]) -> Scores:
+    own, slopes = slice(builder.share.heads.start, builder.share.heads.stop), None
+    if isinstance(spec.positions, Alibi):
+        slopes = alibi_slopes(spec.heads, spec.positions)[own].to(builder.ops.device)
+    sinks = builder.vector(role("sinks"))[own].clone() if spec.sinks else None
+    return Scores(spec.scale, spec.soft_cap, slopes, spec.window, spec.chunk, sinks, spec.temperature)

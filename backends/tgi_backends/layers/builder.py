@@ -27,9 +27,10 @@ class Builder:
         self.shares = [share_of(checkpoint, rank, group.size) for rank in range(group.size)]
         self.share = self.shares[group.rank]
         self.ops = ops
+        self.group = group
         self.adapters = checkpoint.adapters
         self._checkpoint = checkpoint
-        self._is_first = group.rank == 0
+        self.is_first = group.rank == 0
         self._step_tokens = step_tokens
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
@@ -54,17 +55,19 @@ class Builder:
         return stored.read(0, stored.rows).flatten().to(self.ops.device, torch.float32)
 
     def norm(self, role: str, spec: NormSpec) -> Norm:
-        return Norm(self.vector(role) + spec.offset, spec.eps, self._bias([role]), spec.centred)
+        if not spec.weighted:
+            return Norm(torch.ones(self.spec.hidden_size, device=self.ops.device), spec.eps, None, spec.centred)
+        return Norm(self.vector(role) + spec.offset, spec.eps, self.bias([role]), spec.centred)
 
     def matrix(self, *roles: str, activation: Activation | None = None) -> Any:
-        return self.ops.pack([self.rows(role) for role in roles], self._bias(roles), activation)
+        return self.ops.pack([self.rows(role) for role in roles], self.bias(roles), activation)
 
     def gated_matrix(self, gate: str, up: str, activation: Activation) -> Any:
-        return self.ops.pack_gated(self.rows(gate), self.rows(up), self._bias([gate, up]), activation)
+        return self.ops.pack_gated(self.rows(gate), self.rows(up), self.bias([gate, up]), activation)
 
     def summed_matrix(self, role: str) -> Any:
         """A matrix whose inputs are split over ranks. An all-reduce follows, so only one rank adds the bias."""
-        return self.ops.pack([self.rows(role)], self._bias([role]) if self._is_first else None)
+        return self.ops.pack([self.rows(role)], self.bias([role]) if self.is_first else None)
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None, rows: int | None = None) -> Tensor:
         """Layers run one after another, so all that ask for the same buffer get the same memory."""
@@ -89,7 +92,7 @@ class Builder:
         whole[:, used.stop :] = 0
         return whole, whole[:, used.start : used.stop]
 
-    def _bias(self, roles: Sequence[str]) -> Tensor | None:
+    def bias(self, roles: Sequence[str]) -> Tensor | None:
         if not any(self.has(f"{role}.bias") for role in roles):
             return None
         return torch.cat(

@@ -18,10 +18,11 @@ from tgi_backends.specs.model import LayerSpec, MoeSpec
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    spec: LayerSpec
+    attention_norm: Norm | None
     attention: Attention
     attention_output_norm: Norm | None
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp: Mlp | SparseMlp
     mlp_output_norm: Norm | None
 
@@ -43,6 +44,8 @@ class Decoder(Network):
         self.residual, self._wanted, self._normed, self._delta = (
             builder.buffer(name, spec.hidden_size) for name in ("residual", "wanted residual", "normed", "delta")
         )
+        if any(layer.parallel for layer in spec.layers):
+            self._beside = builder.buffer("parallel delta", spec.hidden_size)
         self.outputs = self._head.logits if self._head else self._normed
 
     def forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
@@ -76,11 +79,11 @@ class Decoder(Network):
         tokens = step.token_ids.shape[0]
         residual, normed, delta = self.residual[:tokens], self._normed[:tokens], self._delta[:tokens]
         for layer, cache in zip(layers, caches, strict=True):
-            self.ops.add_norm(residual, pending if layer is layers[0] else delta, layer.attention_norm, normed)
+            x = self._input(residual, pending if layer is layers[0] else delta, layer.attention_norm, normed)
             if layer is layers[-1]:
-                layer.attention.mix(normed, step, angles, cache, attends=step.output_rows.shape[0] > 0)
+                layer.attention.mix(x, step, angles, cache, attends=step.output_rows.shape[0] > 0)
             else:
-                layer.attention.mix(normed, step, angles, cache)
+                layer.attention.mix(x, step, angles, cache)
                 layer.attention.project(None, step.adapters, delta)
                 self._feed_forward(layer, step.adapters, residual, normed, delta)
 
@@ -88,29 +91,44 @@ class Decoder(Network):
         self, layer: Layer, adapters: Tensor | None, residual: Tensor, normed: Tensor, delta: Tensor
     ) -> None:
         """`delta` comes with this rank's part of the attention's output, and leaves with the MLP's whole output."""
-        self._complete(delta, layer.attention_output_norm)
-        self.ops.add_norm(residual, delta, layer.mlp_norm, normed)
-        layer.mlp.forward(normed, adapters, delta)
-        self._complete(delta, layer.mlp_output_norm)
+        if layer.spec.parallel:  # one all-reduce serves both
+            beside = self._beside[: len(delta)]
+            layer.mlp.forward(self._input(residual, None, layer.mlp_norm, normed), adapters, beside)
+            self.ops.add(beside, delta)
+        else:
+            self._complete(delta, layer.attention_output_norm, layer.spec.residual_scale)
+            layer.mlp.forward(self._input(residual, delta, layer.mlp_norm, normed), adapters, delta)
+        self._complete(delta, layer.mlp_output_norm, layer.spec.residual_scale)
 
-    def _complete(self, delta: Tensor, norm: Norm | None) -> None:
+    def _input(self, residual: Tensor, delta: Tensor | None, norm: Norm | None, normed: Tensor) -> Tensor:
+        """Add the last block's output to the residual stream, and give the next block's input."""
+        if norm:
+            self.ops.add_norm(residual, delta, norm, normed)
+        elif delta is not None:
+            self.ops.add(delta, residual)
+        return normed if norm else residual
+
+    def _complete(self, delta: Tensor, norm: Norm | None, scale: float) -> None:
         self.group.all_reduce(delta)
         if norm:
             self.ops.add_norm(delta, None, norm, delta)
+        if scale != 1:
+            self.ops.scale(delta, scale)
 
 
 def _load_layer(builder: Builder, index: int, spec: LayerSpec) -> Layer:
     def role(name: str) -> str:
         return f"layers.{index}.{name}"
 
-    def output_norm(name: str) -> Norm | None:
-        return builder.norm(role(name), spec.norm) if spec.norms_at == "both" else None
+    def norm(name: str, place: str) -> Norm | None:
+        return builder.norm(role(name), spec.norm) if spec.norms_at in (place, "both") else None
 
     return Layer(
-        builder.norm(role("attention_norm"), spec.norm),
+        spec,
+        norm("attention_norm", "input"),
         Attention(builder, spec.attention, role),
-        output_norm("attention_output_norm"),
-        builder.norm(role("mlp_norm"), spec.norm),
+        norm("attention_output_norm", "output"),
+        norm("attention_norm" if spec.one_norm else "mlp_norm", "input"),
         SparseMlp(builder, spec.mlp, role) if isinstance(spec.mlp, MoeSpec) else Mlp(builder, spec.mlp, role),
-        output_norm("mlp_output_norm"),
+        norm("mlp_output_norm", "output"),
     )

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
+from tgi_backends.ops.interface import ExpertBiases
+from tgi_backends.ops.usage import routing_of
 from tgi_backends.specs.model import MlpSpec, MoeSpec
 
 
@@ -47,20 +49,21 @@ class SparseMlp:
 
     def __init__(self, builder: Builder, moe: MoeSpec, role: Callable[[str], str]) -> None:
         self._ops = builder.ops
-        self._moe = moe
+        self._routing = routing_of(moe, builder.vector(role("correction")) if moe.corrected else None)
         self._router = builder.matrix(role("router"))
         self._router_logits = builder.buffer("router", moe.experts, torch.float32)
         gates, ups, downs = (
             [builder.rows(role(f"experts.{expert}.{name}")) for expert in range(moe.experts)]
             for name in ("gate", "up", "down")
         )
-        self._experts = self._ops.pack_experts(gates, ups, downs)
+        biases = _expert_biases(builder, moe, role) if moe.expert.biased else None
+        self._experts = self._ops.pack_experts(gates, ups, downs, biases, moe.clamp)
         self._shared = SharedExpert(builder, moe.shared, lambda name: role(f"shared.{name}")) if moe.shared else None
 
     def forward(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
-        moe, router_logits = self._moe, self._router_logits[: x.shape[0]]
+        router_logits = self._router_logits[: x.shape[0]]
         self._ops.linear(x, self._router, router_logits)
-        self._ops.mix_experts(x, router_logits, self._experts, moe.experts_per_token, moe.normalise_top_k, out)
+        self._ops.mix_experts(x, router_logits, self._experts, self._routing, out)
         if self._shared:
             self._shared.add_to(x, adapters, out)
 
@@ -69,12 +72,23 @@ class SharedExpert:
     def __init__(self, builder: Builder, spec: MlpSpec, role: Callable[[str], str]) -> None:
         self._ops = builder.ops
         self._mlp = Mlp(builder, spec, role)
-        self._gate = builder.matrix(role("router"))
+        self._gate = builder.matrix(role("router")) if builder.has(role("router")) else None
         self._gate_logits = builder.buffer("shared gate", 1, torch.float32)
         self._result = builder.buffer("shared", builder.spec.hidden_size)
 
     def add_to(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
         result, gate_logits = self._result[: x.shape[0]], self._gate_logits[: x.shape[0]]
         self._mlp.forward(x, adapters, result)
-        self._ops.linear(x, self._gate, gate_logits)
-        self._ops.add_gated(result, gate_logits, out)
+        if self._gate is None:
+            self._ops.add(result, out)
+        else:
+            self._ops.linear(x, self._gate, gate_logits)
+            self._ops.add_gated(result, gate_logits, out)
+
+
+def _expert_biases(builder: Builder, moe: MoeSpec, role: Callable[[str], str]) -> ExpertBiases:
+    gate, up, down = (
+        torch.stack([builder.vector(role(f"experts.{expert}.{name}.bias")) for expert in range(moe.experts)])
+        for name in ("gate", "up", "down")
+    )
+    return ExpertBiases(gate, up, down if builder.is_first else down * 0)  # the all-reduce adds it once

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_backends.ops.interface import Ops
-from tgi_backends.specs.positions import Rope
+from tgi_backends.specs.positions import Alibi, Rope
 
 _TABLE_ROWS_AT_ONCE = 4096
 # For a table of angles. On a CPU it is not in the memory estimate, so it must fit in that estimate's margin.
@@ -18,12 +18,12 @@ _MOST_TABLE_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
 Angles = Mapping[Rope, Tensor]
 
 
-def alibi_slopes(heads: int) -> Tensor:
+def alibi_slopes(heads: int, alibi: Alibi) -> Tensor:
     """The slopes of all heads; a rank takes its slice of them."""
     power = 1 << (heads.bit_length() - 1)
-    exponents = [8 * (head + 1) / power for head in range(power)]
-    exponents += [4 * (2 * head + 1) / power for head in range(heads - power)]
-    return torch.tensor([2.0**-exponent for exponent in exponents])
+    exponents = [(head + 1) / power for head in range(power)]
+    exponents += [(head + 0.5) / power for head in range(heads - power)]
+    return torch.tensor([alibi.scale * 2.0 ** (-alibi.max_bias * exponent) for exponent in exponents])
 
 
 class Rotary:
@@ -31,8 +31,8 @@ class Rotary:
 
     def __init__(self, rope: Rope, head_size: int, device: torch.device) -> None:
         self._rope = rope
-        self._size = head_size
-        exponents = torch.arange(0, head_size, 2).float() / head_size
+        self._size = rope.dims or head_size
+        exponents = torch.arange(0, self._size, 2).float() / self._size
         plain = 1 / rope.theta**exponents
         self._exponents = exponents.to(device)
         self._frequencies = _scaled(rope, plain).to(device)
@@ -74,7 +74,7 @@ class StepAngles:
         self._ops = ops
         self._rotaries = {rope: Rotary(rope, head_size, ops.device) for rope in ropes}
         self._tables = {rope: rotary.table(longest) for rope, rotary in self._rotaries.items()}
-        self._buffers = {rope: torch.empty(tokens, head_size, device=ops.device) for rope in ropes}
+        self._buffers = {rope: torch.empty(tokens, rope.dims or head_size, device=ops.device) for rope in ropes}
         self._computed = [(self._rotaries[rope], self._buffers[rope]) for rope in ropes if self._tables[rope] is None]
 
     def prepare(self, positions: Tensor, prompt_lengths: Tensor) -> None:

@@ -17,7 +17,10 @@ class Embedding:
         self._first_id = builder.share.vocab.start
         # The models' own code rounds it to their type, and they were trained with that value.
         self._scale = torch.tensor(builder.spec.embedding_scale, dtype=self._ops.dtype).item()
-        self._positions = builder.matrix("positions.embed") if builder.spec.learned_positions else None
+        learned, norm = builder.spec.learned_positions, builder.spec.embedding_norm
+        self._positions = builder.matrix("positions.embed") if learned else None
+        self._first_position = -learned.offset if learned else 0
+        self._norm = builder.norm("embed_norm", norm) if norm else None
 
     def forward(self, step: Step, out: Tensor, scratch: Tensor) -> Tensor | None:
         """Returns any learned position embeddings, which the first `add_norm` adds to `out` for free."""
@@ -25,10 +28,12 @@ class Embedding:
         self._group.all_reduce(out)
         if self._scale != 1:
             self._ops.scale(out, self._scale)
+        if self._norm:
+            self._ops.add_norm(out, None, self._norm, out)
         if self._positions is None:
             return None
         assert step.positions is not None
-        self._ops.embed(step.positions, self._positions, 0, scratch)
+        self._ops.embed(step.positions, self._positions, self._first_position, scratch)
         return scratch
 
 
@@ -41,8 +46,8 @@ class Head:
         if spec.tied_head:
             self._matrix = embedding.matrix
         else:
-            self._matrix = self._ops.pack([builder.rows("head", unit_length=spec.norm_head)])
-        self._soft_cap = spec.logit_soft_cap
+            self._matrix = self._ops.pack([builder.rows("head", unit_length=spec.norm_head)], builder.bias(["head"]))
+        self._scale, self._soft_cap = spec.logit_scale, spec.logit_soft_cap
         self._updates = load_updates(builder, "head")
         self.logits = builder.buffer("logits", spec.vocab_size, torch.float32, rows)
         if group.size > 1:
@@ -58,7 +63,7 @@ class Head:
         self._ops.logits(x, self._matrix, logits)
         if self._updates:
             self._updates.add(x, adapters, logits)
-        if self._soft_cap:
-            self._ops.scale(logits, 1, self._soft_cap)
+        if self._scale != 1 or self._soft_cap:
+            self._ops.scale(logits, self._scale, self._soft_cap)
         if group.size > 1:
             group.gather_columns(own, self._shares, [part[:rows] for part in self._gathered], self.logits[:rows])
