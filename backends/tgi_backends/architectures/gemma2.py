@@ -2,13 +2,11 @@
 
 from tgi_backends.architectures.parts.config import Config
 from tgi_backends.architectures.parts.family import Family
-from tgi_backends.architectures.parts.names import LLAMA
+from tgi_backends.architectures.parts.names import GEMMA2
 from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
-    if config.flag("use_bidirectional_attention"):
-        config.refuse("use_bidirectional_attention", "only models with causal attention are supported")
     attention = config.attention(
         scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
         soft_cap=config.optional_number("attn_logit_softcapping"),
@@ -32,9 +30,4 @@ DEFAULTS = {
     "final_logit_softcapping": 30,
     "tie_word_embeddings": True,
 }
-NAMES = LLAMA.but(
-    attention_output_norm="post_attention_layernorm",
-    mlp_norm="pre_feedforward_layernorm",
-    mlp_output_norm="post_feedforward_layernorm",
-)
-FAMILY = Family("Gemma2", describe, DEFAULTS, (NAMES,))
+FAMILY = Family("Gemma2", describe, DEFAULTS, (GEMMA2,))

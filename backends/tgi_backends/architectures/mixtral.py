@@ -2,14 +2,12 @@
 
 from tgi_backends.architectures.parts.config import Config
 from tgi_backends.architectures.parts.family import Family
-from tgi_backends.architectures.parts.names import LLAMA, STACKED_EXPERTS
+from tgi_backends.architectures.parts.names import LLAMA, MIXTRAL, STACKED_EXPERTS
 from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
-    moe = config.experts(normalise_top_k=True)
-    if moe is None:
-        config.refuse("num_local_experts", "set it to at least 1")
+    moe = config.required_experts(normalise_top_k=True)
     return config.model(config.windowed_layers(LayerSpec(config.attention(), moe, config.rms_norm())))
 
 
@@ -21,10 +19,4 @@ DEFAULTS = {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
-NAMES = LLAMA.but(
-    router="block_sparse_moe.gate",
-    experts_gate="block_sparse_moe.experts.{}.w1",
-    experts_up="block_sparse_moe.experts.{}.w3",
-    experts_down="block_sparse_moe.experts.{}.w2",
-)
-FAMILY = Family("Mixtral", describe, DEFAULTS, (NAMES, LLAMA.but(**STACKED_EXPERTS), LLAMA))
+FAMILY = Family("Mixtral", describe, DEFAULTS, (MIXTRAL, LLAMA.but(**STACKED_EXPERTS), LLAMA))

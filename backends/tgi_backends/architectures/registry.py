@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 
-from tgi_backends.architectures.parts.config import Config
 from tgi_backends.architectures.parts.family import Family
 from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.settings import Settings
 from tgi_backends.specs.model import ModelSpec, Task
 
-# Each is a `model_type`, and the name of its file.
-_MODEL_TYPES = ("baichuan", "gemma2", "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+# Each file beside this one is a family, and is named after its `model_type`.
+_MODEL_TYPES = sorted(
+    module.name for module in iter_modules([str(Path(__file__).parent)]) if module.name not in ("parts", "registry")
+)
 FAMILIES: dict[str, Family] = {name: import_module(f"{__package__}.{name}").FAMILY for name in _MODEL_TYPES}
 
 _TASKS: dict[str, Task] = {
@@ -24,6 +27,7 @@ _CLASSES = {
     for name, family in FAMILIES.items()
     for suffix, task in _TASKS.items()
 }
+_ALIASES = {alias.lower(): name for name, family in FAMILIES.items() for alias in family.aliases}
 # Keys that change the arithmetic in some family, each with the value at which it does not. Another family's config
 # that sets one describes some other model, so it must not pass unread.
 _NEUTRAL_VALUES = {
@@ -49,20 +53,25 @@ def describe(settings: Settings) -> ModelSpec:
     if not settings.flag("is_causal", True):
         settings.refuse("is_causal", "only models with causal attention are supported")
     family = FAMILIES[model_type]
-    config = Config(settings, model_type, family.defaults)
+    config = family.read(settings, model_type)
+    if config.flag("use_bidirectional_attention"):
+        config.refuse("use_bidirectional_attention", "only models with causal attention are supported")
     spec = family.describe(config)
     if settings.has("beacon_window") and (not spec.cache_policy.compresses_from or task == "embed"):
         settings.refuse("beacon_window", "Activation Beacon is supported only for Llama models that generate text")
     for key, neutral in _NEUTRAL_VALUES.items():
-        if key not in config.keys_read and settings.has(key) and settings.values[key] != neutral:
-            settings.refuse(key, f"our {family.class_prefix} has no such option", Inexpressible)
+        if key not in config.keys_read:
+            config.require(**{key: neutral})
     return replace(spec, task=task)
 
 
 def _identify(settings: Settings) -> tuple[str, Task]:
     classes = [str(name).strip().lower() for name in settings.items("architectures")]
+    if aliased := next(filter(None, map(_ALIASES.get, classes)), None):
+        return aliased, "generate"
     implied, task = next((_CLASSES[name] for name in classes if name in _CLASSES), ("", _TASKS["ForCausalLM"]))
     model_type = settings.word("model_type", implied)
+    model_type = _ALIASES.get(model_type, model_type)
     if not model_type:
         key = "architectures" if classes else "model_type"
         settings.refuse(key, f"this architecture is not supported. Choose a model of type {', '.join(FAMILIES)}")

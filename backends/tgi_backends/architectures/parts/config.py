@@ -47,6 +47,12 @@ class Config(Settings):
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if self.has(key) else None
 
+    def require(self, **values: Any) -> None:
+        """Leave a model to transformers if it sets any of these keys to another value."""
+        for key, value in values.items():
+            if self.has(key) and (self.flag(key) if isinstance(value, bool) else self.values[key]) != value:
+                self.refuse(key, f"our {self.family} has no such option", Inexpressible)
+
     @cached_property
     def hidden_size(self) -> int:
         return self.size("hidden_size", "n_embd", "n_embed")
@@ -71,19 +77,43 @@ class Config(Settings):
     def positions(self) -> int:
         return self.size("max_position_embeddings", "model_max_length", "max_sequence_length", "n_positions")
 
-    def rope(self) -> Rope:
-        rope, self._stretched_positions = read_rope(self, self.head_dim, self.positions)
-        return rope
+    def rope(self, dims: int = 0, interleaved: bool = False, **values: Any) -> Rope:
+        """`dims` is for a family that may rotate only part of a head. `values` stand in for the config's own."""
+        if not dims and self.rotary_dims() != self.head_dim:
+            self.refuse("partial_rotary_factor", f"our {self.family} rotates whole heads", Inexpressible)
+        if dims % 2 or dims > self.head_dim:
+            self.refuse(
+                "partial_rotary_factor", "our kernels rotate an even number of a head's channels", Inexpressible
+            )
+        settings = Settings({**self.values, **values}, self.origin, self.labels)
+        rope, longest = read_rope(settings, dims or self.head_dim, self.positions)
+        self._stretched_positions = max(self._stretched_positions, longest)
+        return replace(rope, dims=dims % self.head_dim, interleaved=interleaved)
+
+    def rotary_dims(self) -> int:
+        key = "partial_rotary_factor"
+        factor = self.number(key, 1.0, most=1)
+        for section in ("rope_parameters", "rope_scaling"):
+            factor = self.section(section).number(key, factor, most=1)
+        return max(int(self.head_dim * factor), 1)
+
+    def rotated_layers(self) -> list[bool]:
+        """For each layer, whether it has RoPE. Despite its name, `no_rope_layers` has 1 for those that do."""
+        marks, interval = self.integers("no_rope_layers"), self.integer("no_rope_layer_interval", 4)
+        if marks and len(marks) < len(self.layers):
+            self.refuse("no_rope_layers", f"list 0 or 1 for {len(self.layers)} layers")
+        return [bool(marks[index] if marks else (index + 1) % interval) for index in self.layers]
 
     def rms_norm(self, **fields: Any) -> NormSpec:
         return NormSpec(self.number("rms_norm_eps", self._defaults.get("rms_norm_eps", 1e-6)), **fields)
 
-    def layer_norm(self, biased: bool = True) -> NormSpec:
-        return NormSpec(self.number(self.first_of("layer_norm_epsilon", "layer_norm_eps"), 1e-5), True, biased)
+    def layer_norm(self, biased: bool = True, **fields: Any) -> NormSpec:
+        eps = self.number(self.first_of("layer_norm_epsilon", "layer_norm_eps"), 1e-5)
+        return NormSpec(eps, True, biased, **fields)
 
     def attention(self, **fields: Any) -> AttentionSpec:
         """With RoPE, unless `positions` is given."""
-        kv_heads = self.integer("num_key_value_heads", self.heads)
+        kv_heads = fields.pop("kv_heads", None) or self.integer("num_key_value_heads", self.heads)
         if self.heads % kv_heads:
             self.refuse("num_key_value_heads", f"it must divide the {self.heads} attention heads")
         usual: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": self.head_dim, "scale": self.head_dim**-0.5}
@@ -102,6 +132,14 @@ class Config(Settings):
     def mlp(self, size: int | None = None, activation_key: str = "hidden_act", **fields: Any) -> MlpSpec:
         return MlpSpec(size or self.size("intermediate_size"), self.activation(activation_key), **fields)
 
+    def plain_mlp(self, size_key: str, activation_key: str = "hidden_act", biased: bool = True) -> MlpSpec:
+        """One with no gate, which is four times as wide as the model unless the config says otherwise."""
+        return self.mlp(self.integer(size_key, 4 * self.hidden_size), activation_key, gated=False, biased=biased)
+
+    def required_experts(self, **fields: Any) -> MoeSpec:
+        key = self.first_of("num_experts", "num_local_experts")
+        return self.experts(**fields) or self.refuse(key, "set it to at least 1")
+
     def experts(self, **fields: Any) -> MoeSpec | None:
         """None if the config asks for no experts."""
         key = self.first_of("num_experts", "num_local_experts")
@@ -116,7 +154,7 @@ class Config(Settings):
         if expert.activation != "silu":
             self.refuse("hidden_act", "our kernels compute experts only with silu", Inexpressible)
         fields.setdefault("normalise_top_k", self.flag("norm_topk_prob"))
-        return MoeSpec(count, per_token, expert, **fields)
+        return MoeSpec(count, per_token, fields.pop("expert", expert), **fields)
 
     def sparse_layers(self, layers: Iterable[LayerSpec], moe: MoeSpec | None) -> list[LayerSpec]:
         """Put experts in every `decoder_sparse_step`-th layer, but for the `mlp_only_layers`."""
@@ -151,4 +189,6 @@ class Config(Settings):
             "final_norm": every[-1].norm,
             "tied_head": self.flag("tie_word_embeddings", self._defaults.get("tie_word_embeddings", False)),
         }
+        if fields.get("head_biased") and usual["tied_head"]:
+            self.refuse("tie_word_embeddings", "our tied heads have no bias", Inexpressible)
         return ModelSpec(self.family, self.hidden_size, layers=every, **(usual | fields))

@@ -8,6 +8,8 @@ from tgi_backends.specs.model import ModelSpec
 from tgi_backends.specs.roles import end_weights, layer_weights
 from tgi_backends.specs.weights import Weights
 
+_PARAMETERS = ("sinks", "correction")  # roles that are named in full, with no ".weight"
+
 
 @dataclass(frozen=True)
 class Names:
@@ -20,14 +22,18 @@ class Names:
     modules: Mapping[str, str]
     transposed: Collection[str] = ()  # roles that are stored as `[in, out]`
     unused: str = r"(?!)"  # matches the names of stored tensors that the model's own code does not read either
+    # Roles that take turns in their stack: q, k and v by KV head, and the gate and up of experts by row.
+    interleaved: Collection[str] = ()
+    reshaped: Collection[str] = ()  # roles whose stacked experts are stored as one tall matrix
 
     def but(self, **modules: str) -> "Names":
         return replace(self, modules={**self.modules, **modules})
 
     def locate(self, spec: ModelSpec) -> Weights:
-        weights = self._named(end_weights(spec), "")
+        weights = self._named(end_weights(spec), "", 1)
         for index, layer in enumerate(spec.layers):
-            own = self._named(layer_weights(layer, spec.hidden_size), f"{self.modules['layers']}.{index}.")
+            prefix = f"{self.modules['layers']}.{index}."
+            own = self._named(layer_weights(layer, spec.hidden_size), prefix, layer.attention.kv_heads)
             weights |= {f"layers.{index}.{role}": weight for role, weight in own.items()}
         return weights | spec.cache_policy.own_weights(weights)
 
@@ -36,35 +42,65 @@ class Names:
         base = self.modules["layers"].partition(".")[0] + "."
         return self.but(**{role: module.removeprefix(base) for role, module in self.modules.items()})
 
-    def _named(self, weights: Weights, prefix: str) -> Weights:
-        stacks: dict[tuple[str, bool], Weights] = defaultdict(dict)
+    def inside_vision_model(self) -> tuple["Names", "Names"]:
+        """As transformers 4 and 5 name the decoder of a model that also takes images."""
+        ends = {role: self.modules[role] for role in ("embed", "layers", "norm", "head")}
+        names = replace(self, unused=rf"{self.unused}|^(model\.)?(vision_(tower|model)|multi_modal_projector)\.")
+        return (
+            names.but(**{role: f"language_model.{module}" for role, module in ends.items()}),
+            names.but(**{role: module.replace("model.", "model.language_model.") for role, module in ends.items()}),
+        )
+
+    def _named(self, weights: Weights, prefix: str, kv_heads: int) -> Weights:
+        stacks: dict[tuple[str, bool, bool], Weights] = defaultdict(dict)
         for role, weight in weights.items():
             # "experts.3.up" is looked up as "experts_up".
             parts = role.removesuffix(".bias").split(".")
             key = "_".join(part for part in parts if not part.isdigit())
             module, is_bias = self.modules[key], role.endswith(".bias")
             stacks_experts = parts[0] == "experts" and "{}" not in module
-            suffix = "" if stacks_experts else ".bias" if is_bias else ".weight"
-            name = prefix + module.format(*parts[1:2]) + suffix
-            transposed = key in self.transposed and not is_bias
-            stacks[name, stacks_experts][role] = replace(weight, name=name, transposed=transposed)
+            suffixes = ("", "_bias") if stacks_experts or key in _PARAMETERS else (".weight", ".bias")
+            name = prefix + module.format(*parts[1:2]) + suffixes[is_bias]
+            stacks[name, stacks_experts, key in self.interleaved][role] = replace(
+                weight,
+                name=name,
+                transposed=key in self.transposed and not is_bias,
+                reshaped=weight.reshaped or key in self.reshaped or (stacks_experts and is_bias),
+            )
         named: Weights = {}
-        for (_, stacks_experts), stack in stacks.items():
-            named |= _stacked(stack, stacks_experts)
+        for (_, stacks_experts, interleaved), stack in stacks.items():
+            if stacks_experts:
+                named |= _stacked_experts(stack, interleaved)
+            else:
+                named |= _stacked(stack, kv_heads if interleaved else 1) if len(stack) > 1 else stack
         return named
 
 
-def _stacked(stack: Weights, of_experts: bool) -> Weights:
-    if len(stack) == 1 and not of_experts:
-        return stack
+def _stacked(stack: Weights, turns: int) -> Weights:
+    """The weights one after another, in so many turns."""
     rows, (_, *columns) = sum(weight.shape[0] for weight in stack.values()), next(iter(stack.values())).shape
-    experts = len({role.split(".")[1] for role in stack}) if of_experts else 0
-    shape = (experts, rows // experts, *columns) if experts else (rows, *columns)
     stacked, first_row = {}, 0
     for role, weight in stack.items():
-        stacked[role] = replace(weight, packed_shape=shape, first_row=first_row)
-        first_row += weight.shape[0]
+        run = weight.shape[0] // turns
+        stacked[role] = replace(weight, packed_shape=(rows, *columns), first_row=first_row)
+        if turns > 1:
+            stacked[role] = replace(stacked[role], run=run, stride=rows // turns)
+        first_row += run
     return stacked
+
+
+def _stacked_experts(stack: Weights, interleaved: bool) -> Weights:
+    experts: dict[int, Weights] = defaultdict(dict)
+    for role, weight in stack.items():
+        experts[int(role.split(".")[1])][role] = weight
+    size, *columns = next(iter(stack.values())).shape
+    rows = size * len(experts[0])
+    shape = (len(experts), rows, *columns) if columns else (len(experts) * rows,)
+    return {
+        role: replace(weight, packed_shape=shape, first_row=number * rows + weight.first_row)
+        for number, own in experts.items()
+        for role, weight in _stacked(own, size if interleaved else 1).items()
+    }
 
 
 def best_match(spellings: Iterable[Names], spec: ModelSpec, stored: Collection[str]) -> tuple[Names, Weights]:
@@ -105,3 +141,47 @@ STACKED_EXPERTS = {
     "experts_up": "mlp.experts.gate_up_proj",
     "experts_down": "mlp.experts.down_proj",
 }
+# GPT-2's, which several families keep.
+GPT = Names(
+    {
+        "embed": "transformer.wte",
+        "positions_embed": "transformer.wpe",
+        "layers": "transformer.h",
+        "norm": "transformer.ln_f",
+        "head": "lm_head",
+        "attention_norm": "ln_1",
+        **dict.fromkeys("qkv", "attn.c_attn"),
+        "o": "attn.c_proj",
+        "mlp_norm": "ln_2",
+        "up": "mlp.c_fc",
+        "down": "mlp.c_proj",
+    },
+    unused=r"\.attn\.(masked_)?bias$",  # the causal mask
+)
+# Megatron's, which BLOOM and Falcon keep.
+MEGATRON = Names(
+    {
+        "embed": "transformer.word_embeddings",
+        "layers": "transformer.h",
+        "norm": "transformer.ln_f",
+        "head": "lm_head",
+        "attention_norm": "input_layernorm",
+        **dict.fromkeys("qkv", "self_attention.query_key_value"),
+        "o": "self_attention.dense",
+        "mlp_norm": "post_attention_layernorm",
+        "up": "mlp.dense_h_to_4h",
+        "down": "mlp.dense_4h_to_h",
+    },
+    interleaved=("q", "k", "v"),
+)
+MIXTRAL = LLAMA.but(
+    router="block_sparse_moe.gate",
+    experts_gate="block_sparse_moe.experts.{}.w1",
+    experts_up="block_sparse_moe.experts.{}.w3",
+    experts_down="block_sparse_moe.experts.{}.w2",
+)
+GEMMA2 = LLAMA.but(
+    attention_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)

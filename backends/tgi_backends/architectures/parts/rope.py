@@ -7,20 +7,17 @@ from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.specs.model import ModelSpec
-from tgi_backends.specs.positions import Rope
+from tgi_backends.specs.positions import Positions, Rope
 
 _SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[Rope, int]:
+def read_rope(settings: Settings, dims: int, positions: int) -> tuple[Rope, int]:
     """Return the rotation, and the longest sequence that it serves."""
     newer = settings.section("rope_parameters")
     older = settings.section("rope_scaling")
     given = older if older.values else newer
-    for place in (settings, given):
-        if place.number("partial_rotary_factor", 1.0) != 1.0:
-            place.refuse("partial_rotary_factor", "only models that rotate whole heads are supported", Inexpressible)
     for key, value in given.values.items():
         if isinstance(value, dict):
             given.refuse(key, "only models with one rotation for all layers are supported", Inexpressible)
@@ -44,15 +41,15 @@ def read_rope(settings: Settings, head_dim: int, positions: int) -> tuple[Rope, 
     if kind == "llama3":
         low = given.number("low_freq_factor", rope.low_freq_factor)
         high = given.number("high_freq_factor", rope.high_freq_factor)
-        if high <= low:
-            given.refuse("high_freq_factor", "it must be above low_freq_factor")
+        if high < low:
+            given.refuse("high_freq_factor", "it must be at least low_freq_factor")
         factor = given.number("factor")
         return replace(rope, scaling="llama3", factor=factor, low_freq_factor=low, high_freq_factor=high), positions
 
     rope = replace(rope, factor=given.number("factor", positions / rope.original_positions))
-    if kind == "yarn":
+    if kind == "yarn" and not given.has("short_factor"):  # the first Phi-3 called longrope so
         return _yarn(given, rope), _stretched(rope, positions)
-    return _longrope(given, rope, head_dim), positions
+    return _longrope(given, rope, dims), positions
 
 
 def override_rope(spec: ModelSpec, kvargs: Kvargs) -> ModelSpec:
@@ -61,15 +58,21 @@ def override_rope(spec: ModelSpec, kvargs: Kvargs) -> ModelSpec:
         return spec
     if not spec.ropes or spec.cache_policy.compresses_from:
         raise LoadError("--rope-scaling and --rope-factor need a model with RoPE and a plain KV cache. Leave them out.")
-    own = spec.ropes[0]
-    rope = Rope(
-        theta=own.theta,
-        scaling=kvargs.rope_scaling or "linear",
-        factor=kvargs.rope_factor or 1.0,
-        original_positions=own.original_positions if own.scaling == "dynamic" else spec.max_positions,
-    )
-    spec = spec.map_layers(lambda layer: layer.with_attention(positions=rope))
-    return replace(spec, max_positions=_stretched(rope, rope.original_positions))
+
+    def scaled(own: Rope) -> Rope:
+        return Rope(
+            theta=own.theta,
+            scaling=kvargs.rope_scaling or "linear",
+            factor=kvargs.rope_factor or 1.0,
+            original_positions=own.original_positions if own.scaling == "dynamic" else spec.max_positions,
+            dims=own.dims,
+            interleaved=own.interleaved,
+        )
+
+    ropes: dict[Positions, Rope] = {own: scaled(own) for own in spec.ropes}
+    longest = max(_stretched(rope, rope.original_positions) for rope in ropes.values())
+    spec = spec.map_layers(lambda layer: layer.with_attention(positions=ropes.get(layer.attention.positions)))
+    return replace(spec, max_positions=longest)
 
 
 def _stretched(rope: Rope, positions: int) -> int:
@@ -92,10 +95,10 @@ def _yarn(given: Settings, rope: Rope) -> Rope:
     )
 
 
-def _longrope(given: Settings, rope: Rope, head_dim: int) -> Rope:
+def _longrope(given: Settings, rope: Rope, dims: int) -> Rope:
     for key in ("short_factor", "long_factor"):
-        if len(given.numbers(key)) != head_dim // 2 or 0 in given.numbers(key):
-            given.refuse(key, f"set it to {head_dim // 2} positive numbers, one for each frequency")
+        if len(given.numbers(key)) != dims // 2 or 0 in given.numbers(key):
+            given.refuse(key, f"set it to {dims // 2} positive numbers, one for each frequency")
     implied = math.sqrt(1 + math.log(max(rope.factor, 1.0)) / math.log(max(rope.original_positions, 2)))
     return replace(
         rope,
