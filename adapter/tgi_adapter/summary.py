@@ -25,7 +25,8 @@ def log_summary(model: "TpPartModel", options: Options) -> None:
         capacity.step_tokens,
         min(capacity.sequences, capacity.output_rows),
     )
-    logger.info("KV cache: {} tokens, {}", capacity.slots, _cache_size(model))
+    windowed = f" ({capacity.window_slots} in windowed layers)" if capacity.window_slots else ""
+    logger.info("KV cache: {} tokens{}, {}", capacity.slots, windowed, _cache_size(model))
     adapters = ", ".join(f"{name} ({folder})" for name, folder in model.kvargs.lora_adapters)
     logger.info("Adapters: {}", adapters or "none")
 

@@ -114,12 +114,15 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, pool = self._loop.scheduler, self._loop.scheduler.pool
+        size, available, cached = pool.size, pool.available, pool.cache.evictable_size
+        if (windows := pool.windows) and windows.available / windows.size < available / size:  # the fuller one counts
+            size, available, cached = windows.size, windows.available, windows.idle
         return EngineStats(
             waiting=len(scheduler.waiting) + len(self._grammars),
             running=len(scheduler.running),
-            slots_in_use=max(pool.size - pool.available, 0),
-            slots_cached=pool.cache.evictable_size,
-            slots=pool.size,
+            slots_in_use=max(size - available, 0),
+            slots_cached=cached,
+            slots=size,
             **asdict(self._loop.counts),
         )
 

@@ -23,6 +23,7 @@ from tgi_backends.engine.sampler import SampledTokens, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts, StepTimes
+from tgi_backends.engine.windows import WindowPool
 from tgi_backends.models.runner import Runner
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.models.transfer import Download
@@ -54,9 +55,8 @@ class StepLoop:
         kvargs, capacity, device = model.kvargs, runner.capacity, runner.decoder.ops.device.type
         budget = Budget(capacity.step_tokens, capacity.output_rows, min(capacity.sequences, capacity.output_rows))
         self._pacer = pacer = _make_pacer(runner)
-        shares_prefixes = kvargs.prefix_caching and not model.spec.cache_policy.compresses_from
         self.counts, self.step_times = Counts(), StepTimes()
-        self._new_scheduler = lambda: Scheduler(SlotPool(capacity.slots, shares_prefixes), budget, pacer, self.counts)
+        self._new_scheduler = lambda: Scheduler(_make_pool(model), budget, pacer, self.counts)
         self.scheduler = self._new_scheduler()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
@@ -284,6 +284,15 @@ class StepLoop:
         self.counts.draft_tokens += len(draft)
         self.counts.accepted_draft_tokens += accepted
         self.scheduler.retract(generation.sequence, len(draft) - accepted)
+
+
+def _make_pool(model: TpPartModel) -> SlotPool:
+    capacity, spec = model.runner.capacity, model.spec
+    windows = None
+    if capacity.window_slots:
+        widest = max(layer.cache.window or 0 for layer in spec.layers)
+        windows = WindowPool(capacity.window_slots, widest, capacity.step_tokens)
+    return SlotPool(capacity.slots, model.kvargs.prefix_caching and not spec.cache_policy.compresses_from, windows)
 
 
 def _make_pacer(runner: Runner) -> Pacer:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from tgi_backends.engine.prefix_cache import PrefixCache
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.engine.windows import WindowPool
 
 # Slots are handed out in runs while there are plenty, so that attention reads neighbouring memory.
 _RUN = 16
@@ -11,8 +12,9 @@ _PLENTY = 64 * _RUN
 
 
 class SlotPool:
-    def __init__(self, size: int, shares_prefixes: bool) -> None:
+    def __init__(self, size: int, shares_prefixes: bool, windows: WindowPool | None = None) -> None:
         self.size = size
+        self.windows = windows
         self.cache = PrefixCache()
         self._shares_prefixes = shares_prefixes
         self._returned: list[int] = []
@@ -26,19 +28,32 @@ class SlotPool:
     def available(self) -> int:
         return self.free + self.cache.evictable_size
 
+    @property
+    def room(self) -> int:
+        """How many more tokens every layer can store."""
+        return min(self.available, self.windows.available) if self.windows else self.available
+
     def attach(self, sequence: Sequence, reusable: int) -> None:
         """Start a sequence with whatever the cache holds of its first `reusable` tokens."""
         if self._shares_prefixes:
             sequence.node, sequence.slots = self.cache.match(self.cache.root, _keys(sequence, 0, reusable))
+            if self.windows and (hit := self.windows.longest_hit(sequence.slots)) < len(sequence.slots):
+                self.cache.release(sequence.node)
+                sequence.node, sequence.slots = self.cache.match(self.cache.root, _keys(sequence, 0, hit))
             sequence.computed = sequence.cache_length = sequence.shared = len(sequence.slots)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Make sure that the sequence has `length` slots. Returns False if the pool has too few."""
-        missing = length - len(sequence.slots)
-        if missing > self.available:
+        if self.windows:
+            self.windows.slide(sequence)
+        missing, room = length - len(sequence.slots), self.room
+        if missing > room:
             return False
         if missing > 0:
-            sequence.slots += self._take(max(missing, _RUN) if self.available > _PLENTY else missing)
+            slots = self._take(max(missing, _RUN) if room > _PLENTY else missing)
+            sequence.slots += slots
+            if self.windows:
+                self.windows.extend(sequence, slots)
         return True
 
     def drop(self, sequence: Sequence, start: int, stop: int) -> None:
@@ -54,15 +69,21 @@ class SlotPool:
         start, stop = sequence.shared, min(sequence.computed, len(sequence.tokens))
         if sequence.node and stop > start:
             keys, slots = _keys(sequence, start, stop), sequence.slots[start:stop]
-            sequence.node, duplicates = self.cache.insert(sequence.node, keys, slots)
-            sequence.duplicates += duplicates
+            sequence.node, known = self.cache.insert(sequence.node, keys, slots)
+            sequence.duplicates += slots[: len(known)]
+            if self.windows:
+                self.windows.refresh(known, slots[: len(known)])
             sequence.shared = stop
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)
         if sequence.node:
             self.cache.release(sequence.node)
-        self._returned += sequence.duplicates + sequence.slots[sequence.shared :]
+        private = sequence.duplicates + sequence.slots[sequence.shared :]
+        self._returned += private
+        if self.windows:
+            self.windows.forget(private)
+            self.windows.release(sequence)
         sequence.node, sequence.slots, sequence.duplicates = None, [], []
         sequence.computed = sequence.cache_length = sequence.compressed = sequence.shared = 0
 

@@ -40,13 +40,13 @@ class PrefixCache:
         return node, slots
 
     def insert(self, node: Node, keys: list[Hashable], slots: list[int]) -> tuple[Node, list[int]]:
-        """Cache the `keys` after `node` in `slots`. Gives the last node, and the slots of keys that it had already."""
+        """Cache the `keys` after `node` in `slots`. Gives the last node, and its own slots for keys that it had."""
         node, known = self.match(node, keys)
         if len(known) < len(keys):
             parent, node = node, Node(node, keys[len(known) :], slots[len(known) :], ref_count=1)
             parent.children[node.tokens[0]] = node
             self.size += len(node.slots)
-        return node, slots[: len(known)]
+        return node, known
 
     def release(self, node: Node) -> None:
         for held in _path_from(node):

@@ -10,6 +10,7 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
 from tgi_backends.engine.waiting import WaitingQueue, by_rank, may_displace
+from tgi_backends.engine.windows import WindowPool
 from tgi_backends.specs.cache import peak_cache_length
 
 # Slots left for each running sequence when another is admitted, so that it is not pre-empted at once.
@@ -47,7 +48,7 @@ class Queues:
         prompts = [one for one in self.running if one.is_prefilling and not one.paused]
         if prompts and prompts[0].rank < first.rank and self.has_free_row():
             self._look_up(first)
-            fits = self.slots_needed(first) <= self.unreserved_slots()
+            fits = self._fits(first)
             self._pool.release(first)
             if fits:
                 return None  # it starts when a step has tokens to spare
@@ -60,12 +61,14 @@ class Queues:
             return False
         self._look_up(sequence)
         can_start = not any(_computes_next_token(other, sequence) for other in prompts)
-        while can_start and not (self.has_free_row() and self.slots_needed(sequence) <= self.unreserved_slots()):
+        while can_start and not (self.has_free_row() and self._fits(sequence)):
             if can_start := bool(victims):
                 self._preempt(victims.pop())
         if not can_start:
             self._pool.release(sequence)
             return False
+        if self._pool.windows:
+            self._pool.windows.start(sequence)
         self.waiting.start(sequence)
         insort(self.running, sequence, key=by_rank)
         sequence.table_row = self._table_rows.pop()
@@ -84,6 +87,15 @@ class Queues:
     def has_free_row(self) -> bool:
         return bool(self._table_rows) and len(self.running) != self.most_running
 
+    def candidates(self) -> list[Sequence]:
+        """The waiting sequences, but for those that lack a table row or window slots."""
+        if not (self.waiting and self.has_free_row()):
+            return []
+        if not (windows := self._pool.windows):
+            return list(self.waiting)
+        room = windows.available - _promised_window_slots(windows, self.running)
+        return [one for one in self.waiting if windows.peak(one) <= room]
+
     def unreserved_slots(self) -> int:
         """The slots that are not promised to a running sequence."""
         return self._pool.available - sum(map(self._promised, self.running))
@@ -92,11 +104,20 @@ class Queues:
         """The slots that a waiting sequence needs besides those that it found in the prefix cache."""
         return self._peak(sequence) - sequence.cached_tokens
 
+    def _fits(self, sequence: Sequence) -> bool:
+        windows = self._pool.windows
+        if windows and windows.peak(sequence) > windows.available - _promised_window_slots(windows, self.running):
+            return False
+        return self.slots_needed(sequence) <= self.unreserved_slots()
+
     def _victims(self, sequence: Sequence) -> list[Sequence]:
         """The running sequences that it may pre-empt, or none if it would not fit even then."""
-        others = (one for one in self.running if not may_displace(sequence, one))
+        others = [one for one in self.running if not may_displace(sequence, one)]
         kept = sum(len(one.slots) + len(one.duplicates) + self._promised(one) for one in others)
         fits = kept + self._peak(sequence) <= self._pool.size
+        if fits and (windows := self._pool.windows):
+            kept = sum(len(one.window_slots) for one in others) + _promised_window_slots(windows, others)
+            fits = kept + windows.peak(sequence) <= windows.size
         return [one for one in self.running if fits and may_displace(sequence, one)]
 
     def _look_up(self, sequence: Sequence) -> None:
@@ -116,6 +137,11 @@ class Queues:
         self.remove(sequence)
         self.waiting.add(sequence)
         self._counts.preemptions += 1
+
+
+def _promised_window_slots(windows: WindowPool, running: list[Sequence]) -> int:
+    prompts = (one for one in running if one.is_prefilling)
+    return sum(max(windows.peak(one) - len(one.window_slots), 0) for one in prompts) + _HEADROOM * len(running)
 
 
 def _computes_next_token(other: Sequence, sequence: Sequence) -> bool:

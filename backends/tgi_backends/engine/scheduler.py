@@ -14,7 +14,7 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.queues import Queues
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
-from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan
+from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan, WindowPrefix
 
 _FIRST_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in line
 _SHORT_STEPS = 3  # a prompt is short if it can end within so many steps
@@ -107,7 +107,12 @@ class Scheduler:
             assert sequence.table_row is not None
             slots = sequence.slots[position : position + len(tokens)]
             self._plan.add(sequence.table_row, tokens, position, slots, sequence.prompt_length, scored + sampled)
-        return self._plan, decode_works + self._works
+        works = decode_works + self._works
+        if self.pool.windows:
+            for sequence, _, tokens, position, _, _ in works:
+                index = position - sequence.window_start
+                self._plan.window_slots += sequence.window_slots[index : index + len(tokens)]
+        return self._plan, works
 
     def _decode(self, sequences: list[Sequence]) -> list[Work]:
         """A fast path of `_advance`, for sequences that decode one token and already have its slot."""
@@ -135,7 +140,7 @@ class Scheduler:
             kept_allowance = min(_FIRST_SHARE * self._allowance, kept_tokens * self._pacer.cost(first.cache_length))
         self._token_budget -= kept_tokens
         self._allowance -= kept_allowance
-        waiting = list(self.waiting) if admits and self.queues.has_free_row() else []
+        waiting = self.queues.candidates() if admits else []
         room = self.queues.unreserved_slots() if waiting else 0
         short = _SHORT_STEPS * (1 - _FIRST_SHARE) * self._pacer.allowance(len(self.running))
         has_rows_for_all = len(self.running) + len(waiting) <= self._budget.sequences
@@ -172,6 +177,9 @@ class Scheduler:
         self._plan.adapters[sequence.table_row] = sequence.adapter
         if sequence.shared:
             self._plan.prefixes.append(CachedPrefix(sequence.table_row, sequence.slots[:]))
+        if sequence.window_slots:
+            prefix = WindowPrefix(sequence.table_row, sequence.window_start, sequence.window_slots[:])
+            self._plan.window_prefixes.append(prefix)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Get slots for the most that a prompt may compute in this step.
@@ -203,7 +211,7 @@ class Scheduler:
         tokens = sequence.tokens[start : start + 1 + extra_tokens] or [LAST_SAMPLED]
         sampled = int(start + len(tokens) >= known)
         if sequence.drafter and start == known - 1:
-            room = min(extra_tokens, self._output_budget, sequence.max_length - known - 1, self.pool.available - 1)
+            room = min(extra_tokens, self._output_budget, sequence.max_length - known - 1, self.pool.room - 1)
             tokens += sequence.drafter.propose(sequence.tokens, room)
             sampled = len(tokens)
         if not self.queues.grow(sequence, sequence.cache_length + len(tokens)):

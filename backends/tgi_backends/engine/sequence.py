@@ -40,6 +40,12 @@ class Sequence:
     shared: int = 0  # the tokens on that path, whose slots belong to the prefix cache
     # Slots on that path that stay its own, because it computed tokens that the prefix cache had already.
     duplicates: list[int] = field(default_factory=list)
+    window_slots: list[int] = field(default_factory=list)  # one for each of its last `slots`; see windows.py
+
+    @property
+    def window_start(self) -> int:
+        """The position of its first window slot."""
+        return len(self.slots) - len(self.window_slots)
 
     @property
     def rank(self) -> tuple[bool, int, int]:

@@ -44,6 +44,8 @@ class Attention:
             ops.scale(qkv, 1, clip=self._clip)
         if self._all_heads_norm:
             self._all_heads_norm.apply(qkv)
+        if step.windowed and (self._scores.window or self._scores.chunk):
+            step = step.windowed
         self._store(step, angles, cache)
         if attends:
             ops.attend(qkv, step, cache, self.heads, self._scores, self._own_mixed[:tokens])

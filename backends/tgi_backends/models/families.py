@@ -42,10 +42,10 @@ MODEL_CLASSES = _define_all()
 
 
 def load_model(kvargs: Mapping[str, Any] | Kvargs) -> TpPartModel:
-    """Build the class of the checkpoint's family, or a plain `TpPartModel` if it has none."""
+    """Build the class of the checkpoint's family, or a plain `TpPartModel` if it has none, for an engine to run."""
     kvargs = kvargs if isinstance(kvargs, Kvargs) else Kvargs.parse(kvargs)
     checkpoint = open_checkpoint(kvargs)
     model_class = next((each for each in reversed(MODEL_CLASSES.values()) if each.loads(checkpoint)), TpPartModel)
     if kvargs.tp_rank == 0:
         logger.info("Building {}", model_class.__name__)
-    return model_class(kvargs, checkpoint)
+    return model_class(kvargs, checkpoint, frees_windows=True)

@@ -1,6 +1,6 @@
 """A step's plan as tensors, at addresses that depend only on its shape, so that a captured pass finds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.transfer import Mirror, Uploads, aligned
 from tgi_backends.ops.interface import Step
+from tgi_backends.specs.cache import CacheSpec
 
 _SHAPES_KEPT = 512
 
@@ -25,6 +26,10 @@ class Capacity:
     cache_length: int  # its columns: the most cached tokens of one sequence
     step_tokens: int
     output_rows: int  # the most tokens of a step that get logits
+    window_slots: int = 0  # if windowed layers have a smaller pool, and a slot table, of their own
+
+    def slots_of(self, cache: CacheSpec) -> int:
+        return self.window_slots if cache.window and self.window_slots else self.slots
 
 
 class Shape(NamedTuple):
@@ -54,6 +59,34 @@ class Views(NamedTuple):
     prompt_lengths: Tensor
 
 
+class WindowTable:
+    """The slot table of the windowed layers. Only the entries within a sequence's window mean anything."""
+
+    def __init__(self, capacity: Capacity, uploads: Uploads, slot_table: Tensor) -> None:
+        self._table = torch.empty_like(slot_table)
+        self._host_table = self._table.numpy() if uploads.device.type == "cpu" else None
+        self._slots = Mirror(uploads, capacity.step_tokens)
+        self._spare_slot = capacity.window_slots
+        self._uploads = uploads
+
+    def load(self, plan: StepPlan, tokens: int) -> None:
+        """Send the window slots of the plan's tokens, padded to `tokens`."""
+        self._slots.host[: len(plan.window_slots)] = plan.window_slots
+        self._slots.host[len(plan.window_slots) : tokens] = self._spare_slot
+        self._slots.send(0, tokens)
+
+    def store_prefixes(self, plan: StepPlan) -> None:
+        for table_row, start, slots in plan.window_prefixes:
+            self._uploads.copy(slots, self._table[table_row, start:])
+
+    def store_on_host(self, plan: StepPlan) -> None:
+        assert self._host_table is not None
+        self._host_table[plan.owners, plan.positions] = self._slots.host[: len(plan.owners)]
+
+    def view(self, step: Step) -> Step:
+        return replace(step, slots=self._slots.tensor[: len(step.slots)], slot_table=self._table)
+
+
 class StepInputs:
     """The arrays of `StepPlan.columns` lie end to end in one buffer, so that one short copy sends them all.
 
@@ -66,6 +99,7 @@ class StepInputs:
         self._slot_table = slot_table
         self._origin = aligned(capacity.output_rows)
         self._mirror = Mirror(uploads, self._origin + len(StepPlan().columns()) * aligned(capacity.step_tokens + 1))
+        self.windows = WindowTable(capacity, uploads, slot_table) if capacity.window_slots else None
         self._adapters = None
         if has_adapters:
             self._adapters = torch.zeros(2, aligned(capacity.step_tokens), dtype=torch.int32, device=uploads.device)
@@ -81,6 +115,8 @@ class StepInputs:
             for place, column, padding in zip(places, plan.columns(), self._padding(plan, shape), strict=True):
                 host[place.start + len(column) : place.stop] = padding
         self._mirror.send(places[-1].start, places[-2].stop)
+        if self.windows:
+            self.windows.load(plan, shape.tokens)
 
     def _padding(self, plan: StepPlan, shape: Shape) -> tuple[int | np.ndarray, ...]:
         """For each of `StepPlan.columns`. Padding tokens write to a spare slot and a spare row of the slot table."""
@@ -113,4 +149,6 @@ class StepInputs:
             adapters=None if self._adapters is None else self._adapters[0, : shape.tokens],
             output_adapters=None if self._adapters is None else self._adapters[1, : shape.outputs],
         )
+        if self.windows:
+            step = replace(step, windowed=self.windows.view(step))
         return Views(step, positions, owners, prompt_lengths)

@@ -30,7 +30,7 @@ from tgi_backends.specs.beacon import BeaconPolicy
 _RESERVED_BYTES = 1 << 30
 
 
-def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.Limits]:
+def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> tuple[Runner, memory.Limits]:
     device = select_device(kvargs)
     group = Group(kvargs, device)
     ops = select_ops(kvargs, Usage.of(checkpoint, kvargs), device, group.all_gather)
@@ -40,11 +40,9 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
         logger.info("Weights: {}", checkpoint.quantisation)
     limits = None
     if kind == "cpu":
-        limits = memory.fit_limits(checkpoint, kvargs, group.least(available_memory()))
+        limits = memory.fit_limits(checkpoint, kvargs, group.least(available_memory()), frees_windows)
 
-    default_tokens, most_tokens = memory.STEP_TOKENS[kind]
-    step_tokens = min(kvargs.max_step_tokens or default_tokens, most_tokens)
-    output_rows = min(step_tokens, memory.OUTPUT_ROWS[kind])
+    step_tokens, output_rows = memory.step_sizes(kvargs, kind)
     decoder: Network
     compressor = None
     if checkpoint.no_family:
@@ -62,13 +60,15 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs) -> tuple[Runner, memory.
     capacity = Capacity(step_tokens, kvargs.max_req_num, longest, step_tokens, output_rows)
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
-        slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs))
-        limits = memory.fit_cache(checkpoint, kvargs, slots)
+        slot_tables = 2 if frees_windows and memory.window_split(checkpoint.spec, kvargs, kind) else 1
+        slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs, slot_tables))
+        limits = memory.fit_cache(checkpoint, kvargs, slots, frees_windows)
     if group.rank == 0:
         for note in limits.notes:
             logger.warning("{}", note)
 
-    capacity = replace(capacity, slots=limits.slots, cache_length=min(limits.max_seq_length, limits.slots))
+    cache_length = min(limits.max_seq_length, limits.slots)
+    capacity = replace(capacity, slots=limits.slots, cache_length=cache_length, window_slots=limits.window_slots)
     runner = Runner(decoder, capacity, kvargs.kv_format, buckets, compressor)
     group.least(0)  # a barrier: ranks load at different speeds, and a pass's collectives would time out
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
@@ -85,7 +85,12 @@ def _pads_steps(decoder: Network, kvargs: Kvargs) -> bool:
 
 
 def _slots_that_fit_on_gpu(
-    decoder: Network, capacity: Capacity, buckets: Buckets | None, checkpoint: Checkpoint, kvargs: Kvargs
+    decoder: Network,
+    capacity: Capacity,
+    buckets: Buckets | None,
+    checkpoint: Checkpoint,
+    kvargs: Kvargs,
+    slot_tables: int,
 ) -> int:
     """Run every size of step on a small cache and tune the kernels, then see what memory is left.
 
@@ -108,8 +113,8 @@ def _slots_that_fit_on_gpu(
     free, total = torch.cuda.mem_get_info(ops.device)
 
     runner_bytes = peak - torch.cuda.memory_reserved(ops.device)  # its buffers, and a step's temporaries
-    # The slot table, and the sampler's table of tokens.
-    table_bytes = 4 * (capacity.sequences + capacity.output_rows) * capacity.cache_length
+    # The slot tables, and the sampler's table of tokens.
+    table_bytes = 4 * (slot_tables * capacity.sequences + capacity.output_rows) * capacity.cache_length
     room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
     dtype: Any = str(ops.dtype).removeprefix("torch.")
     return int(room // memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format))

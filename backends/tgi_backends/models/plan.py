@@ -30,6 +30,14 @@ class CachedPrefix(NamedTuple):
     slots: list[int]
 
 
+class WindowPrefix(NamedTuple):
+    """The window slots of such a hit's last tokens, from position `start` on."""
+
+    table_row: int
+    start: int
+    slots: list[int]
+
+
 @dataclass
 class SamplingBatch:
     """How to pick a token from each output row of a step."""
@@ -55,9 +63,11 @@ class StepPlan:
     table_rows: list[int] = field(default_factory=list)
 
     output_rows: list[int] = field(default_factory=list)  # the tokens that get logits
+    window_slots: list[int] = field(default_factory=list)  # for each token, if windowed layers have their own pool
     # These take effect before the pass.
     adapters: dict[int, int] = field(default_factory=dict)  # of the sequences that start, by table row
     prefixes: list[CachedPrefix] = field(default_factory=list)
+    window_prefixes: list[WindowPrefix] = field(default_factory=list)
     compressions: list[Compression] = field(default_factory=list)
     # Rank 0's alone, and not sent to the others. A padded step ends by sampling this way.
     sampling: SamplingBatch | None = None
@@ -95,12 +105,14 @@ class StepPlan:
 
     def encode(self) -> np.ndarray:
         lists = [
-            [len(self.prefixes), len(self.compressions)],
+            [len(self.prefixes), len(self.compressions), len(self.window_prefixes)],
             list(self.adapters),
             list(self.adapters.values()),
             *self.columns(),
+            self.window_slots,
             *([row, *slots] for row, slots in self.prefixes),
             *([row, compressed, window, *slots] for row, compressed, window, slots in self.compressions),
+            *([row, start, *slots] for row, start, slots in self.window_prefixes),
         ]
         return np.fromiter(chain([len(lists)], map(len, lists), *lists), np.int32)
 
@@ -109,12 +121,14 @@ class StepPlan:
         words = iter(encoded.tolist())
         lengths = list(islice(words, next(words)))
         lists = (list(islice(words, length)) for length in lengths)
-        prefixes, compressions = next(lists)
+        prefixes, compressions, window_prefixes = next(lists)
         plan = cls(adapters=dict(zip(next(lists), next(lists), strict=True)))
         for column in plan.columns():
             column[:] = next(lists)
+        plan.window_slots = next(lists)
         plan.prefixes = [CachedPrefix(words[0], words[1:]) for words in islice(lists, prefixes)]
         plan.compressions = [
             Compression(words[0], words[1], words[2], words[3:]) for words in islice(lists, compressions)
         ]
+        plan.window_prefixes = [WindowPrefix(words[0], words[1], words[2:]) for words in islice(lists, window_prefixes)]
         return plan

@@ -52,7 +52,10 @@ class Runner:
         spec, self._ops = decoder.spec, decoder.ops
         device, generates = self._ops.device, spec.task == "generate"
         # Padding tokens write to one spare slot and one spare row of the slot table.
-        self.caches = [self._ops.allocate_cache(capacity.slots + 1, heads, kv_format) for heads in decoder.cached_heads]
+        self.caches = [
+            self._ops.allocate_cache(capacity.slots_of(layer.cache) + 1, heads, kv_format)
+            for layer, heads in zip(spec.layers, decoder.cached_heads, strict=False)
+        ]
         self.slot_table = torch.empty(capacity.sequences + 1, capacity.cache_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
         self.uploads = Uploads(device)
@@ -77,6 +80,8 @@ class Runner:
         """Queue the step, and give the buffer that will hold its outputs until the next one."""
         for table_row, slots in plan.prefixes:
             self.uploads.copy(slots, self.slot_table[table_row])
+        if self._inputs.windows:
+            self._inputs.windows.store_prefixes(plan)
         if self.decoder.adapter_count and plan.adapters:
             self._adapters.host[list(plan.adapters)] = list(plan.adapters.values())
             self._adapters.send(min(plan.adapters), max(plan.adapters) + 1)
@@ -135,6 +140,8 @@ class Runner:
             self._store_slots(views)
         else:
             self._host_slot_table[plan.owners, plan.positions] = plan.slots
+            if self._inputs.windows:
+                self._inputs.windows.store_on_host(plan)
         self._prepare_rows(views, feeds_back=LAST_SAMPLED in plan.token_ids)
         self._prepare_outputs(views)
         if self._ops.captures_any_shape and shape.tokens <= _MOST_CAPTURED_TOKENS:
@@ -201,6 +208,8 @@ class Runner:
 
     def _store_slots(self, views: Views) -> None:
         self.slot_table.index_put_((views.owners, views.positions), views.step.slots)
+        if windowed := views.step.windowed:
+            windowed.slot_table.index_put_((views.owners, views.positions), windowed.slots)
 
     def _prepare_rows(self, views: Views, feeds_back: bool) -> None:
         """This calls torch, which a CUDA graph can capture and the C++ kernels' recording cannot."""

@@ -22,8 +22,13 @@ class TpPartModel:
 
     accepts: ClassVar[tuple[str, ...]] = ()  # the only family, and perhaps variant, that this class loads
 
-    def __init__(self, kvargs: Mapping[str, Any] | Kvargs, checkpoint: Checkpoint | None = None) -> None:
-        """A caller that has opened the checkpoint of these kvargs passes it on."""
+    def __init__(
+        self, kvargs: Mapping[str, Any] | Kvargs, checkpoint: Checkpoint | None = None, *, frees_windows: bool = False
+    ) -> None:
+        """A caller that has opened the checkpoint of these kvargs passes it on.
+
+        The engine `frees_windows`, so its windowed layers can have fewer slots. A caller of `forward` keeps them all.
+        """
         self.kvargs = kvargs if isinstance(kvargs, Kvargs) else Kvargs.parse(kvargs)
         checkpoint = checkpoint or open_checkpoint(self.kvargs)
         self.spec = checkpoint.spec
@@ -35,7 +40,7 @@ class TpPartModel:
         self.vocab_size = config.vocab_size
         self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
-        self.runner, self.limits = load_runner(checkpoint, self.kvargs)
+        self.runner, self.limits = load_runner(checkpoint, self.kvargs, frees_windows)
         if not self.runner.caches:  # transformers keeps the KV cache, which we can neither share nor roll back
             self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)
         buffers = [cache.data for cache in self.runner.caches]
@@ -74,6 +79,8 @@ class TpPartModel:
 
         Raises ValueError, and changes nothing, if the arguments disagree or `multimodal_params` holds any media.
         """
+        if self.limits.window_slots:
+            raise ValueError("This model was loaded for an engine. To call forward, load it without frees_windows.")
         tokens, table_rows = _integers("input_ids", input_ids), _integers("b_req_idx", b_req_idx)
         lengths = _integers("b_seq_len", b_seq_len)
         counts = lengths if is_prefill else [1] * len(lengths)

@@ -165,6 +165,7 @@ class Step:
     prompt_lengths: Tensor | None = None  # [tokens]
     adapters: Tensor | None = None  # [tokens], if any are loaded
     output_adapters: Tensor | None = None  # [outputs]
+    windowed: "Step | None" = None  # the same with the slots of windowed layers, if those have their own
 
 
 @dataclass(frozen=True)
@@ -301,7 +302,10 @@ class Ops(ABC, Generic[Matrix, Experts]):
 
     @abstractmethod
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
-        """Causal attention of the queries of `qkv` over the cache."""
+        """Causal attention of the queries of `qkv` over the cache.
+
+        Entries of the slot table that none of a sequence's new tokens can see may hold anything, and must not be read.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:

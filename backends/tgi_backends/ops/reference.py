@@ -253,9 +253,11 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         ):
             if start == stop:  # padding
                 continue
-            vectors = read_cache(cache, step.slot_table[table_row, :length])
+            indices, earliest = torch.arange(length, device=self.device), length - (stop - start)
+            seen = earliest - (earliest % scores.chunk if scores.chunk else (scores.window or length) - 1)
+            # Slots that no query sees may hold a NaN, which a weight of zero would not hide, so a seen one stands in.
+            vectors = read_cache(cache, step.slot_table[table_row, indices.clamp_min(seen)])
             keys, values = vectors[:, kv_head], vectors[:, heads.kv + kv_head]
-            indices = torch.arange(length, device=self.device)
             for first in range(start, stop, _QUERIES_PER_BLOCK):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
                 positions = indices[length - stop + rows.start : length - stop + rows.stop, None]

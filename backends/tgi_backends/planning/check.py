@@ -19,6 +19,7 @@ from tgi_backends.planning.memory import (
     heaviest_host,
     rank_memory,
     readable_size,
+    window_split,
 )
 from tgi_backends.specs.config import ModelConfig
 from tgi_backends.specs.model import ModelSpec
@@ -97,6 +98,8 @@ class Report:
             rows.append(("Memory", room))
         if self.limits:
             rows.append(("Limits", f"{self.limits.slots} KV tokens, sequences of up to {self.limits.max_seq_length}"))
+            if self.limits.window_slots:
+                rows.append(("Windows", f"{self.limits.window_slots} KV tokens in the layers that keep only a window"))
             rows += [("Note", note) for note in self.limits.notes]
         rows += [("Note", note) for note in self.notes]
         rows += [("Problem", problem) for problem in self.problems] or [("Result", "ready to serve")]
@@ -131,14 +134,16 @@ def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> Non
     report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
     ranks, gpus = heaviest_host(report.ranks, kvargs), free_on_gpus(kvargs)[: kvargs.local_size]
     report.device = "cuda" if gpus or kvargs.device == "cuda" else "cpu"
+    split = window_split(checkpoint.spec, kvargs, report.device)
+    most_slots = split.most_slots if split else int
     if report.device == "cpu":
         report.free_bytes = available_memory()
         room = report.free_bytes - sum(rank.weights + rank.working for rank in ranks)
-        report.slots_that_fit = max(room // sum(rank.per_slot for rank in ranks), 0)
+        report.slots_that_fit = most_slots(max(room // sum(rank.per_slot for rank in ranks), 0))
         report.limits = fit_limits(checkpoint, kvargs, report.free_bytes)
     elif len(known := [free for free in gpus if free is not None]) == len(ranks):
         # Only the shards can measure their working memory, so this refuses no more than what surely cannot fit.
         report.free_bytes = min(known)
         slots = min((free - rank.weights) // rank.per_slot for free, rank in zip(known, ranks, strict=True))
-        report.slots_that_fit = max(slots, 0)
+        report.slots_that_fit = most_slots(max(slots, 0))
         report.limits = fit_cache(checkpoint, kvargs, slots)

@@ -1,5 +1,6 @@
 """How much memory a model needs, and the limits that fit in what there is. A slot is one token of KV cache."""
 
+import sys
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
+from tgi_backends.planning.windows import WindowSplit
 from tgi_backends.specs.model import DtypeName, ModelSpec
 from tgi_backends.specs.weights import Share
 
@@ -27,6 +29,7 @@ class Limits:
     slots: int
     max_seq_length: int
     notes: tuple[str, ...] = ()  # what the operator should be told
+    window_slots: int = 0  # of the windowed layers, if they have fewer than `slots`
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,19 @@ def slot_bytes(spec: ModelSpec, share: Share, dtype: DtypeName, kv_format: str |
     return sum(2 * len(share.kv_heads) * (layer.cache.head_dim * value + scale) for layer in spec.layers)
 
 
+def step_sizes(kvargs: Kvargs, device: str) -> tuple[int, int]:
+    """The most tokens of a step, and the most of those that get logits."""
+    default_tokens, most_tokens = STEP_TOKENS[device]
+    tokens = min(kvargs.max_step_tokens or default_tokens, most_tokens)
+    return tokens, min(tokens, OUTPUT_ROWS[device])
+
+
+def window_split(spec: ModelSpec, kvargs: Kvargs, device: str) -> WindowSplit | None:
+    tokens, outputs = step_sizes(kvargs, device)
+    longest = kvargs.max_seq_length or spec.longest_sequence
+    return WindowSplit.of(spec, longest, tokens, min(kvargs.max_req_num, outputs))
+
+
 def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
     spec = checkpoint.spec
     dtype = kvargs.data_type or spec.stored_dtype
@@ -75,7 +91,9 @@ def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
     return max(hosts, key=lambda host: sum(rank.weights for rank in host))
 
 
-def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = None) -> Limits:
+def fit_limits(
+    checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = None, frees_windows: bool = True
+) -> Limits:
     """The limits on the CPU, with no weight loaded yet."""
     free = available_memory() if free_bytes is None else free_bytes
     ranks = heaviest_host([rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)], kvargs)
@@ -96,18 +114,20 @@ def fit_limits(checkpoint: Checkpoint, kvargs: Kvargs, free_bytes: int | None = 
         )
     spec = checkpoint.spec
     needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length or spec.longest_sequence)
-    pool = min(max(int(slots * _POOL_SHARE), _FEWEST_TOKENS), max(_AMPLE_SLOTS, 2 * needed))
-    return _fit(spec, kvargs, slots, min(max(pool, needed), slots) if kvargs.max_seq_length else pool)
+    split = window_split(spec, kvargs, "cpu") if frees_windows else None
+    usual_room = max(int(slots * _POOL_SHARE), _FEWEST_TOKENS)
+    return _fit(spec, kvargs, split, slots, usual_room, max(_AMPLE_SLOTS, 2 * needed))
 
 
-def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int) -> Limits:
+def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int, frees_windows: bool = True) -> Limits:
     """The limits on a device that has measured its room for the cache."""
     if slots_that_fit < _FEWEST_TOKENS:
         raise LoadError(
             f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
             f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
         )
-    return _fit(checkpoint.spec, kvargs, slots_that_fit, slots_that_fit)
+    split = window_split(checkpoint.spec, kvargs, "cuda") if frees_windows else None
+    return _fit(checkpoint.spec, kvargs, split, slots_that_fit, slots_that_fit, sys.maxsize)
 
 
 def _smaller_weights(checkpoint: Checkpoint) -> str | None:
@@ -119,8 +139,11 @@ def _smaller_weights(checkpoint: Checkpoint) -> str | None:
     return "set --quantize eetq"
 
 
-def _fit(spec: ModelSpec, kvargs: Kvargs, most_slots: int, default_slots: int) -> Limits:
-    slots = kvargs.max_total_token_num or default_slots
+def _fit(spec: ModelSpec, kvargs: Kvargs, split: WindowSplit | None, room: int, usual_room: int, ample: int) -> Limits:
+    """The rooms count tokens that every layer keeps. Only a flag makes the cache exceed `usual_room` or `ample`."""
+    most_slots, usual_slots = (split.most_slots(room), split.usual_slots(usual_room)) if split else (room, usual_room)
+    needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length) if kvargs.max_seq_length else 0
+    slots = kvargs.max_total_token_num or min(max(min(usual_slots, ample), needed), most_slots)
     if slots > most_slots:
         raise LoadError(
             f"--max-batch-total-tokens {slots} does not fit in memory, which has room for {most_slots} tokens of "
@@ -145,4 +168,6 @@ def _fit(spec: ModelSpec, kvargs: Kvargs, most_slots: int, default_slots: int) -
         notes.append(
             f"--max-total-tokens {longest} is past the model's {trained} tokens; answers degrade beyond those."
         )
-    return Limits(slots, longest, tuple(notes))
+    is_usual = slots <= usual_slots and not kvargs.max_total_token_num
+    window_slots = split.window_slots(usual_room if is_usual else room, slots) if split else 0
+    return Limits(slots, longest, tuple(notes), window_slots)

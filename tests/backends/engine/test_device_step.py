@@ -9,6 +9,7 @@ import torch
 from tests.support.engines import request
 from tests.support.fake_gpu import MEMORY, fake_gpu
 from tests.support.fixtures import FIXTURES
+from tests.support.tiny_models import make_model
 from tgi_backends.engine.admission import sequence_for_request
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.logits_processors import watermark
@@ -31,9 +32,9 @@ def gpu(monkeypatch):
 
 
 class Server:
-    def __init__(self, name, **kvargs):
+    def __init__(self, name, frees_windows=False, **kvargs):
         defaults = {"max_seq_length": None, "max_step_tokens": 8, "cuda_graphs": [4], "max_total_token_num": 500}
-        self.model = TpPartModel({"weight_dir": FIXTURES / name, **defaults, **kvargs})
+        self.model = TpPartModel({"weight_dir": FIXTURES / name, **defaults, **kvargs}, frees_windows=frees_windows)
         self.tokenizer, self.mailbox = load_tokenizer(FIXTURES / name), Mailbox()
         self.loop = StepLoop(self.model, self.tokenizer.eos_ids, self.mailbox)
 
@@ -91,6 +92,20 @@ def test_beacons_keep_to_the_device(gpu):
     gpu.clear()
     assert server.count_tokens(request([5] * (window + 2), 2)) == [2]
     assert "_rope_store" in gpu.launches
+
+
+@pytest.fixture
+def windowed(tmp_path):
+    make_model(tmp_path, "gemma2", sliding_window=4)
+    return tmp_path
+
+
+def test_window_slots_cost_no_allocation_and_no_launch(windowed, gpu):
+    server = Server(windowed, frees_windows=True, max_req_num=2)
+    assert 0 < server.model.limits.window_slots < 30
+    gpu.clear()
+    assert server.count_tokens(request(range(30), 2), request(range(31), 2)) == [2, 2]
+    assert (gpu.allocations, set(gpu.launches)) == ([], {"replay"})
 
 
 @pytest.mark.parametrize("cause", ["the flag", "the kernels"])

@@ -13,6 +13,7 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.speculation import Drafter
+from tgi_backends.engine.windows import WindowPool
 from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
 from tgi_backends.specs.cache import CompressionRate, peak_cache_length
 
@@ -35,6 +36,12 @@ def assert_every_slot_has_one_owner(pool, sequences):
     holds = Counter(node for one in sequences for node in path(one.node))
     assert [node.ref_count for node in tree] == [holds[node] for node in tree]
     assert pool.cache.evictable_size == sum(len(node.slots) for node in tree if not node.ref_count)
+    if windows := pool.windows:
+        held = Counter(slot for one in sequences for slot in one.window_slots)
+        assert sorted([*held, *windows._free, *windows._ends, *windows._middles]) == list(range(windows.size))
+        assert windows._holders == [held[slot] for slot in range(windows.size)]
+        assert windows._slot_of == {window_slot: slot for slot, window_slot in windows._by_slot.items()}
+        assert set(windows._by_slot) <= {*cached, *own}
 
 
 def path(node):
@@ -44,8 +51,9 @@ def path(node):
 class Device:
     """Remembers what each slot was computed from, and checks that every row reads the entries of its own sequence."""
 
-    def __init__(self):
+    def __init__(self, sliding=None):
         self.table, self.contents, self.last_sampled = {}, {}, {}
+        self.sliding, self.window_table, self.window_contents = sliding, {}, {}
 
     def read(self, row, length):
         return [self.contents[self.table[row, position]] for position in range(length)]
@@ -78,6 +86,18 @@ class Device:
             windows = [tuple(entries[first : first + WINDOW]) for first in range(0, done, WINDOW)]
             expected = [(place, window) for window in windows for place in range(rate.kept)] + entries[done:]
             assert self.read(work.sequence.table_row, work.position + len(work.tokens)) == expected
+        if self.sliding:
+            self.run_windowed_layer(plan, works, histories)
+
+    def run_windowed_layer(self, plan, works, histories):
+        for row, start, slots in plan.window_prefixes:
+            self.window_table.update({(row, position): slot for position, slot in enumerate(slots, start)})
+        self.window_table.update(zip(zip(plan.owners, plan.positions, strict=True), plan.window_slots, strict=True))
+        new = [entry for work, entries in zip(works, histories, strict=True) for entry in entries[work.start :]]
+        self.window_contents.update(zip(plan.window_slots, new, strict=True))
+        for work, entries in zip(works, histories, strict=True):
+            for position in range(max(work.start - self.sliding + 1, 0), len(entries)):
+                assert self.window_contents[self.window_table[work.sequence.table_row, position]] == entries[position]
 
 
 def random_sequence(rng, key, compresses, pool, drafts):
@@ -94,16 +114,18 @@ def random_sequence(rng, key, compresses, pool, drafts):
     return sequence
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(110))
 def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(waiting, "PATIENCE", rng.choice([2, 32]))
-    compresses, overlaps = seed % 5 == 0, seed % 2
+    sliding = rng.choice([1, 3, 7]) if seed >= 60 else None
+    compresses, overlaps = seed % 5 == 0 and not sliding, seed % 2
     size, rows = rng.choice([28, 40, 70, 2000]), rng.choice([1, 3, 8, 32])
     budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5))
-    pool = SlotPool(size, shares_prefixes=not compresses and seed % 7 > 0)
+    windows = sliding and WindowPool(sliding + rows + rng.choice([0, 5, 25, 25, 1100]), sliding, rows)
+    pool = SlotPool(size, not compresses and seed % 7 > 0, windows)
     scheduler = Scheduler(pool, budget, Pacer(LLAMA_8B, 1, [rng.choice([2, 32])]))
-    device, live, unread, finished = Device(), {}, [], 0
+    device, live, unread, finished = Device(sliding), {}, [], 0
     for step in range(8000):
         if step < 200 and rng.random() < 0.25:
             sequence = random_sequence(rng, step, compresses, pool, drafts=not overlaps)
@@ -151,6 +173,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
     assert not live
     assert finished > 20
     assert pool.available == size
+    assert not windows or windows.available == windows.size
 
 
 @pytest.mark.parametrize("seed", range(20))

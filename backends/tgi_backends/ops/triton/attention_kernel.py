@@ -48,7 +48,7 @@ def paged_attention(
     first_staged, staged = 0, 0
     if staging is not None:
         first_staged, staged = stage_prompts(
-            row_starts, cache_lengths, count, table_rows, slot_table, table_stride, cache, staging, tiling.CHANNELS
+            row_starts, cache_lengths, count, table_rows, slot_table, table_stride, cache, staging, tiling
         )
     sequences = Sequences(row_starts, cache_lengths, count, first_staged, staged)
     share = fair_share(sequences, shares, tiling)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_backends.ops.interface import Heads, Scores
-from tgi_backends.ops.triton.attention_work import SEQUENCES_PER_LOAD, load_lengths
+from tgi_backends.ops.triton.attention_work import SEQUENCES_PER_LOAD, Tiling, load_lengths
 from tgi_backends.ops.triton.kv_cache import CacheView, load_vectors
 from tgi_backends.ops.triton.launch import Gpu
 from tgi_backends.ops.triton.workspace import Workspace
@@ -81,7 +81,7 @@ def stage_prompts(
     table_stride: tl.tensor,
     cache: CacheView,
     staging: Staging,
-    CHANNELS: tl.constexpr,
+    tiling: Tiling,
 ) -> tl.tuple:
     """Do this program's share of the copying. Gives the first staged sequence, and how many there are."""
     # One load is enough for a captured step. With a loop here, Triton 3.9 stops pipelining the loops over the cache.
@@ -91,6 +91,8 @@ def stage_prompts(
 
     nth = tl.arange(0, 2 * _MOST_PROMPTS)
     run_tokens, lengths = load_lengths(row_starts, cache_lengths, count, first + nth)
+    unseen = tl.maximum(lengths - run_tokens + 1 - tiling.WINDOW, 0) if tiling.WINDOW else 0  # their slots are stale
+    lengths -= unseen
     fits = (run_tokens >= _FEWEST_TOKENS) & (tl.cumsum(lengths, 0) <= staging.CAPACITY)
     staged = tl.min(tl.where(fits, _MOST_PROMPTS, tl.minimum(nth, _MOST_PROMPTS)))
     lengths = tl.where(nth < staged, lengths, 0)
@@ -100,13 +102,13 @@ def stage_prompts(
         tl.store(staging.key_starts + nth, key_starts, nth <= _MOST_PROMPTS)
 
     # A staged token's place in the slot table is its place in the staging plus its prompt's shift.
-    shifts = tl.load(table_rows + first + nth, nth < staged, 0).to(tl.int64) * table_stride - key_starts
+    shifts = tl.load(table_rows + first + nth, nth < staged, 0).to(tl.int64) * table_stride + unseen - key_starts
     total = tl.sum(lengths)
     for begin in range(tl.program_id(1) * _TOKENS_PER_COPY, total, tl.num_programs(1) * _TOKENS_PER_COPY):
         place = tl.minimum(begin + tl.arange(0, _TOKENS_PER_COPY), total - 1)
         inside = (place[:, None] >= key_starts[None, :]) & (place[:, None] < (key_starts + lengths)[None, :])
         slot = tl.load(slot_table + place + tl.sum(tl.where(inside, shifts[None, :], 0), 1))
-        _copy_tokens(cache, slot.to(tl.int64), staging.keys_values, place, CHANNELS)
+        _copy_tokens(cache, slot.to(tl.int64), staging.keys_values, place, tiling.CHANNELS)
     return first, staged
 
 

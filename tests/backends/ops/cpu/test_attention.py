@@ -86,6 +86,8 @@ def test_a_float16_cache_saturates(make_ops):
 def test_attend(make_ops, heads, alibi, window):
     ops, counts, lengths = make_ops(torch.float32), [1, 1, 1, 67, 9], [1, 64, 131, 67, 140]
     cache, table = fill_cache(ops, heads, lengths)
+    for index, (count, length) in enumerate(zip(counts, lengths, strict=True), 1):  # what has left the window is a NaN
+        table[-index, : max(length - count + 1 - (window or length), 0)] = table[-1, -1]
     slopes = torch.rand(heads.query) if alibi else None
     arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads, slopes, window
     assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))

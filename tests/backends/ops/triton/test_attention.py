@@ -47,6 +47,8 @@ def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=Fals
     rows, used = len(step.slots), sum(length for _, length in sequences)
     cache = poisoned_cache(ops, used, heads, kv_format)
     write_cache(cache, torch.arange(used, device=ops.device), torch.randn_like(cache.data[:used], dtype=torch.float32))
+    for row, (new, length) in zip(step.table_rows, sequences, strict=True):  # what has left the window is a NaN
+        step.slot_table[row, : max(length - new + 1 - options.get("window", length), 0)] = used
     qkv = activations(ops, rows + padding, (heads.query + 2 * heads.kv) * heads.size)
     qkv[rows:] = torch.nan
     slopes = 0.5 ** torch.arange(2.0, heads.query + 2, device=ops.device) if alibi else None
@@ -179,8 +181,9 @@ def test_more_sequences_than_one_load_of_their_lengths(make_ops, reference, monk
         ([(128, 128)] * 5, {"window": 50, "kv_format": "int8", "scale": 0.3}, [128] * 4),
         ([(128, 650), (129, 300), (130, 400)], {}, [129]),
         ([(1, 50), (30, 30)], {}, []),
+        ([(129, 300), (130, 400)], {"window": 50}, [129, 130]),
     ],
-    ids=["a run of prompts", "too many prompts", "too many keys", "no long prompt"],
+    ids=["a run of prompts", "too many prompts", "too many keys", "no long prompt", "only their windows"],
 )
 def test_torchs_kernel_takes_the_long_prompts_that_fit(
     make_ops, reference, flash_prompts, monkeypatch, sequences, options, served
