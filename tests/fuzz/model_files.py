@@ -209,7 +209,7 @@ def gguf_file(dice, folder):
 
 def gguf_words():
     source = Path(tgi_backends.text.__file__).parents[1]
-    return words_of(source / "text/gguf_vocabulary.py", source / "checkpoints/gguf_model.py")
+    return words_of(source / "text/gguf_vocabulary.py", *sorted(source.glob("checkpoints/gguf_*.py")))
 
 
 TARGETS = [safetensors_file, torch_file, index_file, gguf_file, config_file, tokenizer_files, chat_template]

@@ -13,7 +13,7 @@ from tgi_backends.architectures.parts.names import best_match
 from tgi_backends.architectures.parts.rope import override_rope
 from tgi_backends.architectures.registry import FAMILIES, describe
 from tgi_backends.checkpoints.adapters import Adapter, read_adapter
-from tgi_backends.checkpoints.gguf_model import gguf_spec, gguf_weights
+from tgi_backends.checkpoints.gguf_model import gguf_spec, gguf_tensors, gguf_weights
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.quantised.at_load import block_format
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
@@ -37,7 +37,7 @@ from tgi_backends.specs.model import DtypeName, ModelSpec
 from tgi_backends.specs.weights import Share, WeightSpec
 
 _ROWS_PER_COMPARISON = 256
-_STORED_DTYPES: dict[str, DtypeName] = {"F32": "float32", "BF16": "bfloat16"}
+_STORED_DTYPES: dict[str, DtypeName] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -110,7 +110,7 @@ def _open_gguf(path: Path, kvargs: Kvargs) -> Checkpoint:
         raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {path} is a GGUF file.")
     file = read_gguf(path)
     spec = _with_overrides(gguf_spec(path, file), kvargs)
-    return Checkpoint(str(path), spec, gguf_weights(spec, file), file.tensors, Settings({}, str(path)))
+    return Checkpoint(str(path), spec, gguf_weights(spec, file), gguf_tensors(file), Settings({}, str(path)))
 
 
 def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoint:
@@ -198,7 +198,7 @@ def _settle_types(checkpoint: Checkpoint, kvargs: Kvargs) -> Checkpoint:
     sizes: Counter[DtypeName] = Counter()
     for name in {weight.name for weight in checkpoint.weights.values()} & tensors.keys():
         if not isinstance(tensors[name], CodedTensor):
-            sizes[_STORED_DTYPES.get(tensors[name].dtype, "float16")] += tensors[name].size
+            sizes[_STORED_DTYPES.get(tensors[name].dtype, checkpoint.spec.stored_dtype)] += tensors[name].size
     dtype = max(sorted(sizes), key=sizes.__getitem__, default=checkpoint.spec.stored_dtype)
     scheme, quantisation = settle_scheme(kvargs, tensors, checkpoint.origin)
     if scheme and dtype == "float32":  # which would make the kernels widen every weight at every step

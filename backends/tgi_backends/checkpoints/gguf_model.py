@@ -6,31 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from tgi_backends.architectures.parts.names import Names
+from tgi_backends.architectures.parts.names import Names, best_match
 from tgi_backends.architectures.registry import describe
+from tgi_backends.checkpoints.gguf_architectures import ARCHITECTURES, KEYS
 from tgi_backends.checkpoints.sources.gguf_file import GgufFile
+from tgi_backends.checkpoints.sources.gguf_repacking import for_kernels
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.model import LayerSpec, ModelSpec
 from tgi_backends.specs.roles import with_biases
 from tgi_backends.specs.weights import Weights
 
-ROPE_DIVISORS = "rope_freqs.weight"
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_ROPE_DIVISORS = "rope_freqs.weight"
+_LONGROPE_DIVISORS = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_factors_long.weight"}
+_MOST_DIVISORS = 4096
 _LAST_TOKEN_POOLING = 3
-_CONFIG_KEYS = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "vocab_size": "vocab_size",
-}
+_FAMILIES_WITH_PAIRED_ROWS = ("llama", "mixtral", "baichuan")
+_MLP = ("gate", "up", "down")
 _NAMES = Names(
     {
         "embed": "token_embd",
@@ -38,75 +31,119 @@ _NAMES = Names(
         "norm": "output_norm",
         "head": "output",
         "attention_norm": "attn_norm",
+        "attention_output_norm": "post_attention_norm",
         "mlp_norm": "ffn_norm",
+        "mlp_output_norm": "post_ffw_norm",
         "o": "attn_output",
         **{role: f"attn_{role}" for role in ("q", "k", "v", "q_norm", "k_norm")},
-        **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
+        **{role: f"ffn_{role}" for role in _MLP},
+        "router": "ffn_gate_inp",
+        **{f"experts_{role}": f"ffn_{role}_exps.weight" for role in _MLP},
+        **{f"shared_{role}": f"ffn_{role}_shexp" for role in _MLP},
+        "shared_router": "ffn_gate_inp_shexp",
     }
 )
+_SPELLINGS = (
+    _NAMES,
+    _NAMES.but(**{f"experts_{role}": f"ffn_{role}.{{}}" for role in _MLP}),  # before llama.cpp stacked its experts
+    _NAMES.but(**dict.fromkeys(("experts_gate", "experts_up"), "ffn_gate_up_exps.weight")),
+)
+_PHI3_NAMES = _NAMES.but(**dict.fromkeys("qkv", "attn_qkv"), gate="ffn_up")
 
 
 def gguf_spec(path: Path, file: GgufFile) -> ModelSpec:
     metadata = Settings(file.metadata, str(path))
     architecture = metadata.word("general.architecture")
-    if architecture not in _ARCHITECTURES:
-        metadata.refuse("general.architecture", f"choose a GGUF file of type {', '.join(_ARCHITECTURES)}")
-    prefix = architecture + "."
-    if metadata.integer(prefix + "expert_count", 0, least=0):
-        metadata.refuse(prefix + "expert_count", "serve a mixture of experts from its safetensors files instead")
-    pooling = metadata.integer(prefix + "pooling_type", 0, least=0)
+    if architecture not in ARCHITECTURES:
+        metadata.refuse("general.architecture", f"choose a GGUF file of type {', '.join(ARCHITECTURES)}")
+    own = metadata.under(architecture + ".")
+    pooling = own.integer("pooling_type", 0, least=0)
     if pooling not in (0, _LAST_TOKEN_POOLING):
-        metadata.refuse(prefix + "pooling_type", "only embedding models that pool the last token are supported")
-    metadata.integer(prefix + "context_length")
+        own.refuse("pooling_type", "only embedding models that pool the last token are supported")
+    if own.number("expert_weights_scale", 0, above=-1) not in (0, 1):
+        own.refuse("expert_weights_scale", "serve this model from its safetensors files instead")
+    own.integer("context_length")
 
-    labels = {key: prefix + name for key, name in _CONFIG_KEYS.items()} | {"is_causal": prefix + "attention.causal"}
-    values = {key: file.metadata.get(name) for key, name in labels.items()}
+    values = {key: own.values.get(name) for key, name in KEYS.items()} | ARCHITECTURES[architecture](own)
     values["vocab_size"] = values["vocab_size"] or len(metadata.items("tokenizer.ggml.tokens"))
     values["tie_word_embeddings"] = "output.weight" not in file.tensors
-    values |= {"model_type": architecture, "rope_scaling": _rope_scaling(metadata, prefix + "rope.")}
-    spec = describe(Settings(values, str(path), labels))
+    is_longrope = _LONGROPE_DIVISORS["long_factor"] in file.tensors
+    values["rope_scaling"] = _longrope(path, own, file) if is_longrope else _rope_scaling(own)
+    spec = describe(Settings(values, str(path), {key: f"{architecture}.{name}" for key, name in KEYS.items()}))
     head_dim = spec.attention.head_dim
-    for key in (prefix + "rope.dimension_count", prefix + "attention.value_length"):
-        if metadata.integer(key, head_dim) != head_dim:
-            metadata.refuse(key, f"only models where it is the head size, {head_dim}, are supported")
+    for key in ("attention.value_length", *(() if "partial_rotary_factor" in values else ("rope.dimension_count",))):
+        if own.integer(key, head_dim) != head_dim:
+            own.refuse(key, f"only models where it is the head size, {head_dim}, are supported")
 
-    if ROPE_DIVISORS in file.tensors:
-        rope = replace(spec.ropes[0], divisors=_divisors(path, file.tensors[ROPE_DIVISORS], head_dim // 2))
+    if _ROPE_DIVISORS in file.tensors:
+        divisors = _divisors(path, file, _ROPE_DIVISORS)
+        if len(spec.ropes) != 1 or len(divisors) != own.integer("rope.dimension_count", head_dim) // 2:
+            raise LoadError(f"{_ROPE_DIVISORS} in {path} does not fit the model's RoPE. Convert the model again.")
+        rope = replace(spec.ropes[0], divisors=divisors)
         spec = spec.map_layers(lambda layer: layer.with_attention(positions=rope))
+    if architecture.startswith("gemma"):
+        # llama.cpp's converter has added the one to each norm's weight. Gemma's activations overflow float16.
+        final_norm = replace(spec.final_norm, offset=0)
+        spec = replace(spec.map_layers(_without_norm_offsets), final_norm=final_norm, stored_dtype="bfloat16")
     return replace(spec, task="embed" if pooling else "generate")
 
 
 def gguf_weights(spec: ModelSpec, file: GgufFile) -> Weights:
-    weights = {
-        role: replace(weight, paired_rows=spec.family == "llama" and role.endswith((".q", ".k")))
-        for role, weight in _NAMES.locate(spec).items()
-    }
+    _, weights = best_match((_PHI3_NAMES,) if spec.family == "phi3" else _SPELLINGS, spec, file.tensors)
+    if spec.family in _FAMILIES_WITH_PAIRED_ROWS:
+        weights |= {role: replace(weights[role], paired_rows=True) for role in weights if role.endswith((".q", ".k"))}
     # No key announces biases: a projection has one if the file does.
     projections = (role for role, weight in weights.items() if role.startswith("layers.") and len(weight.shape) == 2)
     biased = [role for role in projections if weights[role].name.removesuffix("weight") + "bias" in file.tensors]
-    return with_biases(weights, biased)
+    return with_biases(weights, (role for role in biased if ".experts." not in role))
 
 
-def _rope_scaling(metadata: Settings, prefix: str) -> dict[str, Any] | None:
-    kind = metadata.choice(prefix + "scaling.type", ("none", "linear", "yarn"), "linear")
-    factor = metadata.number(metadata.first_of(prefix + "scaling.factor", prefix + "scale_linear"), 0.0, above=-1)
+def gguf_tensors(file: GgufFile) -> dict[str, StoredTensor]:
+    """Those that are weights, in the shapes and types that our layers take."""
+    tensors = {}
+    for name, tensor in file.tensors.items():
+        if name.endswith(".ffn_gate_inp_shexp.weight"):  # llama.cpp keeps a matrix of one row as a vector
+            tensors[name] = for_kernels(replace(tensor, shape=(1, tensor.size)))
+        elif name != _ROPE_DIVISORS and name not in _LONGROPE_DIVISORS.values():
+            tensors[name] = for_kernels(tensor)
+    return tensors
+
+
+def _without_norm_offsets(layer: LayerSpec) -> LayerSpec:
+    qk_norm = layer.attention.qk_norm and replace(layer.attention.qk_norm, offset=0)
+    return replace(layer, norm=replace(layer.norm, offset=0)).with_attention(qk_norm=qk_norm)
+
+
+def _rope_scaling(own: Settings) -> dict[str, Any] | None:
+    kind = own.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
+    factor = own.number(own.first_of("rope.scaling.factor", "rope.scale_linear"), 0.0, above=-1)
     for key in ("attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier"):
-        if metadata.number(f"{prefix}scaling.{key}", 1.0, above=-2) != 1.0:
-            metadata.refuse(f"{prefix}scaling.{key}", "serve this model from its safetensors files instead")
+        if own.number(f"rope.scaling.{key}", 1.0, above=-2) != 1.0:
+            own.refuse(f"rope.scaling.{key}", "serve this model from its safetensors files instead")
     if kind == "none" or factor in (0.0, 1.0):
         return None
     return {
         "rope_type": kind,
         "factor": factor,
-        "original_max_position_embeddings": metadata.values.get(prefix + "scaling.original_context_length"),
-        "beta_fast": metadata.values.get(prefix + "scaling.yarn_beta_fast"),
-        "beta_slow": metadata.values.get(prefix + "scaling.yarn_beta_slow"),
+        "original_max_position_embeddings": own.values.get("rope.scaling.original_context_length"),
+        "beta_fast": own.values.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": own.values.get("rope.scaling.yarn_beta_slow"),
     }
 
 
-def _divisors(path: Path, tensor: StoredTensor, count: int) -> tuple[float, ...]:
-    if (tensor.dtype, tensor.shape) == ("F32", (count,)):
-        values = tensor.read(0, count).view(np.float32).ravel()
+def _longrope(path: Path, own: Settings, file: GgufFile) -> dict[str, Any]:
+    return {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": own.integer("rope.scaling.original_context_length"),
+        "attention_factor": own.values.get("rope.scaling.attn_factor"),
+        **{key: _divisors(path, file, name) for key, name in _LONGROPE_DIVISORS.items()},
+    }
+
+
+def _divisors(path: Path, file: GgufFile, name: str) -> tuple[float, ...]:
+    tensor = file.tensors.get(name)
+    if tensor and tensor.dtype == "F32" and len(tensor.shape) == 1 and 0 < tensor.size <= _MOST_DIVISORS:
+        values = tensor.read(0, tensor.size).view(np.float32).ravel()
         if (values > 0).all():
             return tuple(values.tolist())
-    raise LoadError(f"{ROPE_DIVISORS} in {path} must be {count} positive F32 values. Convert the model again.")
+    raise LoadError(f"{name} in {path} must be a positive F32 value for each frequency. Convert the model again.")

@@ -57,7 +57,7 @@ class TensorSlice:
 
     `held_as` is the block format that a float weight is quantised to as it loads. Whole blocks are read for that too,
     so that it rounds the same on any number of ranks. Of those `held_columns`, `order` numbers the ones that are this
-    rank's, and has -1 for the others.
+    rank's, and has -1 for the others. An expert's stored blocks get an `order` too, since its input cannot be padded.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class TensorSlice:
         self.columns = self.held_columns = last - first
         self.used_columns = range(columns.start - first, columns.stop - first)
         self.order: np.ndarray | None = None
-        if held_as and len(columns) < self.held_columns:
+        if (held_as or spec.columns_by == "expert") and len(columns) < self.held_columns:
             self.order = np.full(self.held_columns, -1, np.int32)
             self.order[columns.start - first : columns.stop - first] = np.arange(len(columns))
             self.columns, self.used_columns = len(columns), range(len(columns))

@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tgi_backends.checkpoints.gguf_model import ROPE_DIVISORS
 from tgi_backends.checkpoints.quantised.coded import CodedTensor
-from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
+from tgi_backends.checkpoints.sources.stored import BLOCKS, GGUF_BLOCKS, GROUP_FORMATS, SIZES, StoredTensor
 from tgi_backends.common.files import some_of
 from tgi_backends.specs.model import MlpSpec, ModelSpec
 from tgi_backends.specs.weights import WeightSpec
@@ -29,7 +28,7 @@ class Findings:
             (self.missing, "lacks tensors that its config calls for", f"{matching}, and that no part is missing"),
             (self.surplus, "has tensors that its config has no use for", f"{matching}, or remove them"),
             (self.misshapen, "has tensors of the wrong shape", matching),
-            (self.unusable, "has tensors of an unsupported type", f"Choose weights of type {', '.join(BLOCKS)}"),
+            (self.unusable, "has tensors of an unsupported type", f"Choose weights of type {', '.join(GGUF_BLOCKS)}"),
         )
         return [f"{origin} {what}: {some_of(names)}. {remedy}." for names, what, remedy in kinds if names]
 
@@ -50,14 +49,13 @@ def compare(spec: ModelSpec, weights: Mapping[str, WeightSpec], tensors: Mapping
 
 
 def _is_usable(tensor: StoredTensor) -> bool:
-    return isinstance(tensor, CodedTensor) or (tensor.dtype in BLOCKS and tensor.columns % BLOCKS[tensor.dtype][0] == 0)
+    has_kernel = tensor.dtype in BLOCKS or tensor.dtype in GROUP_FORMATS
+    return isinstance(tensor, CodedTensor) or (has_kernel and tensor.columns % SIZES[tensor.dtype][0] == 0)
 
 
 def _is_harmless(spec: ModelSpec, name: str) -> bool:
     if _ROTARY_BUFFER.search(name):
         return True
-    if name == ROPE_DIVISORS:
-        return any(rope.divisors for rope in spec.ropes)
     if spec.task == "embed" and _NOT_FOR_EMBEDDING.search(name):
         return True
     # A layer that the config makes dense may still carry the experts that it was trained with.

@@ -21,11 +21,14 @@ def is_switched_on(variable: str) -> bool:
 class Settings:
     """A null or empty value counts as absent. A key with no default is required."""
 
-    def __init__(self, values: Mapping[str, Any], origin: str, labels: Mapping[str, str] | None = None) -> None:
-        """`origin` and `labels` are how errors name the mapping and its keys."""
+    def __init__(
+        self, values: Mapping[str, Any], origin: str, labels: Mapping[str, str] | None = None, prefix: str = ""
+    ) -> None:
+        """`origin` is how errors name the mapping. They name a key by its label, or else with `prefix` before it."""
         self.values = values
         self.origin = origin
         self.labels = labels or {}
+        self._prefix = prefix
 
     def has(self, key: str) -> bool:
         value = self.values.get(key)
@@ -39,9 +42,14 @@ class Settings:
         """Fill in keys that are absent, leaving an explicit null as it is."""
         return Settings({**defaults, **self.values}, self.origin, self.labels)
 
+    def under(self, prefix: str) -> "Settings":
+        """The keys that begin with `prefix`, without it."""
+        values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Settings(values, self.origin, prefix=self._prefix + prefix)
+
     def refuse(self, key: str, reason: str, error: type[LoadError] = LoadError) -> NoReturn:
         state = f"is {reprlib.repr(self.values[key])}" if self.has(key) else "is missing"
-        raise error(f"{self.labels.get(key, key)} in {self.origin} {state}: {reason}.")
+        raise error(f"{self.labels.get(key, self._prefix + key)} in {self.origin} {state}: {reason}.")
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 40) -> int:
         if default is not None and not self.has(key):

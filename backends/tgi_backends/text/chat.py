@@ -168,7 +168,7 @@ def load_chat(
         if "default" in templates:
             break
     origin = ", ".join(origins)
-    role_ids = {} if gguf_path else _role_ids(path)
+    role_ids = _gguf_role_ids(gguf_path, templates) if gguf_path else _role_ids(path)
     try:
         return Chat(tokenizer, templates, role_ids, parse_control_tokens)
     except jinja2.TemplateSyntaxError as error:
@@ -237,6 +237,12 @@ def _gguf_templates(path: Path) -> tuple[str, dict[str, str]]:
         for key, source in read_gguf_part(path).metadata.items()
         if key.startswith(_GGUF_KEY) and isinstance(source, str)
     }
+
+
+def _gguf_role_ids(path: Path, templates: Mapping[str, str]) -> dict[str, int]:
+    """A GGUF file does not tell Baichuan's chat models from its base models, so all may chat."""
+    is_baichuan = not templates and read_gguf_part(path).metadata.get("general.architecture") == "baichuan"
+    return _BAICHUAN_ROLE_IDS if is_baichuan else {}
 
 
 def _role_ids(folder: Path) -> dict[str, int]:

@@ -10,16 +10,12 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 
 from tgi_backends.common.errors import LoadError
+from tgi_backends.text.splits import SPLITS, Split
 from tgi_backends.text.vocabulary import SPACE_MARK, Encoder, Span, piece_bytes
 
 # Only the batch calls release the GIL, and they cost more than a short text does.
 _LONG_TEXT = 512
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
-_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
-_WORDS = (
-    r"(?i:" + _CONTRACTION + r")|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_SPLITS = {"llama3": _WORDS.replace("DIGITS", r"\p{N}{1,3}"), "qwen2": _WORDS.replace("DIGITS", r"\p{N}")}
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -115,12 +111,12 @@ class _Renamed:
 def byte_level_bpe(
     vocab: dict[str, int], merges: Sequence[tuple[str, str]], split: str, prefix_space: bool = False
 ) -> tokenizers.Tokenizer:
-    """`split` says how text is cut before merging: "gpt2", "digits", "llama3" or "qwen2"."""
-    backend = tokenizers.Tokenizer(models.BPE(vocab, list(merges), ignore_merges=split == "llama3"))
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=split not in _SPLITS)]
-    if split in _SPLITS:
-        steps.insert(0, pre_tokenizers.Split(Regex(_SPLITS[split]), "isolated"))
-    elif split == "digits":
+    """`split` says how text is cut before merging: "gpt2", "digits" and then as GPT-2, or one of `SPLITS`."""
+    rule = SPLITS.get(split, Split(()))
+    backend = tokenizers.Tokenizer(models.BPE(vocab, list(merges), ignore_merges=rule.ignore_merges))
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=not rule.patterns))
+    if split == "digits":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()

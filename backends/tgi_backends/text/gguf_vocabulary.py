@@ -13,7 +13,6 @@ from tgi_backends.text.folder_vocabulary import token_content
 from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder, TrainerSpec
 from tgi_backends.text.vocabulary import Encoder, Vocabulary
 
-_PREFIX = "tokenizer.ggml."
 # From llama.cpp's name for a pre-tokenizer to the `split` of `byte_level_bpe`.
 _SPLITS = {
     "gpt-2": "gpt2",
@@ -22,20 +21,25 @@ _SPLITS = {
     "llama-bpe": "llama3",
     "llama3": "llama3",
     "llama-v3": "llama3",
-    "qwen2": "qwen2",
+    "falcon3": "llama3",
     "deepseek-r1-qwen": "qwen2",
+    "pixtral": "tekken",
+    **{name: name for name in ("qwen2", "tekken", "dbrx", "gpt-4o", "deepseek-llm", "deepseek-coder", "deepseek-v3")},
 }
+_SPLITS_WITH_BOS = ("llama3", "tekken")
+_BAICHUAN2_TOKENS = 125696
 _ID_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _PIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 # A GGUF file names only one EOS token, though the model may have several. So these also end an answer.
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<EOT>")
+_END_TOKENS += ("<end_of_turn>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+# Phi-3's other added tokens swallow the white space after them.
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def read_gguf_vocabulary(path: Path, config_path: Path | None) -> Vocabulary:
-    metadata = read_gguf_part(path).metadata
-    values = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
-    keys = {*values, "model", "pre", "tokens", "scores", "merges", "token_type", "eos_token_id", "bos_token_id"}
-    given = Settings(values, str(path), {key: _PREFIX + key for key in keys})
+    metadata = Settings(read_gguf_part(path).metadata, str(path))
+    architecture, given = metadata.word("general.architecture"), metadata.under("tokenizer.ggml.")
     if given.word("model") not in ("llama", "gpt2"):
         given.refuse("model", "only files with a SentencePiece (llama) or byte-level (gpt2) tokenizer are supported")
     is_pieces = given.word("model") == "llama"
@@ -48,8 +52,8 @@ def read_gguf_vocabulary(path: Path, config_path: Path | None) -> Vocabulary:
 
     named_ids = dict(_PIECE_IDS) if is_pieces else {}
     for name, key in _ID_KEYS.items():
-        if values.get(f"{key}_token_id") in range(len(tokens)):  # "none" is written as -1, signed or not
-            named_ids[name] = int(values[f"{key}_token_id"])
+        if given.values.get(f"{key}_token_id") in range(len(tokens)):  # "none" is written as -1, signed or not
+            named_ids[name] = int(given.values[f"{key}_token_id"])
     if config_path:
         chosen = read_json(config_path)
         named_ids |= {
@@ -58,23 +62,31 @@ def read_gguf_vocabulary(path: Path, config_path: Path | None) -> Vocabulary:
     if "eos_token" not in named_ids:
         given.refuse("eos_token_id", "set it to the id of the token that ends an answer")
     ends = [named_ids["eos_token"], *given.integers("eot_token_id"), *given.integers("eom_token_id")]
-    ends += [tokens.index(token) for token in _END_TOKENS if token in tokens]
+    end_tokens = (*_END_TOKENS, "<eos>") if architecture.startswith("gemma") else _END_TOKENS
+    ends += [tokens.index(token) for token in end_tokens if token in tokens]
 
     special = {token_id for token_id, kind in enumerate(kinds) if kind in (Piece.UNKNOWN, Piece.CONTROL)}
     special |= {token_id for token_id in ends if token_id < len(tokens)}
+    strips = is_pieces and architecture == "phi3"
     literals = {
-        token_id: AddedToken(tokens[token_id], special=token_id in special, normalized=False)
-        for token_id, kind in enumerate(kinds)
-        if tokens[token_id] and (token_id in special or kind == Piece.USER_DEFINED)
+        token_id: AddedToken(
+            token, special=token_id in special, normalized=False, rstrip=strips and token not in _PHI3_UNSTRIPPED
+        )
+        for token_id, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
+        if token and (token_id in special or kind == Piece.USER_DEFINED)
     }
+    # Baichuan's files do not say that its tokenizers add no BOS, nor that Baichuan 2's adds no space.
+    is_baichuan = architecture == "baichuan"
+    adds_space = given.flag("add_space_prefix", not (is_baichuan and len(tokens) >= _BAICHUAN2_TOKENS))
     try:
-        encoder = _pieces(given, tokens, kinds, literals) if is_pieces else _merges(given, tokens, literals)
+        encoder = _pieces(given, tokens, kinds, literals, adds_space) if is_pieces else _merges(given, tokens, literals)
     except LoadError:
         raise
     except Exception as error:  # the tokenizers library raises nothing more exact
         raise LoadError(f"The tokenizer in {path} is invalid ({str(error)[:200]}). Convert the model again.") from None
 
-    adds_bos = given.flag("add_bos_token", is_pieces or _SPLITS.get(given.word("pre")) == "llama3")
+    usually_adds_bos = not is_baichuan if is_pieces else _SPLITS[given.word("pre")] in _SPLITS_WITH_BOS
+    adds_bos = given.flag("add_bos_token", usually_adds_bos)
     if adds_bos and "bos_token" not in named_ids:
         given.refuse("bos_token_id", "set it to the id of the token that begins a text")
     return Vocabulary(
@@ -87,12 +99,14 @@ def read_gguf_vocabulary(path: Path, config_path: Path | None) -> Vocabulary:
     )
 
 
-def _pieces(given: Settings, tokens: list[str], kinds: list[int], literals: dict[int, AddedToken]) -> Encoder:
+def _pieces(
+    given: Settings, tokens: list[str], kinds: list[int], literals: dict[int, AddedToken], adds_space: bool
+) -> Encoder:
     scores = given.items("scores") or [0.0] * len(tokens)
     model = ModelProto()
     model.trainer_spec.model_type = TrainerSpec.BPE
     model.trainer_spec.byte_fallback = kinds.count(Piece.BYTE) == 256
-    model.normalizer_spec.add_dummy_prefix = given.flag("add_space_prefix", True)
+    model.normalizer_spec.add_dummy_prefix = adds_space
     model.normalizer_spec.remove_extra_whitespaces = False
     # sentencepiece insists on exactly one unknown token, on all bytes or none, and on distinct pieces.
     unknown = kinds.index(Piece.UNKNOWN) if Piece.UNKNOWN in kinds else min(literals)

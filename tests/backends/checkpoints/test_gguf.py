@@ -3,11 +3,13 @@
 import gguf
 import numpy as np
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.backends.checkpoints.folders import load, refusal
-from tests.backends.checkpoints.gguf_files import FIXTURE, read_fixture, write_gguf
-from tgi_backends.checkpoints.sources.stored import BLOCKS
+from tests.backends.checkpoints.gguf_files import FIXTURE, random_blocks, read_fixture, write_gguf
+from tgi_backends.checkpoints.sources.stored import BLOCKS, GGUF_BLOCKS, REPACKED_BLOCKS
+from tgi_backends.ops.reference import dequantise
 from tgi_backends.planning.shares import share_of
 
 
@@ -21,11 +23,11 @@ def dequantised(checkpoint, role, rank=0, world_size=1):
     # Odd steps, so that reads begin and end inside heads.
     data = np.concatenate([part.read(start, min(start + 37, part.rows)) for start in range(0, part.rows, 37)])
     with np.errstate(all="ignore"):
-        return gguf.dequantize(data, Type[part.dtype])[:, part.used_columns]
+        return dequantise(torch.from_numpy(data), part.dtype).numpy()[:, part.used_columns]
 
 
 def test_block_sizes_are_those_of_the_format():
-    assert {name: gguf.GGML_QUANT_SIZES[Type[name]] for name in BLOCKS} == BLOCKS
+    assert {name: gguf.GGML_QUANT_SIZES[Type[name]] for name in GGUF_BLOCKS} == GGUF_BLOCKS
 
 
 def test_the_config_comes_from_the_file(contents):
@@ -64,6 +66,24 @@ def test_columns_are_cut_at_blocks_or_keep_those_that_cover_them(kind, contents,
                 assert np.array_equal(np.concatenate(parts, axis=1), gguf.dequantize(*tensors[name]), equal_nan=True)
     down = checkpoint.slice("layers.0.down", share_of(checkpoint, 1, 2))
     assert down.used_columns == range(down.columns)
+
+
+@pytest.mark.parametrize("kind", REPACKED_BLOCKS)
+def test_repacking_is_exact_but_for_q2_k(kind, contents, tmp_path):
+    name = "blk.0.ffn_down.weight"
+    blocks, _ = stored = random_blocks(gguf.dequantize(*contents[1][name]).shape, kind)
+    blocks[0] = 0
+    expected = gguf.dequantize(*stored)
+    path = write_gguf(tmp_path / "model.gguf", contents[0], contents[1] | {name: stored})
+    checkpoint = load(path)
+    for world_size in (1, 3):
+        found = np.hstack([dequantised(checkpoint, "layers.0.down", rank, world_size) for rank in range(world_size)])
+        if kind == "Q2_K":
+            errors, largest = (abs(part).reshape(-1, 256).max(axis=1) for part in (found - expected, expected))
+            assert (errors <= largest / 50).all()
+        else:
+            assert np.array_equal(found, expected)
+    assert "already quantised" in refusal(load, path, quantize="eetq")
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
@@ -105,10 +125,9 @@ def test_yarn_is_read_from_the_metadata(contents, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "gemma3"),
+        ("general.architecture", "mamba"),
         ("llama.block_count", None),
         ("llama.context_length", None),
-        ("llama.expert_count", 8),
         ("llama.pooling_type", 1),
         ("llama.rope.dimension_count", 8),
         ("llama.rope.scaling.type", "longrope"),
@@ -119,8 +138,10 @@ def test_what_is_not_supported_is_refused_by_key(key, value, contents, tmp_path)
 
 
 def test_an_unsupported_block_type_is_named(contents, tmp_path):
-    tensors = contents[1] | {"blk.0.ffn_down.weight": (np.zeros((256, 168), np.uint8), Type.Q2_K)}
-    assert "blk.0.ffn_down.weight is Q2_K" in refusal(load, write_gguf(tmp_path / "model.gguf", contents[0], tensors))
+    tensors = contents[1] | {"blk.0.ffn_down.weight": (np.zeros((256, 132), np.uint8), Type.IQ2_XXS)}
+    assert "blk.0.ffn_down.weight is IQ2_XXS" in refusal(
+        load, write_gguf(tmp_path / "model.gguf", contents[0], tensors)
+    )
 
 
 @pytest.mark.parametrize("keep", [6, 30, 5000, -100])

@@ -7,7 +7,7 @@ from pathlib import Path
 from tgi_backends.checkpoints.quantised import compressed, gptq
 from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values
 from tgi_backends.checkpoints.quantised.parts import INDICES, Parts
-from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor
+from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import read_optional_json
 from tgi_backends.common.settings import Settings
@@ -79,7 +79,7 @@ def settle_scheme(kvargs: Kvargs, tensors: Mapping[str, StoredTensor], origin: s
     mode = next((mode for mode in kvargs.mode if mode in WEIGHT_MODES), None)
     flag = f"--mode {mode}" if mode else f"--quantize {kvargs.quantize}"
     coded = [tensor for tensor in tensors.values() if isinstance(tensor, CodedTensor)]
-    is_gguf = any(BLOCKS.get(tensor.dtype, (1,))[0] > 1 for tensor in tensors.values())
+    is_gguf = any(SIZES.get(tensor.dtype, (1,))[0] > 1 for tensor in tensors.values())
     if not coded and not is_gguf:
         if kvargs.quantize and not kvargs.scheme:
             raise LoadError(

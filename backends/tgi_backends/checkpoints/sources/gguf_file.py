@@ -14,7 +14,7 @@ import numpy as np
 
 from tgi_backends.checkpoints.layout import all_parts
 from tgi_backends.checkpoints.sources.folder import merge_parts, require_parts
-from tgi_backends.checkpoints.sources.stored import BLOCKS, StoredTensor, bytes_of
+from tgi_backends.checkpoints.sources.stored import GGUF_BLOCKS, StoredTensor, bytes_of
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import FETCH_AGAIN, open_binary
 
@@ -107,10 +107,10 @@ class _Header:
         end = 0
         for offset, name, shape, dtype in sorted(entries):
             tensor = GgufTensor(shape, dtype, self._path, data_start + offset)
-            if name in tensors or offset < end or (dtype in BLOCKS and shape[-1] % BLOCKS[dtype][0]):
+            if name in tensors or offset < end or (dtype in GGUF_BLOCKS and shape[-1] % GGUF_BLOCKS[dtype][0]):
                 raise self._corrupt(f"{name} does not fit its type or its neighbours")
             tensors[name] = tensor
-            end = offset + (bytes_of(dtype, tensor.size) if dtype in BLOCKS else 0)
+            end = offset + (bytes_of(dtype, tensor.size) if dtype in GGUF_BLOCKS else 0)
         if tensors and (length := len(self._data)) < (needed := data_start + end):
             raise LoadError(f"{self._path} is cut short: it has {length:,} bytes and needs {needed:,}. {FETCH_AGAIN}")
         return GgufFile(metadata, tensors)

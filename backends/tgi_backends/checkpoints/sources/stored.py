@@ -21,6 +21,9 @@ BLOCKS = {
     "Q5_K": (256, 176),
     "Q6_K": (256, 210),
 }
+# GGUF's types that become one of the kernels' as they are read.
+REPACKED_BLOCKS = {"Q2_K": (256, 84), "Q3_K": (256, 110), "IQ4_NL": (32, 18), "IQ4_XS": (256, 136)}
+GGUF_BLOCKS = BLOCKS | REPACKED_BLOCKS
 # Our own block formats, for weights that GGUF's cannot hold exactly: (kind of code, weights) of one block.
 # A block is a float32 scale, for integers a float16 zero point, and the codes; a weight is scale x (code - zero point).
 # A code is one weight's quantised value. Integer codes are packed as in Q4_0 and Q8_0, and FP8 is E4M3.
@@ -39,7 +42,7 @@ PLAIN_TYPES = {
 }
 # (weights, bytes) of one block, for all of the above.
 SIZES = {
-    **BLOCKS,
+    **GGUF_BLOCKS,
     **{name: (1, np.dtype(code).itemsize) for name, code in PLAIN_TYPES.items()},
     **{
         name: (size, {"INT4": 6 + size // 2, "INT8": 6 + size, "FP8": 4 + size}[kind])
