@@ -1,5 +1,6 @@
 """Random checkpoints made by transformers, which is then the reference for them."""
 
+import copy
 import shutil
 
 import torch
@@ -7,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.fixtures import FIXTURES
 
+ABSENT = object()  # for one of `SIZES` that a config does not take
 SIZES = {
     "hidden_size": 72,
     "intermediate_size": 101,
@@ -25,13 +27,14 @@ SIZES = {
 def make_model(folder, model_type="llama", **config):
     """Saves the model with a fixture's tokenizer, and returns it."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **{**SIZES, **config}), attn_implementation="eager"
-    ).eval()  # the others leave a soft cap out
+    values = {key: copy.deepcopy(value) for key, value in (SIZES | config).items() if value is not ABSENT}
+    # The other implementations of attention leave a soft cap out.
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values), attn_implementation="eager")
+    model.eval()
     with torch.no_grad():
         # As initialised, biases are zero, norms are one and attention is flat, which would hide mistakes.
         for name, weight in model.named_parameters():
-            weight.normal_(float(weight.ndim == 1 and name.endswith("weight") and bool(weight.any())), 0.15)
+            weight.normal_(float(name.endswith("weight") and bool((weight == 1).all())), 0.15)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIXTURES / "llama3-tied" / name, folder)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.families import FAMILIES, MODELS
 from tests.support.fixtures import TOLERANCE
 from tests.support.ranks import answers, rank_processes
 from tests.support.tiny_models import greedy, make_model, random_prompt
@@ -15,52 +16,8 @@ from tgi_backends.models import TpPartModel
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.check import check_model
 
-
-def rope(kind, positions=256, **parameters):
-    return {
-        "max_position_embeddings": positions,
-        "rope_parameters": {"rope_type": kind, "rope_theta": 500, **parameters},
-    }
-
-
-ORIGINAL = {"original_max_position_embeddings": 32}
-EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "intermediate_size": 100}
-MODELS = {
-    "multi-head": ("llama", {"num_key_value_heads": 6}),
-    "one KV head, wide heads": ("llama", {"num_key_value_heads": 1, "head_dim": 40}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "tied": ("llama", {"tie_word_embeddings": True}),
-    "linear": ("llama", rope("linear", factor=3.0)),
-    "dynamic": ("llama", rope("dynamic", positions=32, factor=4.0)),
-    "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
-    "yarn": ("llama", rope("yarn", factor=8.0, **ORIGINAL)),
-    "yarn with options": (
-        "llama",
-        rope("yarn", factor=8.0, beta_fast=4, truncate=False, attention_factor=1.3, **ORIGINAL),
-    ),
-    "longrope": ("llama", rope("longrope", short_factor=[1.1] * 6, long_factor=[1, 2, 3, 4, 5, 6], **ORIGINAL)),
-    "mistral": ("mistral", {"sliding_window": 9}),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 100}),
-    "qwen2": ("qwen2", {}),
-    "qwen2 with a window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-    "qwen2-moe": ("qwen2_moe", {**EXPERTS, "shared_expert_intermediate_size": 37, "mlp_only_layers": [0]}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
-    "qwen3-moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True}),
-    "gpt2": ("gpt2", {"num_key_value_heads": 6, "n_inner": 101, "scale_attn_by_inverse_layer_idx": True}),
-    "gpt2, unscaled": ("gpt2", {"num_key_value_heads": 6, "scale_attn_weights": False, "activation_function": "gelu"}),
-    "gemma2": (
-        "gemma2",
-        {
-            "sliding_window": 9,
-            "attn_logit_softcapping": 2.0,
-            "final_logit_softcapping": 4.0,
-            "query_pre_attn_scalar": 5,
-        },
-    ),
-}
 # One prompt crosses the original length while decoding. The others begin alike, and are past it by unlike amounts.
 PROMPTS = [random_prompt(28), random_prompt(50), random_prompt(70)]
-FAMILIES = ["biases", "qwen2-moe", "gpt2", "gemma2"]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +49,7 @@ def assert_alike(found, expected):
 @pytest.mark.parametrize("name", MODELS)
 def test_one_shard(made, name, kernels):
     folder, expected = made(name)
-    assert check_model(Kvargs(str(folder))).config.family == MODELS[name][0]
+    assert check_model(Kvargs(str(folder))).config.family.removesuffix("_text") == MODELS[name][0].removesuffix("_text")
     assert_alike(answers(folder, PROMPTS, 8, kernels=kernels, max_step_tokens=24), expected)
 
 
