@@ -67,7 +67,7 @@ def test_the_cpu_image_serves_through_transformers(written_for_tgi, tmp_path):
     """torch lost files to make the image small, and transformers imports far more of it than our own models do."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "ffn_dim": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "init_std": 0.5}
-    model = AutoModelForCausalLM.from_config(OPTConfig(vocab_size=576, **sizes)).eval()
+    model = AutoModelForCausalLM.from_config(OPTConfig(vocab_size=576, do_layer_norm_before=False, **sizes)).eval()
     tokenizer = AutoTokenizer.from_pretrained(LLAMA)
     for each in (model, tokenizer):
         each.save_pretrained(tmp_path / "model")

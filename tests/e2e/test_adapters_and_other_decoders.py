@@ -67,7 +67,7 @@ def test_the_triton_kernels_serve_adapters_on_two_shards(made):
 
 @pytest.mark.slow
 def test_a_model_of_transformers_uses_one_of_two_shards(tmp_path):
-    reference = make_model(tmp_path, "phi3")
+    reference = make_model(tmp_path, "stablelm", partial_rotary_factor=0.5)
     with Server(tmp_path, "--num-shard", 2) as server:
         assert_all_match(server, {None: greedy(reference, PROMPT, 3)})
         assert "on one shard instead of 2" in server.log and "slower path" in server.log

@@ -92,6 +92,7 @@ MODELS = {
         "phimoe",
         {
             "num_local_experts": 5,
+            "intermediate_size": 28,
             "router_jitter_noise": 0.2,
             "attention_bias": True,
             "lm_head_bias": True,

@@ -22,19 +22,24 @@ from tgi_backends.planning.check import check_model
 
 BATCHED, SEPARATE = "in batches on our attention", "on its own cache"
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500, "short_factor": [1.1] * 6, "long_factor": [1, 2, 3, 4, 5, 6]}
+MISH = {"hidden_act": "mish"}  # which our kernels lack
 MODELS = {
     "a variant of a family": (
         "gemma2",
         {"hidden_activation": "mish", "sliding_window": 9, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 5},
         BATCHED,
     ),
-    "gemma3": ("gemma3_text", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}, BATCHED),
-    "phi3": ("phi3", {"sliding_window": 20}, BATCHED),
-    "phi3 128k": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40}, BATCHED),
-    "gpt-neox": ("gpt_neox", {"num_key_value_heads": 6, "partial_rotary_factor": 0.5}, BATCHED),
-    "bloom": ("bloom", {"num_key_value_heads": 6}, SEPARATE),
+    "gemma3": (
+        "gemma3_text",
+        {"hidden_activation": "mish", "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+        BATCHED,
+    ),
+    "phi3 128k": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40, **MISH}, BATCHED),
+    "stablelm": ("stablelm", {"partial_rotary_factor": 0.5}, BATCHED),
+    "bloom": ("bloom", {"num_key_value_heads": 6, "apply_residual_connection_post_layernorm": True}, SEPARATE),
     "mamba": ("mamba", {}, SEPARATE),
 }
+LEFT_OUT = {"apply_residual_connection_post_layernorm": True, "attn_config": {"prefix_lm": True}}  # by bloom and mpt
 OWN_CODE = """
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -69,7 +74,7 @@ def warnings():
 @pytest.fixture(scope="module")
 def phi3(tmp_path_factory):
     folder = tmp_path_factory.mktemp("phi3")
-    make_model(folder, "phi3")
+    make_model(folder, "phi3", **MISH)
     return folder
 
 
@@ -163,7 +168,7 @@ def test_what_it_cannot_serve_is_refused_by_name(phi3, tmp_path, changes, kvargs
 
 @pytest.mark.parametrize(("model_type", "name"), [("bloom", "BloomModel"), ("mpt", "MPTForCausalLM")])
 def test_a_class_is_known_as_its_repository_spells_it(phi3, tmp_path, model_type, name):
-    folder = edited(phi3, tmp_path, model_type=model_type, architectures=[name])
+    folder = edited(phi3, tmp_path, model_type=model_type, architectures=[name], **LEFT_OUT)
     assert check_model(Kvargs(str(folder))).problems == []
 
 
