@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tgi_backends.architectures.parts.config import Config
 from tgi_backends.architectures.parts.family import MOSAIC_KEYS, Family
-from tgi_backends.architectures.parts.names import GPT
+from tgi_backends.architectures.parts.names import GPT, Names
 from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
@@ -28,7 +28,7 @@ KEYS = {
     "ffn_config.moe_top_k": "num_experts_per_tok",
     "ffn_config.moe_normalize_expert_weights": "weight_norm",
 }
-NAMES = replace(GPT, transposed=("experts_down",), reshaped=("experts_gate", "experts_up", "experts_down")).but(
+BLOCKS = GPT.but(
     layers="transformer.blocks",
     norm="transformer.norm_f",
     attention_norm="norm_attn_norm.norm_1",
@@ -36,8 +36,20 @@ NAMES = replace(GPT, transposed=("experts_down",), reshaped=("experts_gate", "ex
     o="norm_attn_norm.attn.out_proj",
     mlp_norm="norm_attn_norm.norm_2",
     router="ffn.router.layer",
-    experts_gate="ffn.experts.mlp.w1",
-    experts_up="ffn.experts.mlp.v1",
-    experts_down="ffn.experts.mlp.w2",
 )
-FAMILY = Family("Dbrx", describe, DEFAULTS, (NAMES,), KEYS)
+
+
+def _with_experts(module: str) -> Names:
+    return BLOCKS.but(experts_gate=f"{module}.w1", experts_up=f"{module}.v1", experts_down=f"{module}.w2")
+
+
+TALL = replace(
+    _with_experts("ffn.experts.mlp"),
+    transposed=("experts_down",),
+    reshaped=("experts_gate", "experts_up", "experts_down"),
+)
+# Conversions for quantising have a matrix for each expert, and some have one each for q, k and v.
+SPLIT = _with_experts("ffn.experts.mlp.{}")
+ALL_SPLIT = SPLIT.but(**{role: f"norm_attn_norm.attn.{role}_proj" for role in "qkv"})
+SPELLINGS = (TALL, SPLIT, ALL_SPLIT, _with_experts("ffn.experts.mlp_experts.{}"))
+FAMILY = Family("Dbrx", describe, DEFAULTS, SPELLINGS, KEYS, ("dbrx_converted",))

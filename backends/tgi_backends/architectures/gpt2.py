@@ -12,7 +12,7 @@ from tgi_backends.specs.positions import Learned
 def describe(config: Config) -> ModelSpec:
     config.require(add_cross_attention=False)
     scale = config.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
-    attention = config.attention(positions=Learned(config.positions), scale=scale, biased="qkvo")
+    attention = config.attention(positions=Learned(config.positions), kv_heads=config.heads, scale=scale, biased="qkvo")
     mlp = config.plain_mlp("n_inner", "activation_function")
     layer = LayerSpec(attention, mlp, config.layer_norm())
     if config.flag("scale_attn_by_inverse_layer_idx"):

@@ -10,7 +10,7 @@ from tgi_backends.specs.positions import Learned
 
 
 def describe(config: Config) -> ModelSpec:
-    config.require(add_cross_attention=False, scale_attn_by_inverse_layer_idx=False)
+    config.require(add_cross_attention=False, scale_attn_by_inverse_layer_idx=False, attention_head_type="multiquery")
     attention = config.attention(
         positions=Learned(config.positions),
         kv_heads=1 if config.flag("multi_query", True) else config.heads,

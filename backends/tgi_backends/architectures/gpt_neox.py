@@ -1,7 +1,5 @@
 """GPT-NeoX and Pythia: part of each head rotated, and attention and the MLP usually in parallel."""
 
-from dataclasses import replace
-
 from tgi_backends.architectures.parts.config import Config
 from tgi_backends.architectures.parts.family import Family
 from tgi_backends.architectures.parts.names import MEGATRON
@@ -19,7 +17,7 @@ def describe(config: Config) -> ModelSpec:
 
 DEFAULTS = {"max_position_embeddings": 2048, "partial_rotary_factor": 0.25, "hidden_act": "gelu"}
 KEYS = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}
-NAMES = replace(MEGATRON, unused=r"\.attention\.(masked_)?bias$").but(
+NAMES = MEGATRON.but(
     embed="gpt_neox.embed_in",
     layers="gpt_neox.layers",
     norm="gpt_neox.final_layer_norm",

@@ -7,7 +7,8 @@ from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
-    attention = config.attention(positions=config.rope(config.integer("rotary_dim", config.head_dim), interleaved=True))
+    rope = config.rope(config.integer("rotary_dim", config.head_dim), interleaved=True)
+    attention = config.attention(positions=rope, kv_heads=config.heads)
     mlp = config.plain_mlp("n_inner", "activation_function")
     return config.model(LayerSpec(attention, mlp, config.layer_norm(), parallel=True, one_norm=True), head_biased=True)
 

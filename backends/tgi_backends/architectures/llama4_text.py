@@ -34,7 +34,13 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
+# A `text_config` may leave out every key that has its default.
 DEFAULTS = {
+    "vocab_size": 202048,
+    "hidden_size": 5120,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
     "max_position_embeddings": 131072,
     "head_dim": 128,
     "num_key_value_heads": 8,

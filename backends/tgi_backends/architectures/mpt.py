@@ -10,18 +10,21 @@ from tgi_backends.specs.positions import Alibi, Learned
 
 def describe(config: Config) -> ModelSpec:
     config.require(prefix_lm=False, qk_ln=False, qk_gn=False, rope=False, sliding_window_size=-1, ffn_type="mptmlp")
+    config.require(ffn_act_fn={"name": "gelu", "approximate": "none"}, block_overrides=None)
     if "rms" in config.word("norm_type"):
         config.refuse("norm_type", "our mpt has only LayerNorm", Inexpressible)
     biased = not config.flag("no_bias", True)
-    is_alibi = config.flag("alibi", True)
+    learned = Learned(config.positions) if config.flag("learned_pos_emb", True) else None
+    kv_heads = {"multiquery_attention": 1, "grouped_query_attention": None}.get(config.word("attn_type"), config.heads)
     attention = config.attention(
-        positions=Alibi(config.number("alibi_bias_max", 8)) if is_alibi else Learned(config.positions),
-        kv_heads=1 if config.word("attn_type") == "multiquery_attention" else None,
+        positions=Alibi(config.number("alibi_bias_max", 8)) if config.flag("alibi", True) else learned,
+        kv_heads=kv_heads,
         scale=config.number("softmax_scale", config.head_dim**-0.5),
-        clip=config.optional_number("clip_qkv"),
+        clip=config.number("clip_qkv", 0, above=-1) or None,
         biased="qkvo" * biased,
     )
-    mlp = MlpSpec(int(config.number("expansion_ratio", 4) * config.hidden_size), "gelu", gated=False, biased=biased)
+    size = config.integer("ffn_hidden_size", int(config.number("expansion_ratio", 4) * config.hidden_size))
+    mlp = MlpSpec(size, "gelu", gated=False, biased=biased)
     by_width = config.word("logit_scale") == "inv_sqrt_d_model"
     logit_scale = config.hidden_size**-0.5 if by_width else config.number("logit_scale", 1)
     return config.model(LayerSpec(attention, mlp, config.layer_norm(biased)), logit_scale=logit_scale)
@@ -31,7 +34,9 @@ _NESTED = "alibi alibi_bias_max attn_type clip_qkv prefix_lm qk_gn qk_ln rope sl
 KEYS = {
     **MOSAIC_KEYS,
     **{f"attn_config.{key}": key for key in _NESTED.split()},
-    "ffn_config.ffn_type": "ffn_type",
+    **{f"ffn_config.{key}": key for key in ("ffn_act_fn", "ffn_hidden_size", "ffn_type")},
+    "attn_config.attn_logit_softcapping": "attn_logit_softcapping",
+    "norm_eps": "layer_norm_epsilon",
 }
 NAMES = GPT.but(
     layers="transformer.blocks",

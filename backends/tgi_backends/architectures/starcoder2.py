@@ -7,6 +7,7 @@ from tgi_backends.specs.model import LayerSpec, ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
+    config.require(mlp_type="default", norm_type="layer_norm")
     biased = config.flag("use_bias", True)
     attention, mlp = config.attention(biased="qkvo" * biased), config.plain_mlp("intermediate_size", biased=biased)
     return config.model(config.windowed_layers(LayerSpec(attention, mlp, config.layer_norm())))
@@ -19,4 +20,4 @@ DEFAULTS = {
     "tie_word_embeddings": True,
 }
 NAMES = LLAMA.but(up="mlp.c_fc", down="mlp.c_proj")
-FAMILY = Family("Starcoder2", describe, DEFAULTS, (NAMES,), {"norm_epsilon": "layer_norm_eps"})
+FAMILY = Family("Starcoder2", describe, DEFAULTS, (NAMES,), {"norm_epsilon": "layer_norm_epsilon"})

@@ -75,7 +75,7 @@ class Config(Settings):
 
     @cached_property
     def positions(self) -> int:
-        return self.size("max_position_embeddings", "model_max_length", "max_sequence_length", "n_positions")
+        return self.size("max_position_embeddings", "n_positions", "model_max_length", "max_sequence_length")
 
     def rope(self, dims: int = 0, interleaved: bool = False, **values: Any) -> Rope:
         """`dims` is for a family that may rotate only part of a head. `values` stand in for the config's own."""

@@ -9,6 +9,8 @@ from tgi_backends.specs.roles import end_weights, layer_weights
 from tgi_backends.specs.weights import Weights
 
 _PARAMETERS = ("sinks", "correction")  # roles that are named in full, with no ".weight"
+# Causal masks and tables of angles, which old releases of transformers saved with the weights.
+_BUFFERS = r"\b((attn|attention|transformer)\.bias|masked_bias|causal_mask|inv_freq|position_ids|embed_positions)$"
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Names:
 
     modules: Mapping[str, str]
     transposed: Collection[str] = ()  # roles that are stored as `[in, out]`
-    unused: str = r"(?!)"  # matches the names of stored tensors that the model's own code does not read either
+    unused: str = _BUFFERS  # matches the names of stored tensors that the model's own code does not read either
     # Roles that take turns in their stack: q, k and v by KV head, and the gate and up of experts by row.
     interleaved: Collection[str] = ()
     reshaped: Collection[str] = ()  # roles whose stacked experts are stored as one tall matrix
@@ -155,8 +157,7 @@ GPT = Names(
         "mlp_norm": "ln_2",
         "up": "mlp.c_fc",
         "down": "mlp.c_proj",
-    },
-    unused=r"\.attn\.(masked_)?bias$",  # the causal mask
+    }
 )
 # Megatron's, which BLOOM and Falcon keep.
 MEGATRON = Names(
