@@ -60,11 +60,17 @@ def serve(**flags: Any) -> None:
 def download_weights(**flags: Any) -> None:
     """Fetch the files that serving needs, unless they are there already or the model cannot be served."""
     options = _start(Program.DOWNLOAD, flags)
-    found = find(options)
+    # TGI's launcher also runs this for each of --lora-adapters, whose bases are not needed, and then omits the flag.
+    found = find(options, with_base=options.merge_lora or options.check_first)
     if options.check_first and found.headers:
         report = check_found(found, Given(Program.CHECK, flags, os.environ).read())
         if report.problems:
             raise LoadError(" ".join(report.problems))
+    elif options.check_first and found.download and found.download.has_config:
+        from tgi_backends.text.tokenizer import load_tokenizer
+
+        found.refuse_unservable(options.trust_remote_code)
+        load_tokenizer(found.path)
     path = found.complete(options.trust_remote_code)
     locate_adapters(options)
     logger.info("The model is in {}", path)
@@ -74,7 +80,7 @@ def download_weights(**flags: Any) -> None:
 @_command("check", Program.CHECK)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def check(as_json: bool, **flags: Any) -> None:
-    """Say whether a model will load and fit, from its config and tensor headers. Exits with 1 if it will not."""
+    """Say whether a model will load and fit, from its config, tokenizer and tensor headers. Exits with 1 if not."""
     configure_logs("ERROR", json_output=False)
     given = Given(Program.CHECK, flags, os.environ)
     try:

@@ -21,10 +21,16 @@ if TYPE_CHECKING:
 
 
 def check_found(found: "Found", options: Options) -> "Report":
-    """Whether a model will load and fit, and leave room for the longest prompt."""
+    """Whether a model will and its tokenizer will load and fit, and leave room for the longest prompt."""
     from tgi_backends.planning.check import check_model
+    from tgi_backends.text.tokenizer import load_tokenizer
 
     report = check_model(Kvargs.parse(located_kvargs(found.path, options)), found.headers)
+    if report.config:  # or else a bad config or GGUF file would be reported twice
+        try:
+            load_tokenizer(found.path)
+        except LoadError as error:
+            report.problems.append(str(error))
     prompt, limits = options.max_input_tokens, report.limits
     if conflicts := limit_conflicts(options):
         report.problems += conflicts
@@ -61,14 +67,14 @@ def locate_adapters(options: Options) -> dict[str, str]:
     for name, path, revision in parse_adapters(options.lora_adapters or ""):
         source = replace(options, model_id=name, revision=revision, weights_cache_override=None)
         try:
-            folders[name] = str(as_path(path) if path else find(source, adapter=True).complete())
+            folders[name] = str(as_path(path) if path else find(source, with_base=False, adapter=True).complete())
         except LoadError as error:
             advice = str(error).replace("--model-id", "--lora-adapters").replace("--revision", "the part after @")
             raise LoadError(advice) from None
     return folders
 
 
-def find(options: Options, **wanted: bool) -> "Found":
+def find(options: Options, with_base: bool = True, **wanted: bool) -> "Found":
     _prepare_hub_variables()
     from tgi_backends.hub.locate import find_model
 
@@ -77,6 +83,7 @@ def find(options: Options, **wanted: bool) -> "Found":
         options.revision,
         cache_dir=options.huggingface_hub_cache,
         weights_override=options.weights_cache_override,
+        with_base=with_base,
         report=lambda line: logger.info("{}", line),
         **wanted,
     )

@@ -16,6 +16,8 @@ import torch
 from loguru import logger
 from tqdm.auto import tqdm
 
+from tgi_backends.checkpoints.checkpoint import read_settings
+from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.common.errors import LoadError, RequestError
 from tgi_backends.engine.engine import Engine
 from tgi_backends.engine.rank import Rank
@@ -80,13 +82,19 @@ class LLM:
         # A bad option is reported before a long download.
         trusts_code = Kvargs.parse(kvargs | {"weight_dir": model or "."}).trust_remote_code
         self._path = locate_model(
-            str(model), revision, trust_remote_code=trusts_code, report=lambda line: logger.info("{}", line)
+            str(model),
+            revision,
+            trust_remote_code=trusts_code,
+            with_base=True,
+            report=lambda line: logger.info("{}", line),
         )
+        if not find_gguf(self._path):
+            read_settings(self._path)  # a folder that is no model is named as such, not as one with no tokenizer
+        self.tokenizer = load_tokenizer(self._path, config_path=tokenizer_config_path)
         self._config_path = tokenizer_config_path
         self._ids = itertools.count()
         with ExitStack() as stack:
             loaded = load_model(stack.enter_context(worker_ranks(Kvargs.parse(kvargs | {"weight_dir": self._path}))))
-            self.tokenizer = load_tokenizer(self._path, config_path=tokenizer_config_path)
             self._engine: Engine | None = Engine(loaded, self.tokenizer)
             stack.callback(Rank(loaded, self._engine).close)
             self._stop = weakref.finalize(self, stack.pop_all().close)
@@ -123,6 +131,9 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[Completion]:
         """As `generate`, for one conversation or many. Each is a list of messages with a `role` and a `content`."""
+        variables = chat_template_kwargs or {}
+        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+            raise RequestError(f"`chat_template_kwargs` must map names to values. Given: {variables!r:.100}")
         conversations = _as_list(messages, "messages")
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
@@ -130,7 +141,7 @@ class LLM:
         for index, conversation in enumerate(conversations):
             with _naming(f"Conversation {index}"):
                 turns = list(map(_check_message, _as_list(conversation, "a conversation")))
-                encoded.append(self._chat.render(turns, **chat_template_kwargs or {}).ids)
+                encoded.append(self._chat.render(turns, **variables).ids)
         return self._complete(encoded, sampling_params, adapter_id, use_tqdm)
 
     def close(self) -> None:
@@ -163,6 +174,8 @@ class LLM:
     ) -> list[Completion]:
         if (engine := self._engine) is None:
             raise EngineStopped("This LLM is closed. Create another.")
+        if not isinstance(adapter_id, str | None):
+            raise RequestError(f"`adapter_id` must be the name of one adapter, as text. Given: {adapter_id!r:.100}")
         requests = [
             Request(next(self._ids), tuple(prompt), sampling, adapter_id=adapter_id)
             for prompt, sampling in zip(prompts, _params_for_each(params, len(prompts)), strict=True)

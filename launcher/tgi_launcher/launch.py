@@ -7,6 +7,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from tgi_backends.checkpoints.layout import ADAPTER_CONFIG
 from tgi_backends.common.channel import Status
 from tgi_backends.common.scratch import SCRATCH_VARIABLE
 from tgi_backends.options.command_line import flags_for
@@ -70,7 +71,8 @@ class _Server:
 
     def find_model(self) -> None:
         options = self._options
-        if not (self._model / "config.json").is_file() or options.weights_cache_override or options.lora_adapters:
+        is_whole = (self._model / "config.json").is_file() and not (self._model / ADAPTER_CONFIG).exists()
+        if not is_whole or options.weights_cache_override or options.lora_adapters:
             self._model = Path(self._run(Program.DOWNLOAD, options.model_id)["model_path"])
 
     def check_model(self) -> Status:

@@ -102,6 +102,24 @@ def test_bad_input_is_named_before_anything_runs(llm, method, arguments, message
     assert llm._engine.stats().prompt_tokens == before
 
 
+@pytest.mark.parametrize("value", [1, 0, ["a"], b"a", {1: 2}], ids=repr)
+def test_a_keyword_of_the_wrong_type_is_named(llm, value):
+    with pytest.raises(RequestError, match="`adapter_id` must be"):
+        llm.generate("a", adapter_id=value)
+    with pytest.raises(RequestError, match="`chat_template_kwargs` must"):
+        llm.chat([{"role": "user", "content": "a"}], chat_template_kwargs=value or 1)
+
+
+def test_a_schema_that_is_not_json_is_named():
+    circular, deep = {}, {}
+    circular["items"] = circular
+    for _ in range(5000):
+        deep = {"items": deep}
+    for schema in ({"enum": {1, 2}}, {"type": str}, {("a",): 1}, circular, deep):
+        with pytest.raises(RequestError, match="`grammar` must be"):
+            SamplingParams(grammar=("json", schema))
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [

@@ -6,6 +6,7 @@ import httpx
 import pytest
 from openai import OpenAI
 
+from tests.backends.checkpoints.folders import edit_json
 from tests.support.adapters import make_adapter
 from tests.support.fixtures import TOLERANCE
 from tests.support.server import Server
@@ -13,6 +14,7 @@ from tests.support.tiny_models import greedy, make_model, random_prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = random_prompt(10)
+SAVED = {"modules_to_save": ["embed_tokens", "input_layernorm"]}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +22,7 @@ def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("lora")
     base = make_model(root / "base")
     first = make_adapter(base, root / "one", 1)
-    second = make_adapter(base, root / "two@2", 2, r=7, target_modules=["k_proj", "down_proj", "lm_head"])
+    second = make_adapter(base, root / "two@2", 2, r=7, target_modules=["k_proj", "down_proj", "lm_head"], **SAVED)
     references = {None: base, "org/first": first, "second": second}
     flag = f"org/first={root / 'one'}, second = {root / 'two@2'},"
     return root / "base", flag, {name: greedy(model, PROMPT, 3) for name, model in references.items()}
@@ -63,6 +65,14 @@ def test_the_triton_kernels_serve_adapters_on_two_shards(made):
     env = {"TRITON_INTERPRET": "1", "LORA_ADAPTERS": flag, "CUDA_VISIBLE_DEVICES": ""}
     with Server(base, "--num-shard", 2, "--kernels", "triton", "--max-batch-total-tokens", 256, env=env) as server:
         assert_all_match(server, expected)
+
+
+@pytest.mark.slow
+def test_two_shards_serve_an_adapter_as_the_model(made):
+    base, _, expected = made
+    edit_json(base.parent / "two@2/adapter_config.json", base_model_name_or_path=str(base))
+    with Server(base.parent / "two@2", "--num-shard", 2) as server:
+        assert_all_match(server, {None: expected["second"]})
 
 
 @pytest.mark.slow

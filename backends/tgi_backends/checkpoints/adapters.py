@@ -1,38 +1,28 @@
-"""LoRA adapters as PEFT saves them, checked against the model that they adapt."""
+"""What a LoRA adapter changes in a model, by role, and which of that a batch can share."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from tgi_backends.architectures.registry import FAMILIES
-from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tgi_backends.checkpoints.peft import MERGE, SavedAdapter, bare_name, read_saved_adapter
 from tgi_backends.checkpoints.quantised.coded import read_values
 from tgi_backends.checkpoints.slices import TensorSlice, own_rows
-from tgi_backends.checkpoints.sources.folder import read_weight_files
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
+from tgi_backends.checkpoints.sources.transposed import Transposed
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import as_path, is_present, read_json, some_of
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.files import as_path
 from tgi_backends.specs.model import ModelSpec
-from tgi_backends.specs.weights import Share, WeightSpec
+from tgi_backends.specs.weights import Share, Weights, WeightSpec
 
-_MERGE = "merge the adapter into the model's weights and serve those"
-_ADAPTABLE_ROLE = re.compile(r"head|layers\.\d+\.(shared\.)?(q|k|v|o|gate|up|down)")
-_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])(\.\w+)?\.weight")
-# The other ways to initialise change the base weights too.
-_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")
-# Any other key that is set is refused, since each release of PEFT brings variants that keep the tensors' names.
-_KNOWN_KEYS = re.compile(
-    "peft_type|r|lora_alpha|alpha_pattern|rank_pattern|use_rslora|bias|init_lora_weights"  # this file reads these
-    "|target_(modules|parameters)|exclude_modules|layers_pattern|layers_to_transform|modules_to_save"  # seen in tensors
-    "|auto_mapping|base_model_name_or_path|revision|task_type|peft_version|inference_mode|runtime_config"
-    "|lora_dropout|fan_in_fan_out|merge_weights|ensure_weight_tying|megatron_core|qalora_group_size"
-    "|(loftq|eva|corda|astra|lora_ga)_config"
-)
+Tensors = Mapping[str, StoredTensor]
+
+# The matmuls after which the layers can add a low-rank update.
+LOW_RANK_ROLE = re.compile(r"head|layers\.\d+\.(shared\.)?(q|k|v|o|gate|up|down)")
+# The weights of which the layers can hold a version for each adapter.
+_REPLACEABLE_ROLE = re.compile(r"(embed|head|norm|layers\.\d+\.(attention|mlp)_norm)(\.bias)?")
 _ROWS_COMPARED = 256
 
 
@@ -45,121 +35,113 @@ class Factors:
     scale: float
     spec: WeightSpec
 
-    def slices(self, share: Share, head_dim: int) -> tuple[TensorSlice, TensorSlice]:
+    def slices(self, share: Share, head_dim: int, held_as: str | None = None) -> tuple[TensorSlice, TensorSlice]:
         """`down` is cut like the weight's columns and `up` like its rows, so the ranks' results still add up."""
         down = WeightSpec(self.spec.name, self.down.shape, columns_by=self.spec.columns_by)
         up = replace(self.spec, shape=(self.spec.shape[0], self.up.columns), columns_by=None)
         up_part = own_rows(TensorSlice(self.up, up, share, head_dim), up, share, head_dim)
-        return TensorSlice(self.down, down, share, head_dim), up_part
+        return TensorSlice(self.down, down, share, head_dim, held_as), up_part
 
 
-Adapter = Mapping[str, Factors]  # by the weight's role, such as "layers.0.q"
+@dataclass(frozen=True)
+class Replacement:
+    """An adapter's own version of a weight."""
+
+    tensor: StoredTensor
+    spec: WeightSpec
+
+    def slice(self, share: Share, head_dim: int) -> TensorSlice:
+        return own_rows(TensorSlice(self.tensor, self.spec, share, head_dim), self.spec, share, head_dim)
 
 
-def read_adapter(name: str, folder: str, model: ModelSpec, base: Mapping[str, StoredTensor]) -> Adapter:
+@dataclass(frozen=True)
+class Adapter:
+    """By the weight's role, such as "layers.0.q". Factors add to a weight's replacement, if it has both."""
+
+    factors: Mapping[str, Factors]
+    replacements: Mapping[str, Replacement]
+
+    def changes(self, role: str) -> bool:
+        return role in self.factors or role in self.replacements
+
+    def size(self, share: Share, head_dim: int) -> int:
+        """The number of weights that one rank holds for it in a shared batch."""
+        parts = [one.slice(share, head_dim) for one in self.replacements.values()]
+        parts += [part for role, one in self.factors.items() if role != "embed" for part in one.slices(share, head_dim)]
+        table = self.factors.get("embed") if "embed" not in self.replacements else None
+        return sum(part.rows * part.columns for part in parts) + (len(share.vocab) * table.down.columns if table else 0)
+
+
+def read_shared_adapter(folder: str, model: ModelSpec, weights: Weights, base: Tensors) -> Adapter:
+    """One of --lora-adapters, which applies to some tokens of a batch and not to others."""
     if model.cache_policy.compresses_from or model.task != "generate":
-        raise LoadError(f"--lora-adapters does not work with a compressed KV cache or an embedding model: {_MERGE}.")
-    path = as_path(folder)
-    weights = next((path / file for file in ADAPTER_WEIGHTS if is_present(path / file)), None)
-    if weights is None or not is_present(path / ADAPTER_CONFIG):
+        raise LoadError(f"--lora-adapters does not work with a compressed KV cache or an embedding model: {MERGE}.")
+    saved = read_saved_adapter(as_path(folder))
+    alone = "Give the adapter as --model-id"
+    if (size := vocabulary_size(saved, model, base)) != model.vocab_size:
         raise LoadError(
-            f"The adapter {name} needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]} in {path}. "
-            "Point --lora-adapters at a folder that PEFT saved."
+            f"{saved.file} has a vocabulary of {size} tokens, and the model one of {model.vocab_size}, so they cannot "
+            f"share a batch. {alone}, or {MERGE}."
         )
-    settings = Settings(read_json(path / ADAPTER_CONFIG), str(path / ADAPTER_CONFIG))
-    _check_options(settings)
-    stored = read_weight_files([weights])
-    tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
-    # By the family's own names, which a GGUF file or a quantised checkpoint does not keep.
-    specs = FAMILIES[model.family].spellings[0].locate(model)
-    adaptable = {role: spec for role, spec in specs.items() if _ADAPTABLE_ROLE.fullmatch(role)}
-    pairs = _pair_factors(weights, tensors, {_module(spec) for spec in adaptable.values()}, base)
-    return {
-        role: _checked_factors(weights, settings, spec, pairs[_module(spec)])
-        for role, spec in adaptable.items()
-        if _module(spec) in pairs
-    }
+    adapter = match_adapter(saved, model, weights, base)
+    unshared = [
+        *(one.spec for role, one in adapter.factors.items() if role != "embed" and not LOW_RANK_ROLE.fullmatch(role)),
+        *(one.spec for role, one in adapter.replacements.items() if not _REPLACEABLE_ROLE.fullmatch(role)),
+    ]
+    saved.refuse_tensors(sorted({spec.name for spec in unshared}), f"These cannot vary within a batch. {alone}")
+    return adapter
 
 
-def adapter_size(adapter: Adapter, share: Share, head_dim: int) -> int:
-    """The number of weights that one rank holds."""
-    return sum(part.rows * part.columns for factors in adapter.values() for part in factors.slices(share, head_dim))
+def vocabulary_size(saved: SavedAdapter, model: ModelSpec, base: Tensors) -> int:
+    """Training may have added tokens, and then PEFT saves the embedding."""
+    table = saved.replacements.get(_spelling(saved, model, base)["embed"].name)
+    return table.shape[0] if table and len(table.shape) == 2 and table.size else model.vocab_size
 
 
-def _module(spec: WeightSpec) -> str:
-    return spec.name.removesuffix(".weight")
+def match_adapter(saved: SavedAdapter, model: ModelSpec, weights: Weights, base: Tensors) -> Adapter:
+    specs = _spelling(saved, model, base)
+    known = {spec.name for spec in specs.values()}
+    matrices = {spec.name for spec in specs.values() if len(spec.stored_shape) == 2}
+    unknown = [*(saved.loras.keys() - matrices), *(saved.replacements.keys() - known)]
+    saved.refuse_tensors(sorted(unknown), "Check that it was made for this model")
+    factors, replacements = {}, {}
+    for role, spec in specs.items():
+        if spec.name in saved.loras:
+            factors[role] = Factors(*saved.checked_lora(spec.name, *spec.stored_shape), spec)
+        if tensor := saved.replacements.get(spec.name):
+            tensor = Transposed(tensor) if spec.transposed else tensor
+            saved.require_shape(spec.name, "", tensor, spec.stored_shape)
+            may_be_copy = role in ("embed", "head") and not saved.trains_whole(spec.name)
+            original = base.get(weights.get(role, weights["embed"]).name)
+            if not (may_be_copy and _is_copy(tensor, original, spec.name in saved.loras)):
+                replacements[role] = Replacement(tensor, spec)
+    if model.tied_head and (table := replacements.get("embed")) and saved.keeps_tied(table.spec.name):
+        replacements.setdefault("head", table)
+    return Adapter(factors, replacements)
 
 
-def _check_options(settings: Settings) -> None:
-    settings.choice("peft_type", ("lora",))
-    if settings.word("bias", "none") != "none":
-        settings.refuse("bias", f"trained biases are not computed, so {_MERGE}")
-    if settings.word("init_lora_weights", "true") not in _PLAIN_INITIALISATIONS:
-        settings.refuse("init_lora_weights", f"this changes the base weights, so convert it to plain LoRA or {_MERGE}")
-    for key, value in settings.values.items():
-        if value and settings.word(key) not in ("", "false") and not _KNOWN_KEYS.fullmatch(key):
-            settings.refuse(key, f"this option is not computed, so {_MERGE}")
+def _spelling(saved: SavedAdapter, model: ModelSpec, base: Tensors) -> Weights:
+    """By the family's own names, which a GGUF file does not keep. Of those that suit the adapter, the checkpoint's."""
+    names = {*saved.loras, *saved.replacements}
+
+    def matches(weights: Weights) -> tuple[int, int]:
+        found = {weight.name for weight in weights.values()}
+        return len(names.intersection(map(bare_name, found))), len(found & base.keys())
+
+    forms = (form for spelling in FAMILIES[model.family].spellings for form in (spelling, spelling.without_base()))
+    best = max((form.locate(model) for form in forms), key=matches)
+    if "lm_head.weight" in names:  # as transformers 5 calls every head
+        best["head"] = replace(best["head"], name="lm_head.weight")
+    return {role: replace(weight, name=bare_name(weight.name)) for role, weight in best.items()}
 
 
-def _pair_factors(
-    file: Path, tensors: Mapping[str, StoredTensor], modules: set[str], base: Mapping[str, StoredTensor]
-) -> dict[str, dict[str, StoredTensor]]:
-    pairs: dict[str, dict[str, StoredTensor]] = {}
-    unused = []
-    for name, tensor in tensors.items():
-        factor = _FACTOR.fullmatch(name)
-        if factor and factor["module"] in modules:
-            pairs.setdefault(factor["module"], {})[factor["factor"]] = tensor
-        elif not _is_copy_of_base(name, tensor, base):
-            unused.append(name)
-    if unused or not pairs:
-        raise LoadError(
-            f"{file} has {'tensors that cannot be applied: ' + some_of(unused) if unused else 'no LoRA tensors'}. "
-            "An adapter may change this model's attention, its dense MLPs and its head. "
-            f"Check that it was made for this model, or {_MERGE}."
-        )
-    return pairs
-
-
-def _is_copy_of_base(name: str, tensor: StoredTensor, base: Mapping[str, StoredTensor]) -> bool:
+def _is_copy(tensor: StoredTensor, original: StoredTensor | None, is_adapted: bool) -> bool:
     """PEFT saves the embedding and the head beside an adapter that targets either."""
-    is_adapted, name = ".base_layer." in name, name.replace(".base_layer.", ".")
-    if name not in ("lm_head.weight", "model.embed_tokens.weight"):
+    if original is None or original.shape != tensor.shape:
         return False
-    original = base.get(name) or base.get("model.embed_tokens.weight")
-    if original is None or original.dtype not in FLOAT_TYPES.values():
+    if original.dtype not in FLOAT_TYPES.values():
         return is_adapted  # a quantised base cannot be compared, but PEFT does not train what it wraps
-    if original.shape != tensor.shape or tensor.dtype not in FLOAT_TYPES.values():
-        return False
     rows = tensor.shape[0]
     spans = (range(start, min(start + _ROWS_COMPARED, rows)) for start in range(0, rows, _ROWS_COMPARED))
     # Training may have held the base in a narrower type.
     return all(np.allclose(read_values(tensor, span), read_values(original, span), 2**-7, 1e-6) for span in spans)
-
-
-def _checked_factors(file: Path, settings: Settings, spec: WeightSpec, pair: Mapping[str, StoredTensor]) -> Factors:
-    module = _module(spec)
-    rank = _option(settings, "r", "rank_pattern", module)
-    outputs, inputs = spec.stored_shape
-    for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-        tensor = pair.get(factor)
-        if tensor is None or tensor.shape != shape or tensor.dtype not in FLOAT_TYPES.values():
-            found = f"{tensor.dtype} {list(tensor.shape)}" if tensor else "missing"
-            raise LoadError(
-                f"{module}.lora_{factor} in {file} is {found}, and its config and the model call for floats of shape "
-                f"{[int(size) for size in shape]}. Check that the adapter was made for this model."
-            )
-    divisor = math.sqrt(rank) if settings.flag("use_rslora") else rank
-    return Factors(pair["A"], pair["B"], _option(settings, "lora_alpha", "alpha_pattern", module) / divisor, spec)
-
-
-def _option(settings: Settings, key: str, patterns_key: str, module: str) -> float:
-    """A number that a pattern on the end of the module's name may override. PEFT's default is 8 for both."""
-    patterns = settings.section(patterns_key)
-    for pattern in patterns.values:
-        try:
-            if re.match(rf"(.*\.)?({pattern})$", module):
-                return patterns.number(pattern)
-        except re.error:
-            settings.refuse(patterns_key, "each key must be a module's name or a regular expression")
-    return settings.number(key, 8)

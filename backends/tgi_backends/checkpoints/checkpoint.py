@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,9 +12,12 @@ import numpy as np
 from tgi_backends.architectures.parts.names import best_match
 from tgi_backends.architectures.parts.rope import override_rope
 from tgi_backends.architectures.registry import FAMILIES, describe
-from tgi_backends.checkpoints.adapters import Adapter, read_adapter
+from tgi_backends.checkpoints.adapters import Adapter, Factors, read_shared_adapter
+from tgi_backends.checkpoints.baichuan import settle_generation
 from tgi_backends.checkpoints.gguf_model import gguf_spec, gguf_tensors, gguf_weights
-from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.checkpoints.layout import OWN_ADAPTER, find_gguf
+from tgi_backends.checkpoints.own_adapter import apply_adapter
+from tgi_backends.checkpoints.peft import SavedAdapter, read_saved_adapter
 from tgi_backends.checkpoints.quantised.at_load import block_format
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
 from tgi_backends.checkpoints.quantised.detection import declared_settings, gather_matrices, settle_scheme
@@ -23,7 +26,7 @@ from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.reshaped import reshaped
-from tgi_backends.checkpoints.sources.stored import BLOCKS, SIZES, StoredTensor
+from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, SIZES, StoredTensor
 from tgi_backends.checkpoints.sources.transposed import Transposed
 from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
 from tgi_backends.checkpoints.verification import Findings, compare
@@ -52,7 +55,10 @@ class Checkpoint:
     scheme: Scheme | None = None  # what float matrices are rounded to while they load
     quantisation: str | None = None  # for the log: the scheme, or the stored format
     adapter_folders: tuple[tuple[str, str], ...] = ()
+    own_adapter: SavedAdapter | None = None  # one that was given as the model
+    own_factors: Mapping[str, Factors] = field(default_factory=dict)  # its low-rank part, by role
     no_family: str | None = None  # why it runs on the transformers back end, if it does
+    notes: tuple[str, ...] = ()  # what the operator should be told
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -60,7 +66,14 @@ class Checkpoint:
 
     @cached_property
     def adapters(self) -> list[Adapter]:
-        return [read_adapter(name, folder, self.spec, self.tensors) for name, folder in self.adapter_folders]
+        weights = dict(self.weights)
+        return [read_shared_adapter(folder, self.spec, weights, self.tensors) for _, folder in self.adapter_folders]
+
+    @cached_property
+    def unmerged(self) -> dict[str, Factors]:
+        """Those of `own_factors` whose weights are stored quantised. They are computed in every step instead."""
+        types = {role: self.tensors[self.weights[role].name].dtype for role in self.own_factors}
+        return {role: one for role, one in self.own_factors.items() if types[role] not in FLOAT_TYPES.values()}
 
     @cached_property
     def findings(self) -> Findings:
@@ -100,9 +113,15 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | No
     path = as_path(kvargs.weight_dir)
     gguf_path = find_gguf(path)
     checkpoint = _open_gguf(gguf_path, kvargs) if gguf_path else _open_folder(path, kvargs, stored)
+    if is_present(path / OWN_ADAPTER):
+        checkpoint = replace(checkpoint, own_adapter=read_saved_adapter((path / OWN_ADAPTER).resolve()))
     if checkpoint.no_family:
         return _settle_types(checkpoint, kvargs)
-    return replace(_settle_types(_settle_head(checkpoint, quick), kvargs), adapter_folders=kvargs.lora_adapters)
+    checkpoint = replace(_settle_types(_settle_head(checkpoint, quick), kvargs), adapter_folders=kvargs.lora_adapters)
+    if not checkpoint.own_adapter:
+        return checkpoint
+    adapted = apply_adapter(checkpoint.own_adapter, checkpoint.spec, dict(checkpoint.weights), checkpoint.tensors)
+    return replace(checkpoint, **adapted._asdict())
 
 
 def _open_gguf(path: Path, kvargs: Kvargs) -> Checkpoint:
@@ -114,13 +133,13 @@ def _open_gguf(path: Path, kvargs: Kvargs) -> Checkpoint:
 
 
 def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoint:
-    settings = read_settings(path)
+    settings, notes = settle_generation(read_settings(path), path, kvargs.baichuan_generation)
     try:
         spec = _with_overrides(describe(settings), kvargs)
     except Inexpressible as reason:
         spec = transformers_spec(settings, kvargs, reason)
         weights, floats = float_weights(read_folder(path) if stored is None else dict(stored))
-        return Checkpoint(str(path), spec, weights, floats, settings, no_family=str(reason))
+        return Checkpoint(str(path), spec, weights, floats, settings, no_family=str(reason), notes=notes)
     if _pools_last_token(path):
         spec = replace(spec, task="embed")
     quantisation = declared_settings(settings, path)
@@ -134,7 +153,7 @@ def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoi
         if name in tensors and not isinstance(tensors[name], CodedTensor):
             tensors[name] = _upright(tensors[name], weight)
     used = {name: tensor for name, tensor in tensors.items() if not re.search(names.unused, name)}
-    return Checkpoint(origin, spec, weights, used, settings)
+    return Checkpoint(origin, spec, weights, used, settings, notes=notes)
 
 
 def _upright(tensor: StoredTensor, weight: WeightSpec) -> StoredTensor:
@@ -153,7 +172,7 @@ def read_settings(folder: Path) -> Settings:
     path = folder / "config.json"
     if not is_present(path):
         if is_present(folder / "adapter_config.json"):
-            raise LoadError(f"{folder} is an adapter. Give its base model as --model-id, and it in --lora-adapters.")
+            raise LoadError(f"{folder} is an adapter. Give it to `LLM`, or in lora_adapters beside its base model.")
         raise LoadError(f"{folder} has no config.json and no GGUF file. Set --model-id to the model's own folder.")
     return Settings(read_json(path), str(path))
 

@@ -10,9 +10,12 @@ from tgi_backends.common.files import is_present, read_json, some_of, stays_insi
 INDEX = ".index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+OWN_ADAPTER = "lightshard-adapter"  # in a model's folder, a link to the adapter that was given as the model
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)", re.DOTALL)
-_NOT_WEIGHTS = re.compile(r"^(\.|adapter_|consolidated)|training_args|arguments|optimizer|scheduler|rng_state|openvino")
+_NOT_WEIGHTS = re.compile(
+    r"^(\.|adapter_|consolidated|value_head)|training_args|arguments|optimizer|scheduler|rng_state|openvino"
+)
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -28,7 +31,7 @@ def weight_entries(names: Collection[str]) -> list[str]:
         if usual in names:
             return [usual]
         suffix = PurePosixPath(usual).suffix
-        loose = [name for name in names if name.endswith(suffix) and "/" not in name and not _NOT_WEIGHTS.search(name)]
+        loose = _loose_files(names, suffix)
         # An index whose files were never downloaded must not hide the `.bin` files that were.
         if usual + INDEX in names and (loose or not any(name.endswith(".bin") for name in names)):
             return [usual + INDEX]
@@ -37,22 +40,44 @@ def weight_entries(names: Collection[str]) -> list[str]:
     return [usual + INDEX for usual in _USUAL_NAMES if usual + INDEX in names][:1]
 
 
-def indexed_files(index: Path) -> list[str]:
+def _loose_files(names: Collection[str], suffix: str) -> list[str]:
+    return [name for name in names if name.endswith(suffix) and "/" not in name and not _NOT_WEIGHTS.search(name)]
+
+
+def indexed_files(index: Path, names: Collection[str]) -> list[str]:
+    """The files that an index lists, unless it is left over from an earlier save. `names` are the files beside it."""
+    listed = sorted(set(read_weight_map(index).values()))
+    there = set(names)
+    if all(name in there or "/" in name for name in listed):
+        return listed
+    others = [name for name in _loose_files(names, Path(index.name.removesuffix(INDEX)).suffix) if name not in listed]
+    whole = [name for name in others if _PART.fullmatch(name) and there.issuperset(all_parts(name))]
+    if not whole and there.isdisjoint(listed):
+        whole = [part for name in others for part in all_parts(name)]
+    return sorted(set(whole)) or listed
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise LoadError(f"{index} has no weight_map. Download it again, or delete it to load every weights file.")
     for tensor, name in weight_map.items():
         if not stays_inside(name):
             raise LoadError(f"{index} puts {tensor} in {name!r}, which is not a file in its folder. Correct the index.")
-    return sorted(set(weight_map.values()))
+    return weight_map
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors or `.bin` files that the folder should have, whether or not each is there."""
-    names = weight_entries(list_folder(folder))
+    there = list_folder(folder)
+    names = weight_entries(there)
     if names and names[0].endswith(INDEX):
-        names = indexed_files(folder / names[0])
+        names = indexed_files(folder / names[0], there)
     return [folder / name for name in names]
+
+
+def present_weight_files(folder: Path) -> list[Path]:
+    return list(filter(is_present, weight_files(folder)))
 
 
 def all_parts(name: str) -> list[str]:
@@ -62,6 +87,12 @@ def all_parts(name: str) -> list[str]:
         return [name]
     stem, width, count, suffix = part["stem"], len(part["number"]), part["count"], part["suffix"]
     return [f"{stem}-{number:0{width}}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def is_adapter(path: Path) -> bool:
+    """A folder that also has a whole model counts as that model."""
+    names = list_folder(path) if path.is_dir() else []
+    return ADAPTER_CONFIG in names and not ("config.json" in names and weight_entries(names))
 
 
 def is_gguf(name: str) -> bool:

@@ -11,6 +11,8 @@ from tgi_backends.specs.model import MlpSpec, ModelSpec
 from tgi_backends.specs.weights import WeightSpec
 
 _ROTARY_BUFFER = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+# What reinforcement learning with TRL or trlX adds to a model. Generating reads none of it.
+TRAINING_HEAD = re.compile(r"(v_head|value_head|frozen_head|ilql_heads)\.")
 _NOT_FOR_EMBEDDING = re.compile(r"projector|^(model\.)?vision_tower|(^|\.)lm_head\.")
 _SPARSE_PART = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.mlp\.(?:gate|experts|shared_expert|shared_expert_gate)\.")
 
@@ -54,7 +56,7 @@ def _is_usable(tensor: StoredTensor) -> bool:
 
 
 def _is_harmless(spec: ModelSpec, name: str) -> bool:
-    if _ROTARY_BUFFER.search(name):
+    if _ROTARY_BUFFER.search(name) or TRAINING_HEAD.match(name):
         return True
     if spec.task == "embed" and _NOT_FOR_EMBEDDING.search(name):
         return True

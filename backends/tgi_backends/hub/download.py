@@ -38,7 +38,7 @@ def complete_snapshot(wanted: Wanted, cache: Path, snapshot: Path) -> None:
 def _fetch_small_files(commit: Commit) -> None:
     for name in small_files(commit.files):
         commit.fetch(name)
-    for name in code_files(commit.snapshot / "config.json", commit.files):
+    for name in code_files(commit.snapshot / "config.json", commit.files) if "config.json" in commit.files else ():
         commit.fetch(name)
     for name in set(EOS_FILES) - commit.files:
         commit.note_absent(name)
@@ -50,7 +50,7 @@ class Download:
     def __init__(self, wanted: Wanted, cache: Path, report: Callable[[str], None]) -> None:
         self._wanted, self._cache, self._report = wanted, cache, report
         self._root = cache / wanted.folder_name
-        self.has_config = False
+        self.has_config = self.is_adapter = False
         with using_hub(wanted, cache):
             self._commit = Commit(wanted, cache)
             self.model, self._weights = self._start()
@@ -61,6 +61,9 @@ class Download:
     def _start(self) -> tuple[Path, list[str]]:
         wanted, files, snapshot = self._wanted, self._commit.files, self._commit.snapshot
         if weights := wanted.adapter_files(files):
+            self.is_adapter = True
+            if wanted.with_base:
+                _fetch_small_files(self._commit)
             return snapshot, weights
         if wanted.adapter:
             raise LoadError(f"{wanted.repository} holds no adapter saved by PEFT. Check --lora-adapters.")
@@ -78,7 +81,7 @@ class Download:
         self.has_config = True
         if weights and weights[0].endswith(INDEX):
             self._commit.fetch(weights[0])
-            weights = indexed_files(snapshot / weights[0])
+            weights = indexed_files(snapshot / weights[0], files)
         return snapshot, weights
 
     @cached_property

@@ -14,10 +14,11 @@ from pathlib import Path
 from tgi_backends.checkpoints.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    OWN_ADAPTER,
     all_parts,
     find_gguf,
     list_folder,
-    weight_files,
+    present_weight_files,
 )
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import open_binary, some_of
@@ -80,6 +81,14 @@ def _list_parts(path: Path, is_adapter: bool) -> Parts:
     if is_adapter:
         weights = [path / name for name in ADAPTER_WEIGHTS if (path / name).exists()]
         return {ADAPTER_CONFIG: [path / ADAPTER_CONFIG], WEIGHTS: weights[:1]}
+    parts = _model_parts(path)
+    if (path / OWN_ADAPTER).is_symlink():
+        own = _list_parts(path / OWN_ADAPTER, is_adapter=True)
+        parts[WEIGHTS] += own[ADAPTER_CONFIG] + own[WEIGHTS]
+    return parts
+
+
+def _model_parts(path: Path) -> Parts:
     if path.is_file() and not _has_gguf_magic(path):
         return {path.name: [path]}
     if first := find_gguf(path):
@@ -89,7 +98,7 @@ def _list_parts(path: Path, is_adapter: bool) -> Parts:
     ]
     code = code_files(path / "config.json", names) if "config.json" in names else []
     files = {name: [path / name] for name in small_files(names) + code if (path / name).is_file()}
-    return files | {WEIGHTS: weight_files(path)}
+    return files | {WEIGHTS: present_weight_files(path)}
 
 
 def _has_gguf_magic(path: Path) -> bool:

@@ -1,22 +1,27 @@
 """From a model id to a local folder or GGUF file."""
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
-from tgi_backends.checkpoints.layout import choose_gguf, find_gguf, list_folder, weight_entries
+from tgi_backends.checkpoints.layout import (
+    ADAPTER_CONFIG,
+    choose_gguf,
+    find_gguf,
+    is_adapter,
+    list_folder,
+    weight_entries,
+)
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import as_path, is_present, stays_inside
-from tgi_backends.common.scratch import scratch_folder
-from tgi_backends.common.settings import is_switched_on
+from tgi_backends.common.files import as_path, is_present, read_json, stays_inside
+from tgi_backends.common.settings import Settings, is_switched_on
 from tgi_backends.hub.repository import Wanted, complete_model
+from tgi_backends.hub.views import with_adapter, with_weights
 from tgi_backends.options.kvargs import Kvargs
 
 if TYPE_CHECKING:
@@ -34,6 +39,7 @@ class Found:
 
     path: Path
     download: "Download | None" = None
+    adapter: Path | None = None  # if that is what was named. `path` then shows it together with its base model
 
     @property
     def headers(self) -> Mapping[str, StoredTensor] | None:
@@ -54,6 +60,8 @@ class Found:
         if self.download:
             self.refuse_unservable(trust_remote_code)
             self.download.finish()
+            if self.adapter:
+                return with_adapter(self.download.model, self.adapter)
         return self.path
 
 
@@ -70,12 +78,14 @@ def find_model(
     weights_override: str | Path | None = None,
     weights: bool = True,
     adapter: bool = False,
+    with_base: bool = False,
     report: Report = lambda line: None,
 ) -> Found:
     """Look on disk and in the caches, and only then on the Hub. No weights are downloaded.
 
     `model_id` is a folder, a GGUF file or a repository; `NAME:Q4_K_M` chooses among GGUF files.
     Without `weights` the config and the tokenizer are enough. `weights_override` is a folder that has the weights.
+    `adapter` insists on a LoRA adapter. `with_base` makes a whole model of one, with the base that its config names.
     """
     model_id = str(model_id).strip()
     if not model_id:
@@ -84,19 +94,44 @@ def find_model(
     if override and not weight_entries(list_folder(override) if override.is_dir() else []):
         raise LoadError(f"--weights-cache-override {override} has no .safetensors or .bin files. Check the folder.")
     name, _, quantisation = model_id.rpartition(":") if ":" in model_id else (model_id, "", "")
+    where: dict[str, Any] = {"cache_dir": cache_dir, "weights_override": override, "weights": weights, "report": report}
     if local := _local_model(model_id, name, quantisation):
-        return Found(local)
+        return _with_base(model_id, local, **where) if with_base and is_adapter(local) else Found(local)
     if override and is_present(override / "config.json") and any(override.glob("tokenizer*")):
         return Found(override)
 
     revision = (revision or "").strip() or "main"
     if not stays_inside(revision):
         raise LoadError(f"--revision {revision!r} is not a branch, a tag or a commit. Correct it or leave it out.")
-    wanted = Wanted(name, revision, quantisation or None, weights and not override, adapter)
+    wanted = Wanted(name, revision, quantisation or None, weights and not override, adapter, with_base)
     found = _hub_model(model_id, wanted, cache_dir, report)
+    if with_base and found.download and found.download.is_adapter:
+        found = Found(found.complete())
+    if with_base and not found.download and is_adapter(found.path):
+        return _with_base(model_id, found.path, **where)
     if override and not found.download and found.path.is_dir():
-        return Found(_with_weights(found.path, override))
+        return Found(with_weights(found.path, override))
     return found
+
+
+def _with_base(model_id: str, adapter: Path, **where: Any) -> Found:
+    settings = Settings(read_json(adapter / ADAPTER_CONFIG), str(adapter / ADAPTER_CONFIG))
+    key = "base_model_name_or_path"
+    remedy = "give the base model as --model-id, and the adapter in --lora-adapters"
+    if not settings.has(key):
+        settings.refuse(key, f"set it, or {remedy}")
+    name = str(settings.values[key]).strip()
+    where["report"](f"{model_id} is an adapter of {name}, and applies to every request")
+    try:
+        # A relative path is from where training ran, which may have been beside the adapter.
+        place = next((path for path in (name, adapter / name, adapter.parent / name) if is_present(Path(path))), name)
+        base = find_model(str(place), str(settings.values.get("revision") or ""), **where)
+        if not base.download and is_adapter(base.path):
+            raise LoadError(f"{name} is an adapter too.")
+    except LoadError as error:
+        advice = str(error).replace("--model-id", key).replace("--revision", "revision")
+        raise LoadError(f"{settings.origin} names a base model that cannot be used. {advice} Or {remedy}.") from None
+    return Found(with_adapter(base.path, adapter), base.download, adapter)
 
 
 def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, report: Report) -> Found:
@@ -109,7 +144,8 @@ def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, repo
     for cache in caches:
         if (snapshot := find_snapshot(cache, wanted)) and (model := complete_model(snapshot, wanted)):
             has_config = model.is_dir() and (model / "config.json").is_file() and not wanted.adapter
-            if has_config and not offline and (doubted := files_in_doubt(cache, wanted, snapshot)):
+            reads_settings = has_config or (wanted.with_base and is_adapter(model))
+            if reads_settings and not offline and (doubted := files_in_doubt(cache, wanted, snapshot)):
                 try:
                     complete_snapshot(wanted, cache, snapshot)
                 except LoadError as error:
@@ -142,29 +178,3 @@ def _local_model(model_id: str, name: str, quantisation: str) -> Path | None:
     if exists or not _REPOSITORY.fullmatch(name) or (name.endswith(".gguf") and not quantisation):
         return find_gguf(whole) or whole
     return None
-
-
-def _with_weights(snapshot: Path, override: Path) -> Path:
-    """A folder of links to the snapshot's config and tokenizer and to the weights of `override`."""
-
-    def is_weights(path: Path) -> bool:
-        return path.name.endswith((".safetensors", ".bin", ".index.json"))
-
-    targets = [path for path in snapshot.iterdir() if not is_weights(path)] + list(
-        filter(is_weights, override.iterdir())
-    )
-    digest = hashlib.sha256(repr(sorted(targets)).encode()).hexdigest()[:16]
-    folder = snapshot.parents[1] / "overrides" / digest
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        _link_all(targets, folder)
-    except OSError:  # a read-only cache
-        folder = scratch_folder("lightshard-model-")
-        _link_all(targets, folder)
-    return folder
-
-
-def _link_all(targets: list[Path], folder: Path) -> None:
-    for target in targets:
-        with suppress(FileExistsError):
-            (folder / target.name).symlink_to(target)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from tgi_backends.architectures.registry import has_family
@@ -10,15 +11,14 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import read_json
 from tgi_backends.common.settings import Settings
 
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tekken.json",))
 # These name the tokens that end an answer. A model loads without them, so a cache could lack them unnoticed.
 EOS_FILES = ("generation_config.json", "tokenizer_config.json")
+_TOKENIZER_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = (*chain(*_TOKENIZERS), *_TOKENIZER_SETTINGS, "tokenizer_config.json", "additional_chat_templates")
 _SETTINGS = (
     *EOS_FILES,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *_TOKENIZER_SETTINGS,
     "processor_config.json",
     "quantize_config.json",
     "quant_config.json",
@@ -34,6 +34,7 @@ class Wanted:
     quantisation: str | None  # which of several GGUF files, such as "Q4_K_M"
     weights: bool  # or else only the config and the tokenizer
     adapter: bool = False  # a LoRA adapter, not a whole model
+    with_base: bool = False  # an adapter would be served as the model, so its tokenizer is needed too
 
     @property
     def folder_name(self) -> str:
@@ -51,6 +52,10 @@ class Wanted:
         if not self.quantisation and "config.json" in names and weight_entries(names):
             return []
         return choose_gguf(names, self.quantisation, self.repository)
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return any(map(set(names).issuperset, _TOKENIZERS))
 
 
 def small_files(names: Collection[str]) -> list[str]:
@@ -75,7 +80,7 @@ def complete_model(snapshot: Path, wanted: Wanted) -> Path | None:
     try:
         if parts := wanted.gguf_parts(names):
             return snapshot / parts[0] if names.issuperset(parts) else None
-        if wanted.quantisation or "config.json" not in names or not any(map(names.issuperset, _TOKENIZERS)):
+        if wanted.quantisation or "config.json" not in names or not has_tokenizer(names):
             return None
         weights = weight_files(snapshot)
     except LoadError:  # the Hub may have what the cache lacks

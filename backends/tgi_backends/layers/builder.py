@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_backends.checkpoints.checkpoint import Checkpoint
+from tgi_backends.checkpoints.slices import TensorSlice
 from tgi_backends.layers.parallel import Group
 from tgi_backends.ops.interface import Norm, Ops, WeightRows
 from tgi_backends.ops.reference import as_floats
@@ -29,6 +30,7 @@ class Builder:
         self.ops = ops
         self.group = group
         self.adapters = checkpoint.adapters
+        self.unmerged = checkpoint.unmerged
         self._checkpoint = checkpoint
         self.is_first = group.rank == 0
         self._step_tokens = step_tokens
@@ -47,6 +49,9 @@ class Builder:
             None if dtype else part.dtype,
             None if part.order is None else torch.from_numpy(part.order),
         )
+        if dtype and (factors := self._checkpoint.own_factors.get(role)):
+            held_as = None if part.held_as == part.dtype else part.held_as
+            stored = merged(stored, *factors.slices(self.share, self.spec.attention.head_dim, held_as), factors.scale)
         weight = _unit_rows(stored if dtype else as_floats(stored)) if unit_length else stored
         return weight if part.held_as == part.dtype else rounded(weight, part.held_as, self.ops)
 
@@ -103,6 +108,16 @@ class Builder:
                 for role in roles
             ]
         )
+
+
+def read_floats(part: TensorSlice, start: int = 0, stop: int | None = None) -> Tensor:
+    return torch.from_numpy(part.read(start, part.rows if stop is None else stop)).view(FLOATS[part.dtype]).float()
+
+
+def merged(weight: WeightRows, down: TensorSlice, up: TensorSlice, scale: float) -> WeightRows:
+    """`weight + scale * up @ down`, in float32."""
+    scaled = scale * read_floats(down)
+    return replace(weight, read=lambda start, stop: weight.read(start, stop) + read_floats(up, start, stop) @ scaled)
 
 
 def _unit_rows(weight: WeightRows) -> WeightRows:

@@ -11,6 +11,7 @@ from tgi_backends.layers.mlp import Mlp, SparseMlp
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
 from tgi_backends.layers.positions import Angles
+from tgi_backends.layers.replacements import add_norm, load_norm
 from tgi_backends.layers.vocabulary import Embedding, Head
 from tgi_backends.ops.interface import KvCache, Norm, Step
 from tgi_backends.specs.model import LayerSpec, MoeSpec
@@ -39,7 +40,7 @@ class Decoder(Network):
         self._embedding = Embedding(builder, group)
         self.layers = [_load_layer(builder, index, layer) for index, layer in enumerate(spec.layers)]
         self.cached_heads = [layer.attention.heads for layer in self.layers]
-        self._norm = builder.norm("norm", spec.final_norm)
+        self._norm = load_norm(builder, "norm", spec.final_norm)
         self._head = Head(builder, group, self._embedding, output_rows) if spec.task == "generate" else None
         self.residual, self._wanted, self._normed, self._delta = (
             builder.buffer(name, spec.hidden_size) for name in ("residual", "wanted residual", "normed", "delta")
@@ -68,7 +69,7 @@ class Decoder(Network):
             ops.take_rows(self.residual, step.output_rows, residual)
         last.attention.project(step.output_rows if narrows else None, step.output_adapters, delta)
         self._feed_forward(last, step.output_adapters, residual, normed, delta)
-        ops.add_norm(residual, delta, self._norm, normed)
+        add_norm(ops, residual, delta, self._norm, step.output_adapters, normed)
         if self._head:
             self._head.forward(normed, step.output_adapters)
 
@@ -79,7 +80,9 @@ class Decoder(Network):
         tokens = step.token_ids.shape[0]
         residual, normed, delta = self.residual[:tokens], self._normed[:tokens], self._delta[:tokens]
         for layer, cache in zip(layers, caches, strict=True):
-            x = self._input(residual, pending if layer is layers[0] else delta, layer.attention_norm, normed)
+            x = self._input(
+                residual, pending if layer is layers[0] else delta, layer.attention_norm, step.adapters, normed
+            )
             if layer is layers[-1]:
                 layer.attention.mix(x, step, angles, cache, attends=step.output_rows.shape[0] > 0)
             else:
@@ -93,17 +96,19 @@ class Decoder(Network):
         """`delta` comes with this rank's part of the attention's output, and leaves with the MLP's whole output."""
         if layer.spec.parallel:  # one all-reduce serves both
             beside = self._beside[: len(delta)]
-            layer.mlp.forward(self._input(residual, None, layer.mlp_norm, normed), adapters, beside)
+            layer.mlp.forward(self._input(residual, None, layer.mlp_norm, adapters, normed), adapters, beside)
             self.ops.add(beside, delta)
         else:
             self._complete(delta, layer.attention_output_norm, layer.spec.residual_scale)
-            layer.mlp.forward(self._input(residual, delta, layer.mlp_norm, normed), adapters, delta)
+            layer.mlp.forward(self._input(residual, delta, layer.mlp_norm, adapters, normed), adapters, delta)
         self._complete(delta, layer.mlp_output_norm, layer.spec.residual_scale)
 
-    def _input(self, residual: Tensor, delta: Tensor | None, norm: Norm | None, normed: Tensor) -> Tensor:
+    def _input(
+        self, residual: Tensor, delta: Tensor | None, norm: Norm | None, adapters: Tensor | None, normed: Tensor
+    ) -> Tensor:
         """Add the last block's output to the residual stream, and give the next block's input."""
         if norm:
-            self.ops.add_norm(residual, delta, norm, normed)
+            add_norm(self.ops, residual, delta, norm, adapters, normed)
         elif delta is not None:
             self.ops.add(delta, residual)
         return normed if norm else residual
@@ -121,7 +126,7 @@ def _load_layer(builder: Builder, index: int, spec: LayerSpec) -> Layer:
         return f"layers.{index}.{name}"
 
     def norm(name: str, place: str) -> Norm | None:
-        return builder.norm(role(name), spec.norm) if spec.norms_at in (place, "both") else None
+        return load_norm(builder, role(name), spec.norm) if spec.norms_at in (place, "both") else None
 
     return Layer(
         spec,

@@ -1,17 +1,21 @@
 """The embedding and the LM head, each split among the ranks by vocabulary."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.parallel import Group
+from tgi_backends.layers.replacements import load_embedding_differences, load_head_differences
 from tgi_backends.ops.interface import Step
 
 
 class Embedding:
     def __init__(self, builder: Builder, group: Group) -> None:
         self.matrix = builder.matrix("embed")
+        self._differences = load_embedding_differences(builder)
         self._ops = builder.ops
         self._group = group
         self._first_id = builder.share.vocab.start
@@ -25,6 +29,9 @@ class Embedding:
     def forward(self, step: Step, out: Tensor, scratch: Tensor) -> Tensor | None:
         """Returns any learned position embeddings, which the first `add_norm` adds to `out` for free."""
         self._ops.embed(step.token_ids, self.matrix, self._first_id, out)
+        if self._differences:
+            ids, first = step.token_ids, self._first_id
+            self._differences.add(step.adapters, lambda table, own: self._ops.embed(ids, table, first, own), out)
         self._group.all_reduce(out)
         if self._scale != 1:
             self._ops.scale(out, self._scale)
@@ -49,6 +56,7 @@ class Head:
             self._matrix = self._ops.pack([builder.rows("head", unit_length=spec.norm_head)], builder.bias(["head"]))
         self._scale, self._soft_cap = spec.logit_scale, spec.logit_soft_cap
         self._updates = load_updates(builder, "head")
+        self._differences = load_head_differences(builder, rows)
         self.logits = builder.buffer("logits", spec.vocab_size, torch.float32, rows)
         if group.size > 1:
             widest = max(map(len, self._shares))
@@ -61,6 +69,8 @@ class Head:
         own = (self._own if group.size > 1 else self.logits)[:rows]
         logits = own[:, : len(self._shares[group.rank])]
         self._ops.logits(x, self._matrix, logits)
+        if self._differences:
+            self._differences.add(adapters, partial(self._ops.logits, x), logits)
         if self._updates:
             self._updates.add(x, adapters, logits)
         if self._scale != 1 or self._soft_cap:

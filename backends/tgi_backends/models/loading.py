@@ -64,7 +64,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
         slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs, slot_tables))
         limits = memory.fit_cache(checkpoint, kvargs, slots, frees_windows)
     if group.rank == 0:
-        for note in limits.notes:
+        for note in (*checkpoint.notes, *limits.notes):
             logger.warning("{}", note)
 
     cache_length = min(limits.max_seq_length, limits.slots)

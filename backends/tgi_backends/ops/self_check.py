@@ -97,7 +97,7 @@ class _Exercise:
             "attend": True,
             "add_low_rank": usage.lora,
             "activate": usage.lora and bool(usage.dense_mlps),
-            "add_gated": any(moe.shared for moe in usage.moes),
+            "add_gated": usage.lora or any(moe.shared for moe in usage.moes),
             "sample": spec.task == "generate",
         }
         for op in filter(is_used.get, is_used):

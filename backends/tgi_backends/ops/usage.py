@@ -58,7 +58,7 @@ class Usage:
             kvargs.kv_format,
             matrices,
             embedding_rows=frozenset(part.rows for role, part in parts.items() if role.endswith("embed")),
-            lora=bool(kvargs.lora_adapters),
+            lora=bool(kvargs.lora_adapters or checkpoint.unmerged),
         )
 
     @property

@@ -69,10 +69,18 @@ def _as_bias(biases: Mapping[int, float]) -> dict[int, float] | None:
     return {int(token): float(bias) for token, bias in biases.items()} or None
 
 
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True
+
+
 def _is_grammar(value: Any) -> bool:
     match value:
-        case ("json", dict()):
-            return True
+        case ("json", dict(schema)):
+            return _is_json(schema)
         case (kind, str(source)):
             return kind in get_args(GrammarKind) and bool(source)
     return False
@@ -89,13 +97,20 @@ _FINITE = Range("a finite number", _is_number, float)
 _SHARE = _factor("> 0.0 and <= 1.0", lambda value: 0 < value <= 1)
 _STOP = Range("a string or a list of strings", _is_stop, _as_stop)
 _BIAS = Range("a mapping from token ids to finite numbers", _is_bias, _as_bias)
-_GRAMMAR = Range('a pair of "regex", "json" or "lark" and its source', _is_grammar, _as_grammar)
+_GRAMMAR = Range('a pair of "regex", "json" or "lark" and its source, as text or plain JSON', _is_grammar, _as_grammar)
 # What TGI's router allows its clients, in its words. It lets `top_p` be 1.0 all the same.
 _TGI_POSITIVE = Range("strictly positive", lambda value: value > 0)
 _TGI_PENALTY = Range(">= -2.0 and <= 2.0", lambda value: abs(value) <= 2)
 _TGI_TOP_P = Range("> 0.0 and < 1.0", lambda value: 0 < value <= 1)
 _TGI_TYPICAL_P = Range("> 0.0 and < 1.0", lambda value: 0 < value < 1)
 _MIN_P = _number(">= 0.0 and <= 1.0", lambda value: 0 <= value <= 1)
+
+
+def _shown(value: Any) -> str:
+    try:
+        return f"{value!r:.100}"
+    except (RecursionError, ValueError):  # nested too deeply, or a number of thousands of digits
+        return f"a {type(value).__name__} too large to show"
 
 
 def _parameter(default: Any, valid: Range, http: Range | None = None, http_name: str | None = None) -> Any:
@@ -146,7 +161,7 @@ class SamplingParams:
             if value is declared.default:
                 continue
             if value is not None and not valid.holds(value):
-                raise RequestError(f"`{name}` must be {valid.words}. Given: {value!r:.100}")
+                raise RequestError(f"`{name}` must be {valid.words}. Given: {_shown(value)}")
             object.__setattr__(self, name, declared.default if value is None else valid.normalise(value))
 
     @property

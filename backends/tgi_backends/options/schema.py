@@ -45,7 +45,7 @@ def _read_router_variable(value: str) -> tuple[str, str | None]:
 class _FileOptions:
     """Where the model's files are. A class of their own only so that they come first in `--help`."""
 
-    model_id: str = option("", "A folder, a GGUF file or a hub repository, which clients see as the model's name.",
+    model_id: str = option("", "A model or an adapter, on disk or on the hub. Clients see this as its name.",
         Takers(_LAUNCHER | _ROUTER, _LAUNCHER), other_variable="HF_MODEL_ID")
     revision: str | None = option(None, "The hub repository's branch, tag or commit.",
         Takers(_LAUNCHER | _SERVER, _LAUNCHER), other_variable="HF_MODEL_REVISION", no_effect=NoEffect.LOCAL_MODEL)
@@ -77,10 +77,12 @@ class ModelOptions:
     speculate: int = option(0, "Tokens to guess ahead in each step, from n-grams.", SHARDS, count(0))
     cuda_graphs: tuple[int, ...] | None = option(None, "Batch sizes to capture, separated by commas; `0` for none.",
         SHARDS, kinds.BATCH_SIZES, no_effect=NoEffect.NO_GPU, same_on_all_nodes=True)
-    rope_scaling: Literal["linear", "dynamic"] | None = option(None,
-        "`linear` or `dynamic`, in place of the model's scaling.", SHARDS, same_on_all_nodes=True)
+    rope_scaling: Literal["linear", "dynamic", "yarn"] | None = option(None,
+        "`linear`, `dynamic` or `yarn`, in place of the model's scaling.", SHARDS, same_on_all_nodes=True)
     rope_factor: float | None = option(None, "The factor of `--rope-scaling`. Alone, it means `linear`.",
         SHARDS, kinds.POSITIVE, same_on_all_nodes=True)
+    baichuan_generation: int | None = option(None, "`1` or `2`, for a Baichuan whose files do not tell.",
+        SHARDS, count(1, 2), same_on_all_nodes=True)
     watermark_gamma: float = option(0.5, "The share of tokens that the watermark favours.", SHARDS, kinds.FRACTION)
     watermark_delta: float = option(2.0, "What the watermark adds to their logits.", SHARDS)
     nnodes: int = option(1, "Hosts that share the `--num-shard` shards equally.",
@@ -193,7 +195,7 @@ class Options(ModelOptions, _FileOptions):
         Takers(_DOWNLOAD), hidden=True)
     extension: str | None = option(None, ignored_by=_DOWNLOAD)
     auto_convert: bool = option(True, ignored_by=_DOWNLOAD)
-    merge_lora: bool = option(False, ignored_by=_DOWNLOAD)
+    merge_lora: bool = option(False, "For an adapter, fetch its base model too.", Takers(_DOWNLOAD))
     master_shard_uds_path: str = option("/tmp/text-generation-server-0", "Rank 0's socket.", Takers(_ROUTER))
     model_sha: str | None = option(None, "The model's commit, for `/info`.", Takers(_ROUTER))
     compute_type: str | None = option(None, "For a response header.", Takers(variable=_ROUTER))

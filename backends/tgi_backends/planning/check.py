@@ -116,6 +116,7 @@ def check_model(kvargs: Kvargs, stored: Tensors | None = None) -> Report:
         checkpoint = open_checkpoint(kvargs, quick=True, stored=stored)
         report.config, report.findings = checkpoint.config, checkpoint.findings
         report.quantisation, report.positions = checkpoint.quantisation, _describe_positions(checkpoint.spec)
+        report.notes += checkpoint.notes
         report.problems += checkpoint.findings.problems(checkpoint.origin)
         if not report.problems:
             _check_memory(report, checkpoint, kvargs)

@@ -4,7 +4,7 @@ import sys
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from tgi_backends.checkpoints.adapters import adapter_size
+from tgi_backends.checkpoints.adapters import Adapter
 from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
 from tgi_backends.common.cgroups import available_memory
@@ -72,7 +72,8 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     spec = checkpoint.spec
     dtype = kvargs.data_type or spec.stored_dtype
     share = share_of(checkpoint, rank, kvargs.world_size)
-    adapted = sum(adapter_size(adapter, share, spec.attention.head_dim) for adapter in checkpoint.adapters)
+    adapters = [*checkpoint.adapters, Adapter(checkpoint.unmerged, {})]
+    adapted = sum(adapter.size(share, spec.attention.head_dim) for adapter in adapters)
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.layout import find_gguf
+from tgi_backends.checkpoints.layout import OWN_ADAPTER, find_gguf
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path
 from tgi_backends.text.chat import Chat, load_chat
@@ -15,7 +15,10 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     """Write tokenizer.json and tokenizer_config.json, with the chat template, for a folder or a GGUF file."""
     path, out_dir = as_path(path), as_path(out_dir)
     tokenizer = load_tokenizer(path)
-    if out_dir.resolve() == (find_gguf(path) or path / "config.json").parent.resolve():
+    config_file = find_gguf(path) or path / "config.json"
+    # An adapter and its base are shown as one folder of links.
+    homes = (config_file.parent, config_file.resolve().parent, path / OWN_ADAPTER)
+    if out_dir.resolve() in map(Path.resolve, homes):
         raise LoadError(f"{out_dir} is the model's own folder. Export the tokenizer to another.")
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     config |= tokenizer.vocabulary.named_tokens

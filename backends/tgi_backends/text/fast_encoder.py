@@ -25,8 +25,8 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
 
 
-_BYTE_OF = _byte_alphabet()
-_ALPHABET = frozenset(_BYTE_OF)
+BYTE_OF = _byte_alphabet()
+_ALPHABET = frozenset(BYTE_OF)
 
 
 class FastEncoder(Encoder):
@@ -68,7 +68,7 @@ class FastEncoder(Encoder):
             return piece_bytes(token)
         if token_id in self.added or not _ALPHABET.issuperset(token):
             return token.encode()
-        return bytes(map(_BYTE_OF.__getitem__, token))
+        return bytes(map(BYTE_OF.__getitem__, token))
 
     def to_json(self) -> str:
         return self._backend.to_str()

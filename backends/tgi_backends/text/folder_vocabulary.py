@@ -20,6 +20,7 @@ from tgi_backends.common.files import (
 from tgi_backends.common.settings import Settings
 from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
 from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder
+from tgi_backends.text.tekken import read_tekken
 from tgi_backends.text.vocabulary import Encoder, Vocabulary
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -46,10 +47,14 @@ def token_content(token: Any) -> str | None:
 
 def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary:
     settings = tokenizer_settings(folder, config_path)
+    sources = [settings.values]
     if not settings.has("added_tokens_decoder"):  # saved before transformers 4.34, when special_tokens_map.json won
-        older = read_optional_json(folder / "special_tokens_map.json")
-        chosen = read_json(config_path) if config_path else {}
-        settings = Settings({**settings.values, **older, **chosen}, settings.origin)
+        sources.append(read_optional_json(folder / "special_tokens_map.json"))
+        sources.append(read_json(config_path) if config_path else {})
+    # The first conversions of LLaMA have "" for every special token, which stands for the usual one.
+    given = [(key, value) for source in sources for key, value in source.items()]
+    blank = {key for key, value in given if _is_blank_token(value)}
+    settings = Settings({key: value for key, value in given if not _is_blank_token(value)}, settings.origin)
     model = folder_settings(folder, "config.json")
     kind = settings.word("tokenizer_class", model.word("tokenizer_class", model.word("model_type")))
     # Only these classes heed `add_bos_token`; the others go by tokenizer.json alone.
@@ -59,15 +64,26 @@ def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary
     if is_present(folder / "tokenizer.json"):
         with _parsing(folder / "tokenizer.json") as path:
             backend = tokenizers.Tokenizer.from_str(read_text(path))
+        if like_llama and "bos_token" in blank and backend.token_to_id("<s>") is not None:
+            settings = settings.with_defaults(add_bos_token=True)  # the file was converted with no BOS, or with UNK
         return _from_backend(backend, path, settings, like_llama)
     if is_present(folder / "tokenizer.model"):
         return _from_pieces(folder, settings.with_defaults(**_PIECE_DEFAULTS), like_llama and "baichuan" not in kind)
     if is_present(folder / "vocab.json"):
         settings = settings.with_defaults(**_BYTE_LEVEL_DEFAULTS)
         return _from_backend(_read_merges(folder, settings, kind), folder / "vocab.json", settings, heeds_bos=True)
+    if is_present(folder / "tekken.json"):
+        with _parsing(folder / "tekken.json") as path:
+            backend = read_tekken(path)
+        return _from_backend(backend, path, settings.with_defaults(**_PIECE_DEFAULTS, add_bos_token=True), True)
     raise LoadError(
-        f"{folder} has no tokenizer. Add the model's tokenizer.json, its tokenizer.model, or vocab.json and merges.txt."
+        f"{folder} has no tokenizer. Add the model's tokenizer.json, tokenizer.model or tekken.json, "
+        "or its vocab.json and merges.txt."
     )
+
+
+def _is_blank_token(token: Any) -> bool:
+    return (token.get("content") if isinstance(token, Mapping) else token) == ""
 
 
 @contextmanager
@@ -135,7 +151,8 @@ def _from_pieces(folder: Path, settings: Settings, converted: bool) -> Vocabular
             or (converted and piece.type == Piece.USER_DEFINED)
         } | _added_tokens(folder, settings)
         encoder = PieceEncoder(model, literals, space_once=not settings.flag("legacy", True))
-    prefix = _asked_for(encoder, settings, "bos", default=token_content(settings.values["bos_token"]) is not None)
+    bos = token_content(settings.values["bos_token"])
+    prefix = _asked_for(encoder, settings, "bos", default=bos is not None and encoder.find(bos) is not None)
     flagged = {token_id for token_id, token in literals.items() if token.special}
     return _vocabulary(folder, settings, encoder, prefix, _asked_for(encoder, settings, "eos"), flagged)
 
@@ -148,7 +165,11 @@ def _vocabulary(
     generation = folder_settings(folder, "generation_config.json")
     source = generation if generation.has("eos_token_id") else folder_settings(folder, "config.json")
     eos_ids = [ids[named["eos_token"]]] if "eos_token" in named else []
-    eos_ids += source.integers("eos_token_id") if source.values.get("eos_token_id") != -1 else ()
+    bos = ids.get(named.get("bos_token", ""))
+    # Configs of the first LLaMA conversions count from UNK, so what they call EOS is the tokenizer's BOS.
+    is_shifted = bos and (source.values.get("bos_token_id"), source.values.get("eos_token_id")) == (bos - 1, bos)
+    if source.values.get("eos_token_id") != -1 and not (is_shifted and eos_ids):
+        eos_ids += source.integers("eos_token_id")
     if not eos_ids:
         settings.refuse("eos_token", "set it to the token that ends an answer")
     special_ids = frozenset({*flagged, *ids.values()})
@@ -178,13 +199,15 @@ def _special_tokens(settings: Settings) -> list[str]:
 
 
 def _added_tokens(folder: Path, settings: Settings) -> dict[int, AddedToken]:
-    entries = dict(settings.section("added_tokens_decoder").values)
+    listed = settings.section("added_tokens_decoder").values
+    entries = {key: entry for key, entry in listed.items() if not _is_blank_token(entry)}
     if not entries:
         special = _special_tokens(settings)
         older = folder_settings(folder, "added_tokens.json")
         entries = {
             str(older.integer(content, least=0)): {"content": content, "special": content in special}
             for content in older.values
+            if content
         }
     tokens = {}
     for key, entry in entries.items():

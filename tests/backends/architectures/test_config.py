@@ -34,6 +34,9 @@ def config_of(fixture, **changes):
         (4096, 32, 125696, {}, "2-7b"),
         (5120, 40, 125696, {}, "2-13b"),
         (5120, 40, 125700, {"z_loss_weight": 0}, "2-13b"),
+        (5120, 40, 125700, {}, "2-13b"),
+        (4096, 32, 125824, {}, "2-7b"),
+        (4096, 32, 64016, {}, "7b"),
     ],
 )
 def test_the_baichuan_variant_comes_from_the_config(hidden, heads, vocab, keys, variant):
@@ -102,6 +105,14 @@ def test_the_attention_factor_is_that_of_transformers(scaling):
 )
 def test_scaling_lengthens_the_context_once(scaling, positions):
     assert config_of("llama3-tied", rope_scaling=scaling).max_positions == positions
+
+
+@pytest.mark.parametrize("own", [None, {"rope_type": "yarn", "factor": 2, **ORIGINAL}])
+def test_yarn_from_the_flags_is_yarn_from_the_config(own, tmp_path):
+    folder = copy_fixture("llama3-tied", tmp_path, rope_scaling=own, max_position_embeddings=1024 if own else 512)
+    config = load(folder, rope_scaling="YaRN", rope_factor="4").config
+    written = config_of("llama3-tied", rope_scaling={"rope_type": "yarn", "factor": 4, **ORIGINAL})
+    assert (config.rope, config.max_positions) == (written.rope, 2048)
 
 
 def test_the_rope_flags_replace_the_configs_scaling():

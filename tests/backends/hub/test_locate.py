@@ -7,7 +7,7 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load as load_bytes
 from safetensors.torch import save as save_bytes
 
-from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, load, refusal
+from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, load, refusal, values
 from tests.backends.hub.mock_hub import REPOSITORY, commit_of, files_of
 from tgi_backends.hub.locate import find_model, locate_model
 from tgi_backends.planning.check import check_model
@@ -217,6 +217,34 @@ def test_an_adapter_is_fetched_at_its_revision_and_then_found_offline(hub, monke
     assert "holds no adapter" in refusal(lambda: locate_model(REPOSITORY, adapter=True))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert locate_model(REPOSITORY, "v2", adapter=True) == folder
+
+
+def test_an_index_that_is_left_over_in_a_repository_is_passed_over(hub):
+    files = hub.revisions["main"]
+    files["model-00001-of-00001.safetensors"] = files.pop("model.safetensors")
+    files["model.safetensors.index.json"] = b'{"weight_map": {"lm_head.weight": "model-00001-of-00004.safetensors"}}'
+    assert load(locate_model(REPOSITORY)).config.family == "llama"
+    hub.requests.clear()
+    assert locate_model(REPOSITORY) and hub.requests == []
+
+
+@pytest.mark.parametrize("cached_without_tokenizer", [False, True])
+def test_an_adapter_as_the_model_brings_its_base_and_its_tokenizer(hub, monkeypatch, cached_without_tokenizer):
+    norm = torch.arange(float(len(load_bytes(hub.revisions["main"]["model.safetensors"])["model.norm.weight"])))
+    hub.revisions["v2"] = {
+        "adapter_config.json": json.dumps({"base_model_name_or_path": REPOSITORY}).encode(),
+        "adapter_model.safetensors": save_bytes({"base_model.model.model.norm.weight": norm}),
+        "tokenizer.model": b"its own",
+    }
+    if cached_without_tokenizer:
+        locate_model(REPOSITORY, "v2", adapter=True)
+    found = find_model(REPOSITORY, "v2", with_base=True)
+    assert check_model(kvargs(found.path), found.headers).problems == [] and "model.safetensors" not in hub.fetched
+    fetched = found.complete()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for folder in (fetched, locate_model(REPOSITORY, "v2", with_base=True)):
+        assert torch.equal(values(load(folder), "norm").flatten(), norm)
+        assert [path.read_bytes() for path in folder.glob("tokenizer*")] == [b"its own"]
 
 
 @pytest.mark.parametrize(("model_type", "needs_code"), [("llama", False), ("novel", True)])

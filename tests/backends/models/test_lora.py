@@ -1,14 +1,17 @@
 """LoRA adapters against peft."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
 
 from tests.support.adapters import make_adapter
 from tests.support.engines import generate, ids, logprobs, request, running_engine
+from tests.support.families import FAMILIES, MODELS
 from tests.support.fixtures import FIXTURES, TOLERANCE
 from tests.support.tiny_models import greedy, make_model, random_prompt
 from tgi_backends.engine.requests import RequestError
@@ -21,6 +24,8 @@ OPTIONS = {
     "some": {"r": 3, "target_modules": ["q_proj", "v_proj", "up_proj"], "layers_to_transform": [1], "use_rslora": True},
     "patterns": {"rank_pattern": {"k_proj": 17, "o_proj": 128}, "alpha_pattern": {r"layers\.0\.mlp\.down_proj": 1}},
     "head": {"target_modules": ["o_proj", "lm_head"]},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]},
+    "embedding": {"target_modules": ["embed_tokens"], "modules_to_save": ["post_attention_layernorm", "model.norm"]},
 }
 
 
@@ -53,6 +58,32 @@ def test_adapters_and_the_base_share_a_batch(made, kvargs):
         assert_like(references, engine)
         with pytest.raises(RequestError, match=r"'All' .* choose from all, some"):
             engine.add(request([1], adapter_id="All"))
+
+
+@pytest.mark.parametrize("saved", ["embed_tokens", "lm_head"])
+def test_a_saved_end_of_a_tied_model_leaves_the_other_as_it_was(tmp_path, saved):
+    base = make_model(tmp_path, tie_word_embeddings=True)
+    adapted = make_adapter(base, tmp_path / "a", modules_to_save=[saved])
+    with running_engine(tmp_path, lora_adapters={"a": tmp_path / "a"}) as engine:
+        assert_like({None: base, "a": adapted}, engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_takes_an_adapter(tmp_path, name):
+    model_type, config = MODELS[name]
+    base, prompt = make_model(tmp_path, model_type, **config), random_prompt(12)
+    base.config.model_type = "other"  # or peft adapts the routed experts too
+    dense = [
+        path
+        for path, module in base.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and not re.search(r"router|_gate$|\.gate$", path)
+    ]
+    head = next(path for path, module in base.named_modules() if module is base.get_output_embeddings())
+    adapted = make_adapter(base, tmp_path / "a", target_modules=sorted({*dense} - {head}), modules_to_save=[head])
+    with running_engine(tmp_path, lora_adapters={"a": tmp_path / "a"}, kernels="reference") as engine:
+        [output] = generate(engine, request(prompt, 2, adapter_id="a"))
+    assert logprobs(output) == pytest.approx(greedy(adapted, prompt, 2)[1], abs=TOLERANCE)
 
 
 def test_a_mixture_of_experts_adapts_its_shared_expert(tmp_path):
@@ -102,7 +133,6 @@ def problem_with(root, folder):
     [
         {"use_dora": True},
         {"lora_bias": True},
-        {"bias": "all"},
         {"peft_type": "IA3"},
         {"init_lora_weights": "pissa_niter_4"},
         {"alora_invocation_tokens": [1]},
@@ -122,9 +152,10 @@ def test_an_option_that_is_not_computed_is_refused(made, tmp_path, option):
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("lm_head.base_layer.weight", torch.ones(577, 72), "cannot be applied: lm_head.base_layer.weight"),
-        ("model.embed_tokens.lora_embedding_A", torch.ones(4, 577), "cannot be applied: model.embed_tokens"),
-        ("model.layers.2.self_attn.o_proj.lora_A.weight", torch.ones(4, 72), "cannot be applied: model.layers.2"),
+        ("lm_head.base_layer.weight", torch.ones(577, 64), "is F32 [577, 64]"),
+        ("model.embed_tokens.weight", torch.ones(580, 72), "cannot share a batch. Give the adapter as --model-id"),
+        ("model.layers.0.self_attn.o_proj.weight", torch.ones(72, 72), "o_proj.weight. These cannot vary within"),
+        ("model.layers.2.input_layernorm.weight", torch.ones(72), "cannot be applied: layers.2"),
         ("model.layers.0.self_attn.q_proj.lora_A.weight", torch.ones(4, 72), "q_proj.lora_B in"),
         ("lm_head.lora_A.weight", torch.ones(4, 64), "is F32 [4, 64]"),
     ],

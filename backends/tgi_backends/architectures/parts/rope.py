@@ -59,15 +59,19 @@ def override_rope(spec: ModelSpec, kvargs: Kvargs) -> ModelSpec:
     if not spec.ropes or spec.cache_policy.compresses_from:
         raise LoadError("--rope-scaling and --rope-factor need a model with RoPE and a plain KV cache. Leave them out.")
 
+    # These scalings of the checkpoint's know the length from before they stretched it.
+    kept = ("dynamic", "yarn") if kvargs.rope_scaling == "yarn" else ("dynamic",)
+
     def scaled(own: Rope) -> Rope:
-        return Rope(
+        rope = Rope(
             theta=own.theta,
             scaling=kvargs.rope_scaling or "linear",
             factor=kvargs.rope_factor or 1.0,
-            original_positions=own.original_positions if own.scaling == "dynamic" else spec.max_positions,
+            original_positions=own.original_positions if own.scaling in kept else spec.max_positions,
             dims=own.dims,
             interleaved=own.interleaved,
         )
+        return _yarn(Settings({}, "--rope-scaling"), rope) if rope.scaling == "yarn" else rope
 
     ropes: dict[Positions, Rope] = {own: scaled(own) for own in spec.ropes}
     longest = max(_stretched(rope, rope.original_positions) for rope in ropes.values())

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tgi_backends.checkpoints.layout import weight_files
+from tgi_backends.checkpoints.layout import INDEX, list_folder, read_weight_map, weight_entries, weight_files
 from tgi_backends.checkpoints.sources.mapped import OpenFile
 from tgi_backends.checkpoints.sources.safetensors_file import read_safetensors
 from tgi_backends.checkpoints.sources.stored import StoredTensor
@@ -15,8 +15,14 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     paths = weight_files(folder)
     if not paths:
         raise LoadError(f"{folder} has no weights. Put the model's .safetensors, .bin or .gguf files there.")
-    require_parts(paths)
-    return read_weight_files(paths)
+    there = list(filter(is_present, paths))
+    tensors = read_weight_files(there)
+    if there != paths:
+        # An index may count parts that a later save had no need for.
+        first = weight_entries(list_folder(folder))[0]
+        if not first.endswith(INDEX) or not tensors.keys() >= read_weight_map(folder / first).keys():
+            require_parts(paths)
+    return tensors
 
 
 def read_weight_files(paths: list[Path]) -> dict[str, StoredTensor]:

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 import transformers
 from loguru import logger
+from transformers.modeling_utils import load_state_dict
 
 from tgi_backends.checkpoints.checkpoint import Checkpoint, read_settings
+from tgi_backends.checkpoints.layout import present_weight_files
 from tgi_backends.checkpoints.transformers_backend import explained, transformers_classes
-from tgi_backends.checkpoints.verification import Findings
+from tgi_backends.checkpoints.verification import TRAINING_HEAD, Findings
 from tgi_backends.common.errors import LoadError
 from tgi_backends.layers.parallel import Group
+from tgi_backends.models.transformers_backend.merging import merge_adapter
 from tgi_backends.models.transformers_backend.network import TransformersNetwork
 from tgi_backends.models.transformers_backend.plugged import PluggedNetwork
 from tgi_backends.models.transformers_backend.probes import check_network, make_probes
@@ -49,13 +52,20 @@ def load_network(
 def _load_model(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> Any:
     config, model_class = transformers_classes(read_settings(Path(checkpoint.origin)), kvargs.trust_remote_code)
     transformers.logging.disable_progress_bar()
+    # Given the folder, transformers would insist on its own file names and on an index, which TGI never downloads.
+    state = {
+        name: tensor
+        for path in present_weight_files(Path(checkpoint.origin))
+        for name, tensor in load_state_dict(str(path), weights_only=True).items()
+        if not TRAINING_HEAD.match(name)
+    }
     model, report = model_class.from_pretrained(
-        checkpoint.origin,
+        None,
+        state_dict=state,
         config=config,
         generation_config=transformers.GenerationConfig(),
         dtype=ops.dtype,
         attn_implementation=_required_attention(config),
-        weights_only=True,
         ignore_mismatched_sizes=True,  # to be named below
         output_loading_info=True,
     )
@@ -63,6 +73,8 @@ def _load_model(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> A
     misshapen = [f"{name} is {list(has)} instead of {list(needs)}" for name, has, needs in report["mismatched_keys"]]
     if problems := Findings(sorted(report["missing_keys"]), surplus, misshapen, []).problems(checkpoint.origin):
         raise LoadError(" ".join(problems))
+    if checkpoint.own_adapter:
+        merge_adapter(model, checkpoint.own_adapter)
     return model.to(ops.device).eval()
 
 
