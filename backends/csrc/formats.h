@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "code_tables.h"
+
 namespace lightshard {
 
 using Index = std::int64_t;
@@ -22,6 +24,7 @@ enum class Format : Index {
   F32, F16, BF16,
   Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K,
   Int4G32, Int4G64, Int4G128, Int8G32, Int8G128, Fp8G32, Fp8G128,
+  Nf4G64, Fp4G64, Mxfp4G32, Iq4G32,
   Count
 };
 // clang-format on
@@ -40,13 +43,17 @@ struct Layout {
   // Otherwise they are float16.
   bool grouped = false;
   int scales_per_block = 1;
-  // In the formats that are not GGUF's, this many blocks share a header: float32 scales, then for integers float16
-  // zero points. Their minimum is `-scale * zero point`.
+  // In the formats that are not GGUF's, this many blocks share a header: float32 scales, then with `has_minimum`
+  // float16 zero points. Their minimum is `-scale * zero point`.
   int span = 0;
   bool tiny_floats = false;  // FP8 weights; see `kernels/tiny_floats.h`
+  // With a table, the stored bits are an index into it, and q is the rounded value that is found there.
+  Table table = Table::None;
 
   constexpr bool quantised() const { return bits <= 8; }
   constexpr bool integers() const { return quantised() && !tiny_floats; }
+  constexpr bool looks_up() const { return table != Table::None; }
+  constexpr int dot_bits() const { return looks_up() ? code_table(table).bits : bits; }
   constexpr int factors() const { return has_minimum ? 2 : 1; }
   constexpr int blocks_per_head() const { return span ? span : kBlocksPerGroup; }
 
@@ -65,6 +72,9 @@ constexpr Layout integer_groups(int bits, int size) {
   return {bits, bits == 8 ? 128 : 0, true, false, 1, size / kBlock};
 }
 constexpr Layout tiny_float_groups(int size) { return {8, 0, false, false, 1, size / kBlock, true}; }
+constexpr Layout table_groups(Table table, int size) {
+  return {4, 1 << (code_table(table).bits - 1), false, false, 1, size / kBlock, false, table};
+}
 
 constexpr Layout layout_of(Format format) {
   switch (format) {
@@ -100,6 +110,14 @@ constexpr Layout layout_of(Format format) {
       return tiny_float_groups(32);
     case Format::Fp8G128:
       return tiny_float_groups(128);
+    case Format::Nf4G64:
+      return table_groups(Table::NF4, 64);
+    case Format::Fp4G64:
+      return table_groups(Table::FP4, 64);
+    case Format::Mxfp4G32:
+      return table_groups(Table::MXFP4, 32);
+    case Format::Iq4G32:
+      return table_groups(Table::IQ4, 32);
     default:
       return {16};
   }

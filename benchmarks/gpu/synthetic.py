@@ -24,7 +24,7 @@ _BLOCKS = {
     "Q6_K": (256, 210, [208], 1370),
 }
 BLOCK_FORMATS = tuple(_BLOCKS)
-_GROUP_SPREADS = {"INT4": 7, "INT8": 105, "FP8": 100}
+_GROUP_SPREADS = {"INT4": 7, "INT8": 105, "FP8": 100, "NF4": 0.5, "FP4": 0.5, "MXFP4": 3, "IQ4": 67}
 
 
 def random_weight(
@@ -50,7 +50,7 @@ def _random_groups(rows: int, columns: int, block_format: str, device: torch.dev
     data = torch.randint(256, (*shape, block_bytes), dtype=torch.uint8, device=device)
     if kind == "FP8":
         data = data.where(data & 0x7F != 0x7F, 0)  # that code is a NaN
-    else:
+    elif kind.startswith("INT"):
         lowest, end = (0, 16) if kind == "INT4" else (-128, 128)
         data[..., 4:6] = torch.randint(lowest, end, (*shape, 1), device=device).half().view(torch.uint8)
     data[..., :4] = (torch.randn(*shape, 1, device=device) * columns**-0.5 / _GROUP_SPREADS[kind]).view(torch.uint8)

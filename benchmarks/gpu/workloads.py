@@ -120,8 +120,8 @@ class Workloads:
         """Each format at few tokens and at many, and those that `--quantize` gives at every size of tile."""
         one, few, batch, prompt = self._sizes.rows
         down = partial(self._linear, outputs=self._shape.hidden, width=self._shape.intermediate)
-        # The other group sizes of our own formats differ only in a constant.
-        for name in (*BLOCK_FORMATS, "INT4_G128", "INT8_G128", "FP8_G128", _FP8_BY_ROW):
+        # The other group sizes of our own formats differ only in a constant, as FP4 and IQ4 do from NF4.
+        for name in (*BLOCK_FORMATS, "INT4_G128", "INT8_G128", "NF4_G64", "MXFP4_G32", "FP8_G128", _FP8_BY_ROW):
             for rows in (one, few, 2 * few, batch, prompt) if name in _AT_LOAD else (one, batch):
                 yield f"{name} down, {rows} rows", partial(down, rows, block_format=name)
         for name in _AT_LOAD:

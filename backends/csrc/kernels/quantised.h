@@ -36,7 +36,9 @@ template <Format F>
 void prepare_rounded(const Rows& x, Byte* prepared) {
   constexpr Layout kLayout = layout_of(F);
   constexpr int kVectors = kBlock / kLanes, kScales = kLayout.scales_per_block;
-  constexpr int kZero = kLayout.bits == 8 && kCentresBytes ? 0 : kLayout.zero;
+  constexpr int kZero = kLayout.dot_bits() == 8 && kCentresBytes ? 0 : kLayout.zero;
+  // Undoing a table's multiplier here saves doing so for every block of weights.
+  constexpr float kStep = 1.f / 127 / code_table(kLayout.table).multiplier;
   const Index rows = x.count, width = x.width;
   for (Index row = 0; row < rows; ++row) {
     auto* block = reinterpret_cast<RoundedBlock*>(prepared) + row;
@@ -48,7 +50,7 @@ void prepare_rounded(const Rows& x, Byte* prepared) {
         store_low_bytes(block->values + i * kLanes, to_int(rounded));
         sums[i * kScales / kVectors] += rounded;
       }
-      block->scale = peak * (1.f / 127);
+      block->scale = peak * kStep;
       if constexpr (kLayout.has_minimum) block->sum = sum_lanes(sums[0]) * block->scale;
       UNROLL for (int i = 0; i < kScales; ++i) {
         block->corrections[i] = kZero ? to_int(splat(sum_lanes(sums[i]) * -kZero))[0] : 0;
@@ -61,7 +63,9 @@ void prepare_rounded(const Rows& x, Byte* prepared) {
 template <Format F>
 struct WeightBlock {
   static constexpr Layout kLayout = layout_of(F);
-  using Dot = ByteDot<kLayout.bits>;
+  static constexpr CodeTable kTable = code_table(kLayout.table);
+  static constexpr RoundedTable kRounded = rounded(kTable);
+  using Dot = ByteDot<kLayout.dot_bits()>;
 
   U32 words[kWords];
   decltype(Dot::ready(U32{})) ready[kWords];
@@ -73,8 +77,10 @@ struct WeightBlock {
     if constexpr (kLayout.span > 0) {
       const Byte* head = panel + kPanel * kLayout.head_start(index);
       scales[0] = load(head + vector * kVectorBytes);
-      zero_point = load_halves(head + 4 * kPanel + 2 * kLanes * vector);
-      minimum = -scales[0] * zero_point;
+      if constexpr (kLayout.has_minimum) {
+        zero_point = load_halves(head + 4 * kPanel + 2 * kLanes * vector);
+        minimum = -scales[0] * zero_point;
+      }
     } else if constexpr (kLayout.grouped) {
       const Byte* head = panel + kPanel * kLayout.head_start(index) + 2 * kLanes * vector;
       const Byte* small = block + kLanes * vector;
@@ -90,7 +96,10 @@ struct WeightBlock {
       if constexpr (kLayout.has_minimum) minimum = load_halves(block + 2 * kPanel + 2 * kLanes * vector);
     }
     const Byte* packed = block + kPanel * kLayout.scale_bytes() + vector * kLayout.bits * kVectorBytes;
-    UNROLL for (int j = 0; j < kWords; ++j) ready[j] = Dot::ready(words[j] = unpack(packed, j));
+    UNROLL for (int j = 0; j < kWords; ++j) {
+      words[j] = unpack(packed, j);
+      ready[j] = Dot::ready(kLayout.looks_up() ? look_up_bytes(kRounded.bytes, words[j]) : words[j]);
+    }
   }
 
  private:
@@ -116,8 +125,9 @@ void widen_quantised(const Byte* panel, Index first_block, Index blocks, float* 
     NO_UNROLL for (int j = 0; j < kWords; ++j) {
       const F32 scale = block.scales[j * kLayout.scales_per_block / kWords];
       UNROLL for (int byte = 0; byte < 4; ++byte, to += kPanel) {
-        const F32 code = to_float(I32(block.words[j] >> 8 * byte & 0xFF) - kLayout.zero);
-        if constexpr (kLayout.span > 0) {
+        const I32 stored = I32(block.words[j] >> 8 * byte & 0xFF);
+        const F32 code = kLayout.looks_up() ? look_up(block.kTable.values, stored) : to_float(stored - kLayout.zero);
+        if constexpr (kLayout.span > 0 && kLayout.has_minimum) {
           store(to, scale * (code - block.zero_point));
         } else {
           store(to, kLayout.has_minimum ? scale * code + block.minimum : scale * code);
@@ -134,7 +144,7 @@ INLINE void add_block(const WeightBlock<F> (&weights)[V], const RoundedBlock* x,
   constexpr int kSteps = kWords / kLayout.scales_per_block;
   F32 products[R * V];
   UNROLL for (int part = 0; part < kLayout.scales_per_block; ++part) {
-    ByteDot<kLayout.bits> dots[R * V];
+    typename WeightBlock<F>::Dot dots[R * V];
     UNROLL for (int i = 0; i < R * V; ++i) {
       dots[i].sum = kLayout.zero ? I32(splat_word(x[i / V].corrections + part)) : I32{};
     }
@@ -177,8 +187,9 @@ template <Format F>
 void multiply_quantised(const Tile& tile, float* __restrict sums) {
   if (tile.rows == 1) return multiply_one_row<F>(tile, sums);
   constexpr Layout kLayout = layout_of(F);
-  constexpr int kHeld = kRegisters == 32 && sizeof(ByteDot<kLayout.bits>) <= 2 * kVectorBytes ? 2 : 1;
-  constexpr int kTogether = sizeof(ByteDot<kLayout.bits>) == kVectorBytes ? 2 : 1;
+  using Dot = typename WeightBlock<F>::Dot;
+  constexpr int kHeld = kRegisters == 32 && sizeof(Dot) <= 2 * kVectorBytes ? 2 : 1;
+  constexpr int kTogether = sizeof(Dot) == kVectorBytes ? 2 : 1;
   const Index rows = tile.rows, blocks = tile.blocks;
   const Byte* panel = tile.panel;
   for (Index i = 0; i < 2 * rows; ++i) store(sums + i * kLanes, F32{});

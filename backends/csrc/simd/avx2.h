@@ -33,6 +33,16 @@ INLINE void store_low_bytes(void* to, I32 value) {
   store(static_cast<Byte*>(to) + 4, gathered[4]);
 }
 
+INLINE F32 look_up(const float* table, I32 at) {
+  const F32 low = _mm256_permutevar8x32_ps(load(table), __m256i(at));
+  const F32 high = _mm256_permutevar8x32_ps(load(table + kLanes), __m256i(at));
+  return at < kLanes ? low : high;
+}
+
+INLINE U32 look_up_bytes(const Byte* table, U32 at) {
+  return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(at)));
+}
+
 INLINE void transpose(F32 (&rows)[kLanes]) {
   F32 turned[kLanes];
   UNROLL for (int i = 0; i < kLanes; i += 4) {

@@ -23,6 +23,11 @@ INLINE void store_halves(void* to, F32 value) { store(to, _mm512_cvtps_ph(value,
 INLINE I32 load_signed_bytes(const void* from) { return I32(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE void store_low_bytes(void* to, I32 value) { store(to, _mm512_cvtepi32_epi8(__m512i(value))); }
 
+INLINE F32 look_up(const float* table, I32 at) { return _mm512_permutexvar_ps(__m512i(at), load(table)); }
+INLINE U32 look_up_bytes(const Byte* table, U32 at) {
+  return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(at)));
+}
+
 INLINE void transpose(F32 (&rows)[kLanes]) {
   F32 turned[kLanes];
   UNROLL for (int i = 0; i < kLanes; i += 4) {

@@ -25,6 +25,9 @@ INLINE void store_low_bytes(void* to, I32 value) {
   store(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+INLINE F32 look_up(const float* table, I32 at) { return F32{table[at[0]], table[at[1]], table[at[2]], table[at[3]]}; }
+INLINE U32 look_up_bytes(const Byte* table, U32 at) { return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(at))); }
+
 INLINE void transpose(F32 (&rows)[kLanes]) {
   const F32 a = vzip1q_f32(rows[0], rows[2]), b = vzip1q_f32(rows[1], rows[3]);
   const F32 c = vzip2q_f32(rows[0], rows[2]), d = vzip2q_f32(rows[1], rows[3]);

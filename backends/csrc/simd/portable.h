@@ -42,6 +42,15 @@ INLINE void store_halves(void* to, F32 value) {
 INLINE I32 load_signed_bytes(const void* from) { return __builtin_convertvector(load<SignedBytes>(from), I32); }
 INLINE void store_low_bytes(void* to, I32 value) { store(to, __builtin_convertvector(value, SignedBytes)); }
 
+// From a table of 16, the entry that each lane names, or that each byte does.
+INLINE F32 look_up(const float* table, I32 at) { return F32{table[at[0]], table[at[1]], table[at[2]], table[at[3]]}; }
+INLINE U32 look_up_bytes(const Byte* table, U32 at) {
+  Byte bytes[kVectorBytes];
+  store(bytes, at);
+  for (Byte& byte : bytes) byte = table[byte];
+  return load<U32>(bytes);
+}
+
 INLINE void transpose(F32 (&rows)[kLanes]) {
   const F32 a = rows[0], b = rows[1], c = rows[2], d = rows[3];
   UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = F32{a[i], b[i], c[i], d[i]};

@@ -61,7 +61,7 @@ class Samples:
             place, dtype = slice(0, 4), torch.float32
             if name.startswith("FP8"):
                 blocks[:, 4:] = (64 * self.on_host(count, size)).to(torch.float8_e4m3fn).view(torch.uint8)
-            else:
+            elif name.startswith("INT"):
                 zero_points = torch.randint(4, 12, (count, 1), generator=self._generator)
                 blocks[:, 4:6] = zero_points.half().view(torch.uint8)
         factors = 0.5 + torch.rand(count, (place.stop - place.start) // dtype.itemsize, generator=self._generator)

@@ -1,12 +1,12 @@
 """Dequantises blocks to float32, in plain PyTorch on their own device. Nothing is read on the host."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
+from tgi_backends.checkpoints.sources.stored import CODE_TABLES, GROUP_FORMATS, SIZES
 
 
 def widen(raw: Tensor, block_format: str) -> Tensor:
@@ -46,6 +46,16 @@ def _q6_k(blocks: Tensor) -> Tensor:
     return (codes.unflatten(1, (16, 16)) - 32.0) * scales[..., None]
 
 
+@cache
+def code_table(kind: str, device: torch.device) -> Tensor:
+    """Kept, since a copy to the GPU could not be captured in a graph."""
+    return torch.tensor(CODE_TABLES[kind], dtype=torch.float32, device=device)
+
+
+def _looked_up(blocks: Tensor, kind: str) -> Tensor:
+    return _field(blocks, 0, 4, torch.float32) * code_table(kind, blocks.device)[_codes(blocks[:, 4:], 16, 4).int()]
+
+
 _DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q8_0": lambda blocks: _field(blocks, 0, 2) * _field(blocks, 2, None, torch.int8),
     "Q4_0": lambda blocks: _field(blocks, 0, 2) * (_codes(blocks[:, 2:], 16, 4) - 8.0),
@@ -60,4 +70,5 @@ _DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
         _field(blocks, 0, 4, torch.float32) * (_field(blocks, 6, None, torch.int8) - _field(blocks, 4, 6))
     ),
     "FP8": lambda blocks: _field(blocks, 0, 4, torch.float32) * _field(blocks, 4, None, torch.float8_e4m3fn),
+    **{kind: partial(_looked_up, kind=kind) for kind in CODE_TABLES},
 }

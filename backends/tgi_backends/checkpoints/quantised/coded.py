@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, PLAIN_TYPES, SIZES, StoredTensor
+from tgi_backends.checkpoints.sources.stored import CODE_TABLES, GROUP_FORMATS, PLAIN_TYPES, SIZES, StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import FETCH_AGAIN
 
@@ -56,6 +56,7 @@ class CodedTensor(StoredTensor):
     """A weight is `scale x (code - zero point)`. `dtype` is INT4, INT8 or FP8, and `read` gives a byte for each code.
 
     Integer codes and zero points are unsigned. A group is `group_size` neighbours, unless `group_index` says otherwise.
+    `dtype` may also be one of `CODE_TABLES`. Those and FP8 have no use for zero points.
     """
 
     name: str
@@ -64,7 +65,7 @@ class CodedTensor(StoredTensor):
 
     @property
     def bits(self) -> int:
-        return 4 if self.dtype == "INT4" else 8
+        return 4 if self.dtype in ("INT4", *CODE_TABLES) else 8
 
     @property
     def groups(self) -> int:
@@ -144,11 +145,11 @@ class CodedSlice:
         codes = codes.reshape(len(rows), len(self._block_groups), -1)
         scales, zeros = (factor[:, self._block_groups, None] for factor in tensor.factors(rows))
         fields = [scales.astype(np.float32, order="C").view(np.uint8)]
-        if tensor.dtype == "INT4":  # as in Q4_0, byte i holds codes i and i + 16 of each 32
+        if tensor.bits == 4:  # as in Q4_0, byte i holds codes i and i + 16 of each 32
             halves = np.ascontiguousarray(codes).view(np.uint64).reshape(*codes.shape[:2], -1, 2, 2)
             codes = (halves[..., 0, :] | halves[..., 1, :] << 4).view(np.uint8).reshape(*codes.shape[:2], -1)
         elif tensor.dtype == "INT8":
             codes, zeros = codes ^ 0x80, zeros.astype(np.int16) - 128
-        if tensor.dtype != "FP8":
+        if tensor.dtype in ("INT4", "INT8"):
             fields.append(zeros.astype(np.float16, order="C").view(np.uint8))
         return np.concatenate([*fields, codes], axis=2).reshape(len(rows), -1)

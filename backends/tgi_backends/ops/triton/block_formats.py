@@ -1,7 +1,7 @@
 """The block formats, GGUF's and our own, taken apart into the fields that they have in common.
 
 In each, a weight is `scale x (code - zero) + offset`, with one scale and offset for a group of 16 to 128 weights.
-A code is one weight's quantised value.
+A code is one weight's quantised value. In the formats of `CODE_TABLES` a weight is `scale x table[code]`.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS, SIZES
+from tgi_backends.checkpoints.sources.stored import CODE_TABLES, GROUP_FORMATS, SIZES
 
 
 class Fields(NamedTuple):
@@ -71,6 +71,7 @@ _GROUP_SPLITS: dict[str, Callable[[Tensor], Fields]] = {
     "INT4": lambda b: Fields(_spread(b[:, 6:], 4, 16), _single(b), zeros=_half(b, 4)),
     "INT8": lambda b: Fields(b[:, 6:].view(torch.int8), _single(b), zeros=_half(b, 4)),
     "FP8": lambda b: Fields(b[:, 4:], _single(b)),
+    **dict.fromkeys(CODE_TABLES, lambda b: Fields(_spread(b[:, 4:], 4, 16), _single(b))),
 }
 BLOCK_FORMATS = {
     "Q8_0": BlockFormat(8, 32, 34, lambda b: Fields(b[:, 2:].view(torch.int8), _half(b, 0))),

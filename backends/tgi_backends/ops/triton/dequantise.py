@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_backends.checkpoints.sources.stored import CODE_TABLES
 from tgi_backends.ops.triton.rowwise import locate_tile, tile_over
 from tgi_backends.ops.triton.weights import Weight
 
@@ -41,6 +42,9 @@ def load_weights(
         if weight.BITS == 8:
             codes = _centre_bytes(load_plane(weight.data, row, step, WIDTH, COLUMNS), weight.FP8)
             tile = tl.fma(codes, _repeat(scales.to(tl.float32), COLUMNS), _repeat(offsets.to(tl.float32), COLUMNS))
+        elif weight.TABLE != "":
+            pairs = _load_pairs(weight.data, row, step, WIDTH, COLUMNS, 4, 4)
+            tile = _look_up(pairs, weight.TABLE) * _repeat(scales, COLUMNS)
         else:
             tile = _unpack(weight, row, step, scales, offsets, WIDTH, COLUMNS)
     return tile
@@ -90,6 +94,28 @@ def _centre_bytes(raw: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     else:
         codes = raw.to(tl.float16).to(tl.float32)
     return codes
+
+
+@triton.constexpr_function
+def _entry(table: str, code: int) -> float:
+    return CODE_TABLES[table][code]
+
+
+@triton.jit
+def _look_up(pairs: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """The float32 values of pairs of 4-bit codes. Choosing among constants needs no load for each weight."""
+    if TABLE == "MXFP4":
+        # These bits are the float16 that is 2^14 times smaller.
+        values = _halves(((pairs & 0x70007) << 9) | ((pairs & 0x80008) << 12), tl.float16).to(tl.float32) * 16384
+    else:
+        codes = _halves(pairs & 0xF000F, tl.int16)
+        is_odd, is_upper = (codes & 1) != 0, (codes & 2) != 0
+        values = tl.full(codes.shape, 0, tl.float32)
+        for first in tl.static_range(0, 16, 4):
+            lower = tl.where(is_odd, _entry(TABLE, first + 1), _entry(TABLE, first))
+            upper = tl.where(is_odd, _entry(TABLE, first + 3), _entry(TABLE, first + 2))
+            values = tl.where(codes >= first, tl.where(is_upper, upper, lower), values)
+    return values
 
 
 @triton.jit

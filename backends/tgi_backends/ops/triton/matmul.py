@@ -171,7 +171,7 @@ class Matmul:
 
 
 def _describe(weight: Weight, bias: Tensor | None) -> str:
-    kind = "fp8" if weight.FP8.value else f"int{weight.BITS.value}"
+    kind = "fp8" if weight.FP8.value else weight.TABLE.value or f"int{weight.BITS.value}"
     words = ["floats" if weight.scales is None else f"{kind} in groups of {weight.GROUP.value}"]
     extras = {"offsets": weight.OFFSETS.value, "row scales": weight.row_scales is not None, "bias": bias is not None}
     return ", ".join(words + [name for name, is_there in extras.items() if is_there])

@@ -1,6 +1,6 @@
 """Weights as kernels see them. They stay quantised, with codes and scales in separate aligned tensors: the planes.
 
-Whatever the format, a weight is `scale x (code - middle) + offset`, where `middle` is half of the codes' range.
+A weight is `scale x (code - middle) + offset`, where `middle` is half of the codes' range, or `scale x table[code]`.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
+from tgi_backends.checkpoints.sources.stored import CODE_TABLES, GROUP_FORMATS
 from tgi_backends.ops.interface import WeightRows
 from tgi_backends.ops.reference import stack_dense
 from tgi_backends.ops.triton.block_formats import BLOCK_FORMATS, BlockFormat
+from tgi_backends.ops.widening import code_table
 from tgi_backends.specs.model import Activation
 
 
@@ -29,6 +30,7 @@ class Weight(NamedTuple):
     GROUP: tl.constexpr = tl.constexpr(0)  # the columns that share a scale
     OFFSETS: tl.constexpr = tl.constexpr(False)
     FP8: tl.constexpr = tl.constexpr(False)
+    TABLE: tl.constexpr = tl.constexpr("")  # one of `CODE_TABLES`, if the codes are looked up
 
     def take_rows(self, start: int, stop: int) -> "Weight":
         planes = {name: getattr(self, name) for name in ("data", "high_bits", "scales", "row_scales")}
@@ -70,8 +72,9 @@ def stack_weight(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.
         return Weight(stack_dense(parts, dtype, device))
     layout, is_fp8 = BLOCK_FORMATS[name], name.startswith("FP8")
     rows, width = sum(part.rows for part in parts), max(part.held_columns for part in parts)
-    # Narrow codes are scaled in the model's type, two at a time. The scales of 8-bit codes keep every digit.
-    scale_dtype = dtype if layout.bits < 8 else torch.float32 if name in GROUP_FORMATS else torch.float16
+    table = next((kind for kind in CODE_TABLES if name.startswith(f"{kind}_G")), "")
+    # Narrow integers are scaled in the model's type, two at a time. The scales of other codes keep every digit.
+    scale_dtype = dtype if layout.bits < 8 and not table else torch.float32 if name in GROUP_FORMATS else torch.float16
     planes: dict[str, Tensor] = {}
     done = 0
     for part in parts:
@@ -90,7 +93,7 @@ def stack_weight(parts: Sequence[WeightRows], dtype: torch.dtype, device: torch.
     if any(part.order is not None for part in parts):
         planes["order"] = _stack_orders(parts, width).to(device)
     has_offsets = scales.shape[1] > width // layout.group
-    sizes = {"BITS": layout.bits, "GROUP": layout.group, "OFFSETS": has_offsets, "FP8": is_fp8}
+    sizes = {"BITS": layout.bits, "GROUP": layout.group, "OFFSETS": has_offsets, "FP8": is_fp8, "TABLE": table}
     return Weight(**planes, **{key: tl.constexpr(value) for key, value in sizes.items()})
 
 
@@ -101,6 +104,8 @@ def as_float32(weight: Weight) -> Tensor:
     bits = weight.BITS.value
     if weight.FP8.value:
         codes = weight.data.view(torch.float8_e4m3fn).float()
+    elif weight.TABLE.value:
+        codes = code_table(weight.TABLE.value, weight.data.device)[_unpack_words(weight.data, 4, 4).int()]
     else:
         codes = weight.data if bits == 8 else _unpack_words(weight.data, 4, 4)
         if weight.high_bits is not None:

@@ -7,8 +7,20 @@ from benchmarks.gpu.synthetic import random_weight, shuffled
 from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, block_weight, gaps_are_intact, integers, spaced
 from tests.backends.ops.cpu.test_matmul import as_seen_by_blocks, gated, linear
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
+from tgi_backends.ops.interface import WeightRows
+from tgi_backends.ops.reference import as_floats
 
 each_format = pytest.mark.parametrize("name", GROUP_FORMATS)
+
+
+def as_multiplied(weight):
+    """Integer dot products round the values of NF4 and FP4 to whole steps of their block's scale."""
+    steps = {"NF4_G64": 127, "FP4_G64": 120}.get(weight.block_format)
+    if not steps:
+        return weight
+    step = weight.read(0, weight.rows).view(torch.float32).unflatten(1, (-1, 9))[..., :1] / steps
+    values = ((as_floats(weight).read(0, weight.rows).unflatten(1, (-1, 64)) / step).round() * step).flatten(1)
+    return WeightRows(weight.rows, weight.columns, lambda start, stop: values[start:stop])
 
 
 @each_format
@@ -18,8 +30,9 @@ def test_matmuls(make_ops, dtype, name):
     pair = [random_weight(37, 384, name), random_weight(37, 384, name)]
     seen = x if name.startswith("FP8") else as_seen_by_blocks(ops, x)
     whole = linear(ops, x, pair, bias)
-    assert_close(whole, linear(REFERENCE, seen, pair, bias))
-    assert_close(gated(ops, x[:3], *pair, bias), gated(REFERENCE, seen[:3], *pair, bias))
+    held = pair if dtype == torch.float32 else [as_multiplied(weight) for weight in pair]
+    assert_close(whole, linear(REFERENCE, seen, held, bias))
+    assert_close(gated(ops, x[:3], *pair, bias), gated(REFERENCE, seen[:3], *held, bias))
     for count in (1, 2, 4, 11):
         assert torch.equal(linear(ops, x[-count:], pair, bias), whole[-count:])
 
