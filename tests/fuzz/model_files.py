@@ -30,6 +30,7 @@ SAMPLE = "The ferry 12 <s>é😀\n"
 QUANTISATIONS = [
     {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
     {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"},
+    {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8"}}},
     {"quant_method": "fp8", "weight_block_size": [128, 128]},
     {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 8, "type": "int"}}}},
 ]

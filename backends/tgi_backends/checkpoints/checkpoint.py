@@ -20,7 +20,13 @@ from tgi_backends.checkpoints.own_adapter import apply_adapter
 from tgi_backends.checkpoints.peft import SavedAdapter, read_saved_adapter
 from tgi_backends.checkpoints.quantised.at_load import block_format
 from tgi_backends.checkpoints.quantised.coded import CodedSlice, CodedTensor
-from tgi_backends.checkpoints.quantised.detection import declared_settings, gather_matrices, settle_scheme
+from tgi_backends.checkpoints.quantised.detection import (
+    declared_settings,
+    gather_matrices,
+    matrix_name,
+    settle_scheme,
+    without_stale_settings,
+)
 from tgi_backends.checkpoints.slices import TensorSlice, own_rows, spans_of
 from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
@@ -137,6 +143,7 @@ def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoi
     try:
         spec = _with_overrides(describe(settings), kvargs)
     except Inexpressible as reason:
+        settings = without_stale_settings(settings, lambda: read_folder(path) if stored is None else stored)
         spec = transformers_spec(settings, kvargs, reason)
         weights, floats = float_weights(read_folder(path) if stored is None else dict(stored))
         return Checkpoint(str(path), spec, weights, floats, settings, no_family=str(reason), notes=notes)
@@ -147,7 +154,7 @@ def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoi
         stored = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
     origin = "weight_dict" if kvargs.weight_dict else str(path)
     # A quantised matrix is stored in parts, under other suffixes than ".weight".
-    names, weights = best_match(FAMILIES[spec.family].spellings, spec, {*stored, *map(_as_weight, stored)})
+    names, weights = best_match(FAMILIES[spec.family].spellings, spec, {*stored, *map(matrix_name, stored)})
     tensors = gather_matrices(quantisation, weights, stored, origin)
     for name, weight in {weight.name: weight for weight in weights.values()}.items():
         if name in tensors and not isinstance(tensors[name], CodedTensor):
@@ -162,10 +169,6 @@ def _upright(tensor: StoredTensor, weight: WeightSpec) -> StoredTensor:
         shape = weight.stored_shape
         tensor = reshaped(tensor, shape[:-2] + shape[-2:][::-1] if weight.transposed else shape)
     return Transposed(tensor) if weight.transposed else tensor
-
-
-def _as_weight(name: str) -> str:
-    return name.rpartition(".")[0] + ".weight"
 
 
 def read_settings(folder: Path) -> Settings:

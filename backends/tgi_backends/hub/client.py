@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 class HeaderOnly(StoredTensor):
     """A tensor that is still on the Hub. It reads as zeros, which is enough to check a model and estimate its size."""
 
+    is_stand_in = True
+
     def _read(self, rows: range, columns: range) -> np.ndarray:
         return np.zeros((len(rows), bytes_of(self.dtype, len(columns))), np.uint8)
 

@@ -22,6 +22,7 @@ _SETTINGS = (
     "processor_config.json",
     "quantize_config.json",
     "quant_config.json",
+    "hf_quant_config.json",
     "1_Pooling/config.json",
     "2_Dense/config.json",
 )

@@ -32,8 +32,8 @@ DESCRIPTIONS: dict[Scheme, str] = {
     "fp8": "8-bit floats (E4M3) with a scale for every 128, and an int8 embedding and head",
 }
 ALTERNATIVES = (
-    f"serve a GPTQ, AWQ, compressed-tensors or GGUF version of the model, or its 16-bit weights with --quantize "
-    f"{', '.join(AT_LOAD)}"
+    "serve a GPTQ, AWQ, FP8, bitsandbytes, compressed-tensors or GGUF version of the model, or its 16-bit weights "
+    f"with --quantize {', '.join(AT_LOAD)}"
 )
 
 

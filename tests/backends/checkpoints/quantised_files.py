@@ -1,11 +1,20 @@
-"""Random GPTQ, AWQ and compressed-tensors checkpoints, laid out as AutoGPTQ, AutoAWQ and compressed-tensors do it."""
+"""Random quantised checkpoints, laid out as AutoGPTQ, AutoAWQ, compressed-tensors and bitsandbytes do it."""
 
+import json
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.backends.checkpoints.folders import edit_json
+from tests.backends.checkpoints.folders import FIXTURES, edit_json
+
+LIBRARY_MATRICES = FIXTURES / "library-matrices.safetensors"
+
+
+@cache
+def library_matrices():
+    return load_file(LIBRARY_MATRICES)
 
 
 def pack_rows(codes, bits, places=None):
@@ -91,6 +100,50 @@ class Form:
         return {"quant_method": self.method, "format": self.layout, "config_groups": groups}
 
 
+@dataclass(frozen=True)
+class FourBits:
+    """Its tables of values are those that bitsandbytes saved beside a matrix."""
+
+    kind: str
+    nested: bool = False
+    storage: torch.dtype = torch.uint8
+
+    def draw(self, rows, columns):
+        saved, count, blocks = library_matrices(), rows * columns, -(-rows * columns // 64)
+        codes, scales = torch.randint(16, (count,)), 0.1 + 0.2 * torch.rand(blocks)
+        state = {"quant_type": self.kind, "blocksize": 64, "dtype": "bfloat16", "shape": [rows, columns]}
+        parts = {"absmax": scales, "quant_map": saved[f"{self.kind}.weight.quant_map"]}
+        if self.nested:
+            state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.2}
+            parts["absmax"] = torch.randint(256, (blocks,), dtype=torch.uint8)
+            parts["nested_quant_map"] = table = saved["nf4-nested.weight.nested_quant_map"]
+            parts["nested_absmax"] = outer = 0.1 * torch.rand(-(-blocks // 256))
+            scales = table[parts["absmax"].long()] * outer.repeat_interleave(256)[:blocks] + 0.2
+        parts[f"quant_state.bitsandbytes__{self.kind}"] = torch.tensor(list(json.dumps(state).encode())).byte()
+        values = parts["quant_map"][codes] * scales.repeat_interleave(64)[:count]
+        return codes, parts, values.view(rows, columns)
+
+    def store(self, codes, parts):
+        packed = (codes[::2] << 4 | codes[1::2]).byte().view(self.storage)[:, None]
+        return {"weight": packed} | {f"weight.{name}": part.clone() for name, part in parts.items()}
+
+    def settings(self):
+        own = {"bnb_4bit_quant_type": self.kind, "bnb_4bit_use_double_quant": self.nested}
+        return {"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False, **own}
+
+
+class LlmInt8:
+    def draw(self, rows, columns):
+        codes, steps = torch.randint(-127, 128, (rows, columns)).to(torch.int8), torch.randint(5, 16, (rows,)) / 8192
+        return codes, 127 * steps, codes * steps[:, None]
+
+    def store(self, codes, peaks):
+        return {"weight": codes, "SCB": peaks, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+
+    def settings(self):
+        return {"load_in_8bit": True, "llm_int8_threshold": 6.0}  # as transformers 4.28 wrote them
+
+
 def compressed(layout, bits, group, **more):
     return Form("compressed-tensors", bits, group, layout=f"{layout}-quantized", **more)
 
@@ -112,6 +165,9 @@ FORMS = {
     "fp8 by row": compressed("float", 8, -1, symmetric=True, scale_dtype=torch.bfloat16),
     "fp8 blocks": compressed("float", 8, 32, symmetric=True, height=48),
     "fp8 of Qwen": Form("fp8", 8, 128, height=128, layout="float-quantized", scale_dtype=torch.float32),
+    "nf4 nested": FourBits("nf4", nested=True),
+    "fp4 viewed as floats": FourBits("fp4", storage=torch.bfloat16),
+    "llm.int8": LlmInt8(),
 }
 
 

@@ -72,7 +72,9 @@ def test_no_stored_weight_changes_its_value(name, tmp_path, small_pieces):
             assert torch.equal(joined(checkpoint, role, size), expected)
 
 
-@pytest.mark.parametrize(("name", "bits"), [("gptq", 4.4), ("awq", 5.5), ("int8 by row", 8.4), ("fp8 by row", 8.3)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("gptq", 4.4), ("nf4 nested", 4.5), ("awq", 5.5), ("int8 by row", 8.4), ("fp8 by row", 8.3)]
+)
 def test_stored_weights_stay_quantised(name, bits, tmp_path):
     make_model(tmp_path, "qwen2", hidden_size=128, intermediate_size=512, num_hidden_layers=1)
     quantise_folder(tmp_path, FORMS[name])
@@ -146,7 +148,8 @@ def test_a_bad_part_is_named(gptq, part, change):
     ("settings", "named"),
     [
         ({"quant_method": "exl2"}, "exl2"),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
         ({"quant_method": "gptq", "bits": 3}, "bits"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.backends.checkpoints.folders import load
+from tests.backends.checkpoints.folders import edit_json, load
 from tests.backends.checkpoints.quantised_files import FORMS, quantise_folder
 from tests.backends.checkpoints.test_quantised import joined
 from tests.support.engines import generate, logprobs, request, running_engine
@@ -63,9 +64,30 @@ def test_stored_forms(form, tmp_path):
         check(path, reference, kernels)
 
 
-@pytest.mark.parametrize("form", ["gptq act-order", "awq", "fp8 by row"])
+@pytest.mark.parametrize("form", ["gptq act-order", "awq", "fp8 by row", "nf4 nested"])
 def test_stored_experts(form, tmp_path):
     check(*stored(tmp_path, form, SPARSE), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels", "experts"),
+    [
+        ("qwen3_moe", "cpu", {"moe_intermediate_size": 96, "num_experts": 3}),
+        ("gpt_oss", "reference", {"intermediate_size": 96, "num_local_experts": 3}),
+    ],
+)
+def test_stacks_of_mxfp4_experts(family, kernels, experts, tmp_path):
+    reference = make_model(tmp_path, family, hidden_size=64, num_experts_per_tok=2, **experts)
+    tensors = reference.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        stack = tensors.pop(name).mT if family == "gpt_oss" else tensors.pop(name)
+        groups = (*stack.shape[:2], stack.shape[2] // 32)
+        tensors[f"{name}_blocks"] = blocks = torch.randint(256, (*groups, 16)).byte()
+        tensors[f"{name}_scales"] = scales = torch.randint(121, 124, groups).byte()
+        stack.copy_(convert_moe_packed_tensors(blocks, scales).mT)
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    check(tmp_path, reference, kernels)
 
 
 @pytest.mark.parametrize("family", [DENSE, SPARSE], ids=["dense", "sparse"])

@@ -43,8 +43,11 @@ def words_around(codes: range, bits: int) -> tuple[range, slice]:
 def split_words(words: np.ndarray, bits: int) -> np.ndarray:
     """The unsigned codes in each row of int32 words, lowest bits first."""
     pairs = np.ascontiguousarray(words).view(np.uint8)
-    if bits == 8:
-        return pairs
+    return pairs if bits == 8 else split_bytes(pairs)
+
+
+def split_bytes(pairs: np.ndarray) -> np.ndarray:
+    """The two 4-bit codes in each byte of each row, low bits first."""
     spread = pairs.astype(np.uint16)
     spread |= spread << 4
     spread &= 0x0F0F

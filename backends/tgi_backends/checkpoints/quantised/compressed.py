@@ -17,7 +17,9 @@ from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.schemes import ALTERNATIVES
 
-PARTS = ("weight_packed", "weight_shape", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx")
+# Despite their names, the first two multiply the codes just as the third does. "scale_inv" is a stack of experts'.
+_SCALES = ("weight_scale_inv", "scale_inv", "weight_scale")
+PARTS = (*_SCALES, "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
 _KINDS = (("int", 4), ("int", 8), ("float", 8))
 
@@ -39,8 +41,11 @@ class CompressedTensor(CodedTensor):
         return codes if self.dtype == "FP8" else codes ^ 0x80
 
     def factors(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
-        bands = np.array(rows) // self.rows_per_scale
-        scales, middle = read_values(self.scales)[bands], 1 << (self.bits - 1)
+        # A band is the rows that share scales. Each matrix of a stack starts a new one, unless one scale serves all.
+        height = max(self.shape[-2], self.rows_per_scale)
+        matrix, row = np.divmod(np.array(rows), height)
+        bands = matrix * -(-height // self.rows_per_scale) + row // self.rows_per_scale
+        scales, middle = read_values(self.scales).reshape(-1, self.groups)[bands], 1 << (self.bits - 1)
         if self.zeros is None:
             return scales, np.full(scales.shape, middle)
         zeros = read_values(self.zeros)
@@ -77,7 +82,7 @@ class CompressedReader:
         self._blocks.append(tuple(map(int, sides)) if is_text else weights.integers("block_structure"))
 
     def find(self, parts: Parts) -> CodedTensor | None:
-        rows, columns = shape = parts.rows, parts.columns
+        rows, columns, shape = parts.rows, parts.columns, parts.shape
         if parts.has("weight_packed"):
             codes = parts.get("weight_packed", WORDS, (rows, words_for(columns, 4)), (rows, words_for(columns, 8)))
             kind = "INT4" if codes.columns == words_for(columns, 4) else "INT8"
@@ -86,8 +91,7 @@ class CompressedReader:
             kind = "INT8" if codes.dtype in BYTES else "FP8"
         else:
             return None
-        # Despite its name, weight_scale_inv multiplies the codes just as weight_scale does.
-        name = "weight_scale_inv" if parts.has("weight_scale_inv") else "weight_scale"
+        name = next(filter(parts.has, _SCALES), "weight_scale")
         scales = parts.get(name, FLOATS)
         height, size = self._extent_of_a_scale(parts, name, scales)
         zeros = None
@@ -102,10 +106,18 @@ class CompressedReader:
         """How many rows and columns share one scale."""
         if scales.size == 1:
             return parts.rows, parts.columns
+        *stack, rows, columns = parts.shape
+        if stack and scales.shape in ((*stack,), (*stack, 1), (*stack, 1, 1)):
+            return rows, columns
+        if parts.is_transposed_stack:
+            parts.refuse(name, "has several scales for each of these experts", f"Instead, {ALTERNATIVES}")
         for block in self._blocks:
             if len(block) == 2 and all(block):
                 height, size = block
-                if scales.shape == (-(-parts.rows // height), -(-parts.columns // size)):
-                    return height, size
-        parts.get(name, FLOATS, (parts.rows, scales.columns), (parts.rows,))
+                bands, groups = -(-rows // height), -(-columns // size)
+                if scales.shape in ((*stack, bands, groups), (*stack, bands, 1, groups, 1)):  # the second is ModelOpt's
+                    return min(height, rows), size
+        if scales.shape == (*stack, rows):
+            return 1, columns
+        parts.get(name, FLOATS, (*stack, rows, scales.columns), (*stack, rows))
         return 1, parts.group_size(name, scales.columns, self._group_sizes)

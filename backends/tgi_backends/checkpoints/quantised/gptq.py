@@ -82,7 +82,7 @@ class GptqReader:
         self._group_size = settings.integer(settings.first_of("group_size", "q_group_size"), -1, least=-1)
 
     def find(self, parts: Parts) -> CodedTensor | None:
-        if not parts.has("qweight"):
+        if parts.is_stack or not parts.has("qweight"):
             return None
         rows, columns = shape = parts.rows, parts.columns
         layouts = {

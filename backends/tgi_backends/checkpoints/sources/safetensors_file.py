@@ -21,7 +21,7 @@ def read_safetensors(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]
             header = file.get_slice(name)
             shape, dtype = tuple(header.get_shape()), header.get_dtype()
             # numpy has no bfloat16 or FP8. But `check`, which avoids torch, reads integer vectors such as GPTQ's g_idx.
-            opener = _open_for_numpy if dtype.startswith("I") and len(shape) < 2 else _open_for_torch
+            opener = _open_for_numpy if dtype.startswith(("I", "U8")) and len(shape) < 2 else _open_for_torch
             tensors[name] = MappedTensor(shape, dtype, name, path, opener, open_file)
     return tensors
 

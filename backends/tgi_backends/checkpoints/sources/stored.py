@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -46,6 +47,7 @@ GROUP_FORMATS = {f"{kind}_G{size}": (kind, size) for kind, sizes in _GROUP_SIZES
 # The other types that quantised checkpoints are made of, as safetensors and torch name them, and as numpy reads them.
 PLAIN_TYPES = {
     **dict.fromkeys(("I8", "int8"), "i1"),
+    **dict.fromkeys(("U8", "uint8"), "B"),
     **dict.fromkeys(("I16", "int16"), "i2"),
     **dict.fromkeys(("I32", "int32"), "i4"),
     **dict.fromkeys(("I64", "int64"), "i8"),
@@ -77,6 +79,7 @@ class StoredTensor(ABC):
 
     shape: tuple[int, ...]
     dtype: str
+    is_stand_in: ClassVar[bool] = False  # for one that is not downloaded yet, so that its values mean nothing
 
     @property
     def columns(self) -> int:

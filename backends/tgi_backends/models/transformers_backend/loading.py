@@ -9,7 +9,7 @@ import transformers
 from loguru import logger
 from transformers.modeling_utils import load_state_dict
 
-from tgi_backends.checkpoints.checkpoint import Checkpoint, read_settings
+from tgi_backends.checkpoints.checkpoint import Checkpoint
 from tgi_backends.checkpoints.layout import present_weight_files
 from tgi_backends.checkpoints.transformers_backend import explained, transformers_classes
 from tgi_backends.checkpoints.verification import TRAINING_HEAD, Findings
@@ -50,7 +50,7 @@ def load_network(
 
 
 def _load_model(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> Any:
-    config, model_class = transformers_classes(read_settings(Path(checkpoint.origin)), kvargs.trust_remote_code)
+    config, model_class = transformers_classes(checkpoint.settings, kvargs.trust_remote_code)
     transformers.logging.disable_progress_bar()
     # Given the folder, transformers would insist on its own file names and on an index, which TGI never downloads.
     state = {
