@@ -103,7 +103,7 @@ struct AddNorm {
 
 struct Scale {
   Rows x;
-  double factor, soft_cap;  // 0 for no cap
+  double factor, soft_cap, clip;  // 0 for no cap, and for no clip
 };
 
 // Followed by `parts` Panels.
@@ -121,7 +121,7 @@ struct MixExperts {
 };
 
 struct AddGated {
-  Rows x, gate_logits, out;
+  Rows x, gate_logits, out;  // without `gate_logits`, all of x is added
 };
 
 constexpr int kUpdateColumns = 32;
@@ -148,13 +148,20 @@ struct Activate {
   Activation activation;
 };
 
+struct HeadWeights {
+  const float* data;  // null for no norm
+  Index stride;       // 0 if all heads have the same
+};
+
 struct RopeStore {
   Rows qkv, rotation;
+  Index interleaved;
   const std::int32_t* slots;
   Cache cache;
   Heads heads;
-  const float *query_norm, *key_norm;
+  HeadWeights query_norm, key_norm;
   double eps;
+  Index centred;
 };
 
 struct Attend {
@@ -165,8 +172,9 @@ struct Attend {
   const std::int32_t *row_starts, *cache_lengths, *table_rows, *slot_table;
   Index table_height, table_width;
   double scale, soft_cap;  // 0 for no cap
-  const float* slopes;
-  Index window;  // 0 for none
+  const float *slopes, *sinks;
+  Index window, chunk, temperature_period;  // 0 for none
+  double temperature_rate;
 };
 
 struct Sample {

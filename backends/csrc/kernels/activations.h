@@ -68,16 +68,19 @@ inline void activate(const Activate& op, Index token) {
   });
 }
 
-template <bool Capped>
-void scale_values(float* x, Index count, float factor, float cap) {
+template <bool Capped, bool Clipped>
+void scale_values(float* x, Index count, float factor, float cap, float clip) {
   for (Index i = 0; i < count; i += kLanes) {
-    const F32 scaled = load_some(x + i, count - i) * factor;
-    store_some(x + i, count - i, Capped ? soft_capped(scaled, cap) : scaled);
+    F32 value = load_some(x + i, count - i) * factor;
+    if constexpr (Capped) value = soft_capped(value, cap);
+    store_some(x + i, count - i, Clipped ? clamp(value, clip) : value);
   }
 }
 
 inline void scale(const Scale& op, Index token) {
-  (op.soft_cap ? scale_values<true> : scale_values<false>)(op.x[token], op.x.width, op.factor, op.soft_cap);
+  const auto kernel = op.soft_cap ? (op.clip ? scale_values<true, true> : scale_values<true, false>)
+                                  : (op.clip ? scale_values<false, true> : scale_values<false, false>);
+  kernel(op.x[token], op.x.width, op.factor, op.soft_cap, op.clip);
 }
 
 }  // namespace lightshard::LEVEL

@@ -24,7 +24,7 @@ INLINE void accumulate(const float* a, Index a_stride, Index depth, F32 (&sums)[
   }
 }
 
-// Scores are in base 2: queries, slopes and the cap are all multiplied by log2(e).
+// Scores are in base 2: queries, slopes, sinks and the cap are all multiplied by log2(e).
 template <bool Capped>
 class Attention {
  public:
@@ -40,6 +40,7 @@ class Attention {
     float reference;  // a key's weight is 2 ^ (score - reference)
     float slope;
     std::int32_t position, token, head;
+    std::int32_t earliest;  // the first position that it sees
   };
   using HalfHead = CachedHead<CacheFormat::F16>;
   // Moving the reference rescales the query's sums, so that waits until the best score is this far above it.
@@ -57,7 +58,6 @@ class Attention {
         size_(op.heads.size),
         padded_(round_up(size_, kLanes)),
         count_(count_queries(task)),
-        window_(op.window ? lesser(op.window, INT32_MAX) : INT32_MAX),
         keys_(scratch),
         values_(keys_ + padded_ * kKeys),
         weights_(values_ + padded_ * kKeys),
@@ -68,6 +68,7 @@ class Attention {
 
   void run() {
     read_queries();
+    if (op_.sinks) add_sinks();
     const Index shared = task_.span_count > 1 ? task_.shared_length / kKeys * kKeys : 0;
     const Span *span = task_.spans, *last = span + task_.span_count - 1;
     for (Index first = 0; first < shared; first += kKeys) {
@@ -92,11 +93,21 @@ class Attention {
     write_outputs();
   }
 
-  Index first_visible(const Span& span) const { return greater(span.first_position - window_ + 1, 0); }
-  Index first_block(const Span& span) const { return first_visible(span) / kKeys * kKeys; }
+  Index first_visible(Index position) const {
+    if (op_.chunk) return position - position % op_.chunk;
+    return op_.window ? greater(position - op_.window + 1, 0) : 0;
+  }
+
+  Index first_block(const Span& span) const { return first_visible(span.first_position) / kKeys * kKeys; }
+
+  float temperature(Index position) const {
+    if (!op_.temperature_period) return 1;
+    return 1 + op_.temperature_rate * __builtin_log1p((position + 1) / op_.temperature_period);
+  }
 
   void locate(KeyBlock& block, const AttentionTask& task, const Span& span, Index first) const {
-    block.locate(task.kv_head, span.slots, first, first_visible(span), span.first_position + span.tokens);
+    const Index position = span.first_position;
+    block.locate(task.kv_head, span.slots, first, first_visible(position), position + span.tokens);
   }
 
   void read_queries() {
@@ -106,17 +117,27 @@ class Attention {
         for (Index head = task_.first_head; head < task_.first_head + task_.heads; ++head, ++state) {
           state->reference = -1e30f, state->slope = op_.slopes ? op_.slopes[head] * kLog2E : 0;
           state->position = span->first_position + token, state->token = span->first_token + token, state->head = head;
+          state->earliest = first_visible(state->position);
         }
       }
     }
-    const float scale = op_.scale * kLog2E;
     for (Index query = 0; query < count_; ++query) {
+      const float scale = op_.scale * kLog2E * temperature(states_[query].position);
       const float* from = op_.qkv[states_[query].token] + states_[query].head * size_;
       for (Index i = 0; i < size_; i += kLanes) {
         store(queries_ + query * padded_ + i, load_some(from + i, size_ - i) * scale);
       }
     }
     std::memset(outputs_, 0, count_ * (padded_ + kLanes) * sizeof(float));  // and the totals
+  }
+
+  // A sink is a first key with no value. Its score is the reference, so its weight is one.
+  void add_sinks() {
+    for (Index query = 0; query < count_; ++query) {
+      Query& state = states_[query];
+      state.reference = __builtin_fmaxf(op_.sinks[state.head] * kLog2E, state.reference);
+      totals_[query * kLanes] = 1;
+    }
   }
 
   void write_outputs() const {
@@ -142,8 +163,7 @@ class Attention {
     });
     for (Index query = first_query; query < end_query; query += kQueries) {
       const Index last = lesser(query + kQueries, end_query) - 1;
-      if (states_[last].position < block_.first || states_[query].position - window_ + 1 >= block_.first + kKeys)
-        continue;
+      if (states_[last].position < block_.first || states_[query].earliest >= block_.first + kKeys) continue;
       add_tile<kQueries>(query, last - query + 1);
     }
   }
@@ -185,7 +205,7 @@ class Attention {
     if constexpr (Capped) {
       UNROLL for (F32& score : scores) score = soft_capped(score, op_.soft_cap * kLog2E);
     }
-    const std::int32_t furthest = state.position - block_.first, window = window_;
+    const std::int32_t furthest = state.position - block_.first, window = state.position - state.earliest + 1;
     if (op_.slopes || furthest < kKeys - 1 || furthest >= window) {
       UNROLL for (int v = 0; v < kKeyVectors; ++v) {
         const I32 distance = furthest - v * kLanes - lane_numbers();
@@ -238,7 +258,7 @@ class Attention {
 
   const Attend& op_;
   const AttentionTask& task_;
-  const Index size_, padded_, count_, window_;
+  const Index size_, padded_, count_;
   float *const keys_, *const values_, *const weights_, *const queries_, *const outputs_, *const totals_;
   Query* const states_;
   KeyBlock block_, next_;

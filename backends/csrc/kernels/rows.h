@@ -12,7 +12,7 @@ inline void add_scaled(const float* x, float factor, Index count, float* out) {
 }
 
 // RMSNorm, or if `Centred` LayerNorm. `out` may be `x`.
-template <bool Centred = false, bool Biased = false>
+template <bool Centred, bool Biased>
 void normalise(const float* x, const float* weight, const float* bias, double eps, Index count, float* out) {
   float mean = 0;
   if constexpr (Centred) {
@@ -40,31 +40,50 @@ inline void add_norm(const AddNorm& op, Index token) {
   norm(op.residual[token], op.weight, op.bias, op.eps, op.out.width, op.out[token]);
 }
 
-// Gives the head after its norm and rotation: in `out`, unless it has neither.
-inline const float* rotate_head(const RopeStore& op, Index token, const float* head, const float* norm, float* out) {
-  if (norm) {
-    normalise(head, norm, nullptr, op.eps, op.heads.size, out);
-    head = out;
-  }
-  if (!op.rotation.data) return head;
-  const Index half = op.heads.size / 2;
-  const float* rotation = op.rotation[token];
+// Pairs are `half` channels apart. `out` may be `x`.
+inline void rotate_halves(const float* x, const float* rotation, Index half, float* out) {
   for (Index i = 0; i < half; i += kLanes) {
     const Index left = half - i;
     const F32 cos = load_some(rotation + i, left), sin = load_some(rotation + half + i, left);
-    const F32 first = load_some(head + i, left), second = load_some(head + half + i, left);
+    const F32 first = load_some(x + i, left), second = load_some(x + half + i, left);
     store_some(out + i, left, first * cos - second * sin);
     store_some(out + half + i, left, second * cos + first * sin);
   }
+}
+
+inline void rotate_neighbours(const float* x, const float* rotation, Index pairs, float* out) {
+  for (Index i = 0; i < pairs; ++i) {
+    const float cos = rotation[i], sin = rotation[pairs + i], first = x[2 * i], second = x[2 * i + 1];
+    out[2 * i] = first * cos - second * sin;
+    out[2 * i + 1] = second * cos + first * sin;
+  }
+}
+
+// Gives the `nth` query or key head after its norm and rotation: in `out`, unless it has neither.
+inline const float* rotate_head(const RopeStore& op, Index token, const float* head, const HeadWeights& norm, Index nth,
+                                float* out) {
+  const Index size = op.heads.size, rotated = op.rotation.width;
+  if (norm.data) {
+    const auto kernel = op.centred ? normalise<true, false> : normalise<false, false>;
+    kernel(head, norm.data + nth * norm.stride, nullptr, op.eps, size, out);
+    head = out;
+  }
+  if (!op.rotation.data) return head;
+  if (op.interleaved) {
+    rotate_neighbours(head, op.rotation[token], rotated / 2, out);
+  } else {
+    rotate_halves(head, op.rotation[token], rotated / 2, out);
+  }
+  if (rotated < size && head != out) std::memcpy(out + rotated, head + rotated, (size - rotated) * sizeof(float));
   return out;
 }
 
 inline void rope_store(const RopeStore& op, Index token, float* scratch) {
   const Heads& heads = op.heads;
   float* head = op.qkv[token];
-  for (Index i = 0; i < heads.query; ++i, head += heads.size) rotate_head(op, token, head, op.query_norm, head);
+  for (Index i = 0; i < heads.query; ++i, head += heads.size) rotate_head(op, token, head, op.query_norm, i, head);
   for (Index i = 0; i < 2 * heads.kv; ++i, head += heads.size) {
-    const float* vector = i < heads.kv ? rotate_head(op, token, head, op.key_norm, scratch) : head;
+    const float* vector = i < heads.kv ? rotate_head(op, token, head, op.key_norm, i, scratch) : head;
     with_head(op.cache, i, heads.size, [&](auto cached) { cached.write(op.slots[token], vector); });
   }
 }

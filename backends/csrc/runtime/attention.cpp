@@ -59,7 +59,8 @@ void run(Context& context, const Attend& op) {
   const Heads& heads = op.heads;
   const Index most_heads = std::min(heads.group, heads.query), most_tokens = divide_up(kQueriesPerTask, most_heads);
   std::vector<Span> spans = cut_into_spans(op, most_tokens);
-  const Index most_spans = op.window ? 1 : spans.size() * heads.kv / (kTasksPerThread * context.pool.size());
+  const bool sees_prefix = !op.window && !op.chunk;
+  const Index most_spans = sees_prefix ? spans.size() * heads.kv / (kTasksPerThread * context.pool.size()) : 1;
   const std::vector<AttentionTask> groups = group_spans(spans, most_spans, most_tokens);
 
   std::vector<AttentionTask> tasks;

@@ -62,12 +62,14 @@ void run(Context& context, const Scale& op) {
 
 void run(Context& context, const AddGated& op) {
   for_each_row(context, op.out, 3, [&](Index row, int) {
-    context.kernels.add_scaled(op.x[row], 1 / (1 + std::exp(-*op.gate_logits[row])), op.out.width, op.out[row]);
+    const float gate = op.gate_logits.data ? 1 / (1 + std::exp(-*op.gate_logits[row])) : 1;
+    context.kernels.add_scaled(op.x[row], gate, op.out.width, op.out[row]);
   });
 }
 
 void run(Context& context, const RopeStore& op) {
   require(all_below(op.slots, op.qkv.count, op.cache.slots), "a slot is outside the cache");
+  require(op.rotation.width % 2 == 0 && op.rotation.width <= op.heads.size, "a rotation is odd or wider than a head");
   const PerThread scratch = context.per_thread(op.heads.size);
   for_each_row(context, op.qkv, 6,
                [&](Index row, int thread) { context.kernels.rope_store(op, row, scratch[thread]); });

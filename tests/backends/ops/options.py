@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tgi_backends.ops.interface import Norm
+from tgi_backends.ops.interface import HeadNorm, Heads, Norm
 from tgi_backends.ops.reference import ACTIVATIONS
+from tgi_backends.specs.model import Temperature
 
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 each_norm = pytest.mark.parametrize(
@@ -12,6 +13,30 @@ each_norm = pytest.mark.parametrize(
     [(False, False), (False, True), (True, False), (True, True)],
     ids=["RMSNorm", "biased RMSNorm", "unbiased LayerNorm", "LayerNorm"],
 )
+# Rotated channels (0 is no rotation), `interleaved`, and the arguments of `random_head_norm`.
+each_rotation = pytest.mark.parametrize(
+    ("rotated", "interleaved", "norm"),
+    [
+        (2, False, None),
+        (18, True, None),
+        (20, False, (True, False)),
+        (22, True, (True, True)),
+        (0, False, (False, True)),
+    ],
+    ids=["one pair", "some neighbours", "LayerNorm", "LayerNorm of each head", "RMSNorm of each head"],
+)
+TEMPERATURE = Temperature(period=20, rate=0.3)
+# Of Falcon-7B, StarCoder, Phi-2, Phi-3, MPT-30B and Gemma, the last four with fewer heads.
+PUBLISHED_HEADS = [
+    Heads(query=71, kv=1, size=64, group=71),
+    Heads(query=48, kv=1, size=128, group=48),
+    *(Heads(query=2, kv=1, size=size, group=2) for size in (80, 96, 112, 256)),
+]
+
+
+def random_head_norm(heads, centred, per_head, device=None):
+    query, key = (torch.randn(count, heads.size, device=device) for count in (heads.query, heads.kv))
+    return HeadNorm(query, key, 0.1, centred) if per_head else HeadNorm(query[0], key[0], 0.1, centred)
 
 
 def random_norm(width, centred, biased, device=None):
@@ -31,6 +56,13 @@ def check_activation_is_accurate(ops, activation):
     ops.activate(x.to(ops.device), activation, out)
     expected = ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+def check_clip_is_exact(ops):
+    x = sweep().to(ops.device)
+    expected = (2 * x).clamp(-8, 8)
+    ops.scale(x, 2, clip=8)
+    torch.testing.assert_close(x, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def check_soft_cap_is_accurate(ops):

@@ -115,8 +115,8 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         fields = (*program.rows(residual, count, width), *added, weight, bias, float_word(norm.eps), norm.centred)
         self.record(OpCode.ADD_NORM, (*fields, *target))
 
-    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
-        self.record(OpCode.SCALE, (*self.program.rows(x), float_word(factor), float_word(soft_cap or 0)))
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None, clip: float | None = None) -> None:
+        self.record(OpCode.SCALE, (*self.program.rows(x), *map(float_word, (factor, soft_cap or 0, clip or 0))))
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self._multiply(x, matrix, out, self._precision)
@@ -149,10 +149,11 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             OpCode.MIX_EXPERTS, (*rows, routing.top_k, routing.normalise, self._precision, *self._panels(experts))
         )
 
-    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+    def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
         program = self.program
         source = _, count, width, _ = program.rows(x)
-        self.record(OpCode.ADD_GATED, (*source, *program.rows(gate_logits, count, 1), *program.rows(out, count, width)))
+        gates = NO_ROWS if gate_logits is None else program.rows(gate_logits, count, 1)
+        self.record(OpCode.ADD_GATED, (*source, *gates, *program.rows(out, count, width)))
 
     def rope_store(
         self,
@@ -168,12 +169,13 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
         fields = (
             *source,
-            *(NO_ROWS if rotation is None else program.rows(rotation, source[1], heads.size)),
+            *(NO_ROWS if rotation is None else program.rows(rotation, source[1])),
+            interleaved,
             program.address(slots, torch.int32, source[1]),
             *self._cache_and_heads(cache, heads),
-            program.address(norm.query_weight if norm else None, torch.float32, heads.size),
-            program.address(norm.key_weight if norm else None, torch.float32, heads.size),
-            float_word(norm.eps) if norm else 0,
+            *self._head_weights(norm.query_weight if norm else None, heads.query, heads.size),
+            *self._head_weights(norm.key_weight if norm else None, heads.kv, heads.size),
+            *((float_word(norm.eps), norm.centred) if norm else (0, 0)),
         )
         self.record(OpCode.ROPE_STORE, fields)
 
@@ -181,6 +183,7 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         program = self.program
         source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
         sequences = step.cache_lengths.numel()
+        period, rate = scores.temperature or (0, 0)
         fields = (
             *source,
             *program.rows(out, source[1], heads.query * heads.size),
@@ -194,7 +197,11 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
             float_word(scores.scale),
             float_word(scores.soft_cap or 0),
             program.address(scores.slopes, torch.float32, heads.query),
+            program.address(scores.sinks, torch.float32, heads.query),
             scores.window or 0,
+            scores.chunk or 0,
+            period,
+            float_word(rate),
         )
         self.record(OpCode.ATTEND, fields)
 
@@ -248,6 +255,10 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
     def _panels(self, matrix: PackedMatrix) -> tuple[int, ...]:
         self.program.tensors += matrix.tensors
         return matrix.fields
+
+    def _head_weights(self, weight: Tensor | None, heads: int, size: int) -> tuple[int, int]:
+        stride = size if weight is not None and weight.dim() == 2 else 0
+        return self.program.address(weight, torch.float32, size + (heads - 1) * stride), stride
 
     def _cache_and_heads(self, cache: KvCache, heads: Heads) -> tuple[int, ...]:
         data, scales = cache.data, cache.scales

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, gaps_are_intact, integers, spaced
+from tests.backends.ops.options import PUBLISHED_HEADS, TEMPERATURE, each_rotation, random_head_norm
+from tgi_backends.ops.cpu import CpuOps
 from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Scores, Step
 from tgi_backends.ops.reference import read_cache, write_cache
 
@@ -40,9 +42,9 @@ def fill_cache(ops, heads, lengths, kv_format=None):
     return cache, table
 
 
-def attend(ops, qkv, step, cache, heads, slopes=None, window=None, scale=None, soft_cap=None):
+def attend(ops, qkv, step, cache, heads, slopes=None, window=None, scale=None, soft_cap=None, **options):
     out = spaced(len(qkv), heads.query * heads.size)
-    ops.attend(qkv, step, cache, heads, Scores(scale or heads.size**-0.5, soft_cap, slopes, window), out)
+    ops.attend(qkv, step, cache, heads, Scores(scale or heads.size**-0.5, soft_cap, slopes, window, **options), out)
     assert gaps_are_intact(out)
     return out
 
@@ -50,13 +52,31 @@ def attend(ops, qkv, step, cache, heads, slopes=None, window=None, scale=None, s
 @each_heads
 @pytest.mark.parametrize(("rotated", "normed"), [(True, False), (True, True), (False, True), (False, False)])
 def test_rope_store(make_ops, heads, rotated, normed):
-    ops, qkv, slots = make_ops(torch.float32), random_qkv(5, heads), integers([7, 0, 3, 8, 4])
-    rotation = spaced(5, heads.size) if rotated else None
     norm = HeadNorm(torch.randn(heads.size), torch.randn(heads.size), 0.1) if normed else None
+    check_rope_store(make_ops(torch.float32), heads, heads.size * rotated, False, norm)
+
+
+@pytest.mark.parametrize("heads", HEADS[2:4], ids=["ragged", "whole vectors"])
+@each_rotation
+def test_other_rotations_and_head_norms(make_ops, heads, rotated, interleaved, norm):
+    check_rope_store(make_ops(torch.float32), heads, rotated, interleaved, norm and random_head_norm(heads, *norm))
+
+
+@pytest.mark.parametrize("rotated", [3, 6])
+def test_a_rotation_that_does_not_fit_a_head_is_refused(rotated):
+    ops, heads = CpuOps(torch.float32, 1), HEADS[1]
+    with pytest.raises(ValueError, match="odd or wider than a head"):
+        ops.rope_store(
+            random_qkv(1, heads), spaced(1, rotated), integers([0]), ops.allocate_cache(1, heads), heads, None
+        )
+
+
+def check_rope_store(ops, heads, rotated, interleaved, norm):
+    qkv, slots, rotation = random_qkv(5, heads), integers([7, 0, 3, 8, 4]), spaced(5, rotated) if rotated else None
     expected_qkv, cache = qkv.clone(), ops.allocate_cache(9, heads)
     expected_cache = KvCache(torch.zeros(cache.data.shape))
-    REFERENCE.rope_store(expected_qkv, rotation, slots, expected_cache, heads, norm)
-    ops.rope_store(qkv, rotation, slots, cache, heads, norm)
+    REFERENCE.rope_store(expected_qkv, rotation, slots, expected_cache, heads, norm, interleaved)
+    ops.rope_store(qkv, rotation, slots, cache, heads, norm, interleaved)
     assert_close(qkv, expected_qkv)
     assert_close(cache.data, expected_cache.data)
     assert gaps_are_intact(qkv)
@@ -115,6 +135,44 @@ def test_attend_on_narrow_caches(make_ops, heads, kv_format):
     assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
 
 
+@pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
+@pytest.mark.parametrize(
+    ("sinks", "options"),
+    [
+        (False, {"chunk": 1}),
+        (False, {"chunk": 65}),
+        (False, {"temperature": TEMPERATURE, "soft_cap": 3}),
+        (True, {"window": 70}),
+        (True, {"chunk": 32, "temperature": TEMPERATURE}),
+    ],
+    ids=str,
+)
+def test_attend_with_chunks_sinks_and_a_temperature(make_ops, heads, sinks, options):
+    ops, counts, lengths = make_ops(torch.float16), [1, 1, 1, 67, 19], [1, 65, 131, 67, 140]
+    cache, table = fill_cache(ops, heads, lengths)
+    options = {"sinks": torch.tensor([3, -torch.inf, 200, -1])[: heads.query] if sinks else None, **options}
+    arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
+    assert_close(attend(ops, *arguments, **options), attend(REFERENCE, *arguments, **options))
+
+
+@pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)
+def test_attend_with_the_heads_of_published_models(make_ops, heads):
+    ops, counts, lengths = make_ops(torch.float16), [1, 7], [70, 9]
+    cache, table = fill_cache(ops, heads, lengths)
+    arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
+    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
+
+
+def test_a_common_prefix_in_an_earlier_chunk_is_not_read(make_ops):
+    ops, heads, counts, lengths = make_ops(torch.float32), HEADS[2], [1] * 24, [140] * 24
+    cache, table = fill_cache(ops, heads, lengths)
+    table[:, :130] = table[0, :130]
+    arguments = random_qkv(24, heads), make_step(table, counts, lengths), cache, heads
+    expected = attend(REFERENCE, *arguments, chunk=100)
+    cache.data[table[0, :100]] = torch.nan
+    assert_close(attend(ops, *arguments, chunk=100), expected)
+
+
 def test_attend_with_scores_far_apart(make_ops):
     ops, heads = make_ops(torch.float32), HEADS[0]
     cache, table = fill_cache(ops, heads, [300])
@@ -123,7 +181,11 @@ def test_attend_with_scores_far_apart(make_ops):
 
 
 @pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
-@pytest.mark.parametrize("options", [{}, {"window": 70}, {"soft_cap": 5}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 70}, {"soft_cap": 5}, {"chunk": 70, "sinks": torch.arange(4.0), "temperature": TEMPERATURE}],
+    ids=["plain", "window", "soft cap", "chunk, sinks and temperature"],
+)
 def test_chunks_give_the_same_bits_as_the_whole(make_ops, heads, options):
     ops, counts = make_ops(torch.float16), [1, 62, 1, 1, 2, 33, 1, 49]
     cache, table = fill_cache(ops, heads, [150])
