@@ -77,7 +77,7 @@ def test_two_shards_serve_an_adapter_as_the_model(made):
 
 @pytest.mark.slow
 def test_a_model_of_transformers_uses_one_of_two_shards(tmp_path):
-    reference = make_model(tmp_path, "stablelm", partial_rotary_factor=0.5)
+    reference = make_model(tmp_path, "glm")
     with Server(tmp_path, "--num-shard", 2) as server:
         assert_all_match(server, {None: greedy(reference, PROMPT, 3)})
         assert "on one shard instead of 2" in server.log and "slower path" in server.log

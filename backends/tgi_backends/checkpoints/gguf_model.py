@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tgi_backends.architectures.baichuan import GENERATION_KEY
 from tgi_backends.architectures.parts.names import Names, best_match
 from tgi_backends.architectures.registry import describe
 from tgi_backends.checkpoints.gguf_architectures import ARCHITECTURES, KEYS
@@ -51,7 +52,7 @@ _SPELLINGS = (
 _PHI3_NAMES = _NAMES.but(**dict.fromkeys("qkv", "attn_qkv"), gate="ffn_up")
 
 
-def gguf_spec(path: Path, file: GgufFile) -> ModelSpec:
+def gguf_spec(path: Path, file: GgufFile, baichuan_generation: int | None) -> ModelSpec:
     metadata = Settings(file.metadata, str(path))
     architecture = metadata.word("general.architecture")
     if architecture not in ARCHITECTURES:
@@ -67,6 +68,7 @@ def gguf_spec(path: Path, file: GgufFile) -> ModelSpec:
     values = {key: own.values.get(name) for key, name in KEYS.items()} | ARCHITECTURES[architecture](own)
     values["vocab_size"] = values["vocab_size"] or len(metadata.items("tokenizer.ggml.tokens"))
     values["tie_word_embeddings"] = "output.weight" not in file.tensors
+    values[GENERATION_KEY] = baichuan_generation
     is_longrope = _LONGROPE_DIVISORS["long_factor"] in file.tensors
     values["rope_scaling"] = _longrope(path, own, file) if is_longrope else _rope_scaling(own)
     spec = describe(Settings(values, str(path), {key: f"{architecture}.{name}" for key, name in KEYS.items()}))

@@ -93,6 +93,10 @@ def transformers_classes(settings: Settings, trusts_code: bool) -> tuple[Any, An
     # Repositories spell some names in other letter cases, and BLOOM's name the class without its tied head.
     spelled = {name.lower().replace("bloommodel", "bloomforcausallm") for name in classes}
     is_built_in = bool(built_in) and (not classes or built_in.lower() in spelled)
+    if kind == "mpt":  # it is here for an option that our family lacks, and transformers' class would ignore that too
+        is_built_in = False
+        if "AutoModelForCausalLM" not in own:
+            settings.refuse("auto_map", "only MPT's own code computes that option. Add it to the folder")
     if not is_built_in and "AutoModelForCausalLM" not in own:
         named = f"{classes[0]} is" if classes else "it is"
         settings.refuse(

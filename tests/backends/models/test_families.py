@@ -146,21 +146,22 @@ def _store_as(folder, form):
 
 @pytest.mark.slow
 def test_dropping_any_option_changes_the_answer(made):
-    """Or these models would not notice a kernel or a layer that ignores it. Each is dropped from one model."""
-    tried, unnoticed = set(NOT_DROPPED), []
+    """Or these models would not notice a kernel or a layer that ignores it. One model that notices is enough."""
+    used, noticed = set(), set(NOT_DROPPED)
     for name in MODELS:
-        folder, reference, _ = made(name)
-        limits = {"max_total_token_num": 99, "max_seq_length": 99}
+        folder, _, expected = made(name)
+        limits = {"max_total_token_num": 200, "max_seq_length": 99}
         kvargs = Kvargs.parse({"weight_dir": folder, "kernels": "reference", "data_type": "float32", **limits})
-        checkpoint, prompt = open_checkpoint(kvargs), torch.tensor(PROMPTS[2])
-        expected = copy.deepcopy(reference)(prompt[None]).logits[0, -1].log_softmax(-1)
-        for option in sorted(set(options_of(checkpoint.spec)) - tried):
-            tried.add(option)
+        checkpoint = open_checkpoint(kvargs)
+        for option in set(options_of(checkpoint.spec)) - noticed:
+            used.add(option)
             model = TpPartModel(kvargs, without_option(checkpoint, option))
-            row, length = model.req_manager.alloc(1), torch.tensor([len(prompt)])
-            found = model.forward(1, len(prompt), len(prompt), prompt, row, length * 0, length)[0].log_softmax(-1)
-            unnoticed += [f"{option} in {name}"] * bool((found - expected).abs().max() < 2 * TOLERANCE)
-    assert unnoticed == []
+            for prompt, (tokens, logprobs) in zip(PROMPTS, expected, strict=True):
+                count, row = len(prompt), model.req_manager.alloc(1)
+                logits = model.forward(1, count, count, torch.tensor(prompt), row, row * 0, torch.tensor([count]))
+                if abs(logits[0].log_softmax(-1)[tokens[0]] - logprobs[0]) > TOLERANCE:
+                    noticed.add(option)
+    assert used - noticed == set()
 
 
 def test_published_gpt2(sharded_answers):

@@ -35,11 +35,10 @@ MODELS = {
         BATCHED,
     ),
     "phi3 128k": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40, **MISH}, BATCHED),
-    "stablelm": ("stablelm", {"partial_rotary_factor": 0.5}, BATCHED),
+    "glm": ("glm", {}, BATCHED),
     "bloom": ("bloom", {"num_key_value_heads": 6, "apply_residual_connection_post_layernorm": True}, SEPARATE),
     "mamba": ("mamba", {}, SEPARATE),
 }
-LEFT_OUT = {"apply_residual_connection_post_layernorm": True, "attn_config": {"prefix_lm": True}}  # by bloom and mpt
 OWN_CODE = """
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -157,6 +156,7 @@ def test_a_repositorys_code_runs_only_when_trusted(phi3, tmp_path, monkeypatch):
         ({"model_type": "novel", "architectures": None}, {}, "'novel': it is not a decoder"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "only from unquantised weights"),
         ({"model_type": "llama", "architectures": None, "hidden_act": "mish"}, {"quantize": "eetq"}, "hidden_act"),
+        ({"model_type": "mpt", "architectures": None, "attn_config": {"qk_ln": True}}, {}, "only MPT's own code"),
         ({}, {"quantize": "eetq"}, "cannot have --quantize"),
         ({}, {"lora_adapters": {"a": "b"}}, "cannot have --lora-adapters"),
     ],
@@ -166,9 +166,9 @@ def test_what_it_cannot_serve_is_refused_by_name(phi3, tmp_path, changes, kvargs
     assert message in problem
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("bloom", "BloomModel"), ("mpt", "MPTForCausalLM")])
-def test_a_class_is_known_as_its_repository_spells_it(phi3, tmp_path, model_type, name):
-    folder = edited(phi3, tmp_path, model_type=model_type, architectures=[name], **LEFT_OUT)
+def test_a_class_is_known_as_its_repository_spells_it(phi3, tmp_path):
+    variant = {"apply_residual_connection_post_layernorm": True}
+    folder = edited(phi3, tmp_path, model_type="bloom", architectures=["BloomModel"], **variant)
     assert check_model(Kvargs(str(folder))).problems == []
 
 

@@ -11,8 +11,6 @@ import numpy as np
 
 from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor, bytes_of
 
-# What the 4-bit codes of the IQ4 types stand for.
-_IQ4_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _EACH_BYTE = 0x0101010101010101
 
 
@@ -98,25 +96,19 @@ def _q3_k(blocks: np.ndarray) -> np.ndarray:
     return _as_q6_k(codes + 28 * _EACH_BYTE, scales, _half(blocks, 108))
 
 
-def _iq4_codes(packed: np.ndarray) -> np.ndarray:
-    pairs = packed.reshape(-1, 16)
-    return _IQ4_VALUES.take(np.concatenate([pairs & 15, pairs >> 4], axis=1)).view(np.uint8)
-
-
 def _iq4_nl(blocks: np.ndarray) -> np.ndarray:
-    return np.concatenate([blocks[:, :2], _iq4_codes(blocks[:, 2:])], axis=1)
+    return np.concatenate([_join(_half(blocks, 0)), blocks[:, 2:]], axis=1)
 
 
 def _iq4_xs(blocks: np.ndarray) -> np.ndarray:
-    """Its scales need more digits than Q8_0's float16 has."""
     steps = _signed_scales(_spread(_field(blocks, 4, 8), 4, 1), _spread(_field(blocks, 2, 4), 2, 1))
     scales = (_half(blocks, 0) * steps).T.reshape(-1, 1).copy().view(np.uint8)
-    return np.concatenate([scales, np.zeros((len(scales), 2), np.uint8), _iq4_codes(blocks[:, 8:])], axis=1)
+    return np.concatenate([scales, blocks[:, 8:].reshape(-1, 16)], axis=1)
 
 
 _REPACKINGS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "Q2_K": ("Q6_K", _q2_k),
     "Q3_K": ("Q6_K", _q3_k),
-    "IQ4_NL": ("Q8_0", _iq4_nl),
-    "IQ4_XS": ("INT8_G32", _iq4_xs),
+    "IQ4_NL": ("IQ4_G32", _iq4_nl),
+    "IQ4_XS": ("IQ4_G32", _iq4_xs),
 }
