@@ -110,10 +110,12 @@ def test_quantised(made, sharded_answers, name, form, tmp_path):
     tensors = _round_to_int8(folder) if kvargs else _store_as(folder, FORMS[form])
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, floats / "model.safetensors")
     reference = AutoModelForCausalLM.from_pretrained(floats, attn_implementation="eager")
+    assert load(folder, **kvargs).block_size("layers.0.o") > 1
     assert_alike(sharded_answers(folder, PROMPTS[:1], 3, 2, **kvargs), [greedy(reference, PROMPTS[0], 3)])
 
 
 def _round_to_int8(folder):
+    """Gives the folder weights that int8 holds exactly, so that quantising them changes nothing."""
     tensors = load_file(folder / "model.safetensors")
     matrices = {
         weight.name: weight
@@ -125,6 +127,7 @@ def _round_to_int8(folder):
         values = tensors[name].view(*stacked, columns, rows).mT if weight.transposed else tensors[name]
         padded = torch.nn.functional.pad(values, (0, -columns % 32)).contiguous().numpy()
         values.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(padded, Q8_0), Q8_0))[..., :columns])
+    save_file(tensors, folder / "model.safetensors")
     return tensors
 
 
