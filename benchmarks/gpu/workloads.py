@@ -21,7 +21,7 @@ from benchmarks.gpu.synthetic import (
 )
 from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Norm, Ops, SamplingTensors, Scores, Step, WeightRows
 from tgi_backends.ops.reference import ReferenceOps, write_cache
-from tgi_backends.specs.model import Activation
+from tgi_backends.specs.model import Activation, Temperature
 
 # These two stand where a block format may.
 _ACT_ORDER = "act-order"
@@ -56,7 +56,9 @@ class Workloads:
 
     def all(self) -> dict[str, Callable[[], Work]]:
         # The other options are tried at one shape only, and Baichuan's MLP is no whole number of K-quant blocks.
-        others = [] if self._shape.alibi else [*self._of_other_models(), *self._quantised()]
+        others = (
+            [] if self._shape.alibi else [*self._of_other_models(), *self._of_other_attention(), *self._quantised()]
+        )
         return dict([*self._of_the_model(), *others])
 
     def _of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
@@ -116,6 +118,25 @@ class Workloads:
         yield f"add_gated, {batch} rows", partial(self._add_gated, batch)
         yield f"LoRA of qkv, {batch} rows", partial(self._add_low_rank, batch)
 
+    def _of_other_attention(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+        """The attention layers of other families, and the row kernels around them."""
+        shape, (_, few, batch, prompt) = self._shape, self._sizes.rows
+        mixed = [*[(1, self._sizes.context)] * few, (prompt // 4, prompt)]
+        options = {"chunk": prompt // 4, "temperature": Temperature(prompt // 4, 0.1), "sinks": True}
+        yield "chunked attention with sinks and a temperature", partial(self._attend_padded, mixed, **options)
+        for heads, size in ((71, 64), (48, 80)):
+            one_kv = Workloads(
+                self._ops, replace(shape, hidden=heads * size, query_heads=heads, kv_heads=1), self._sizes
+            )
+            yield f"multi-query attention with heads of {size}", partial(one_kv._attend_padded, mixed)
+        yield f"rope_store of a quarter of each head, {batch} rows", partial(self._rope_store, batch, fraction=4)
+        own_norms = partial(self._rope_store, batch, normed=True, per_head=True, interleaved=True)
+        yield f"rope_store of neighbours with a LayerNorm for each head, {batch} rows", own_norms
+        wide = Workloads(self._ops, replace(shape, hidden=18432), self._sizes)
+        yield f"LayerNorm of 18432 columns, {batch} rows", partial(wide._layer_norm, batch)
+        yield f"clip of qkv, {batch} rows", partial(self._clip, batch)
+        yield f"add without a gate, {batch} rows", partial(self._add, batch)
+
     def _quantised(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """Each format at few tokens and at many, and those that `--quantize` gives at every size of tile."""
         one, few, batch, prompt = self._sizes.rows
@@ -158,6 +179,14 @@ class Workloads:
     def _cap_logits(self, rows: int) -> Work:
         logits = 30 * self._random(rows, self._shape.vocabulary).float()
         return Work(lambda: self._ops.scale(logits, 1, 30), logits)
+
+    def _clip(self, rows: int) -> Work:
+        qkv = self._random(rows, self._shape.qkv_width)
+        return Work(lambda: self._ops.scale(qkv, 1, clip=1), qkv)
+
+    def _add(self, rows: int) -> Work:
+        x, out = self._random(2, rows, self._shape.hidden)
+        return Work(lambda: self._ops.add(x, out), out)
 
     def _activate(self, rows: int, activation: Activation) -> Work:
         x, out = self._random(2, rows, self._shape.intermediate)
@@ -205,15 +234,26 @@ class Workloads:
         (x, out), logits = self._random(2, rows, hidden), torch.randn(rows, count, device=self._ops.device)
         return Work(lambda: self._ops.mix_experts(x, logits, experts, 2, True, out), out)
 
-    def _rope_store(self, rows: int, kv_format: str | None = None, normed: bool = False) -> Work:
+    def _rope_store(
+        self,
+        rows: int,
+        kv_format: str | None = None,
+        normed: bool = False,
+        per_head: bool = False,
+        fraction: int = 1,
+        interleaved: bool = False,
+    ) -> Work:
+        """One in `fraction` channels is rotated."""
         ops, heads = self._ops, self._shape.heads
         qkv, cache = self._random(rows, self._shape.qkv_width), ops.allocate_cache(rows, heads, kv_format)
-        angles = self._random(rows, heads.size // 2).float()
+        angles = self._random(rows, heads.size // (2 * fraction)).float()
         rotation = None if self._shape.alibi else torch.cat([angles.cos(), angles.sin()], dim=1)
-        gains = self._random(2, heads.size).float()
-        norm = HeadNorm(gains[0], gains[1], 1e-6) if normed else None
+        query, key = (self._random(count, heads.size).float() for count in (heads.query, heads.kv))
+        norm = HeadNorm(query, key, 1e-6, centred=True) if per_head else HeadNorm(query[0], key[0], 1e-6)
         slots = torch.randperm(rows, dtype=torch.int32).to(ops.device)
-        return Work(lambda: ops.rope_store(qkv, rotation, slots, cache, heads, norm), qkv)
+        return Work(
+            lambda: ops.rope_store(qkv, rotation, slots, cache, heads, norm if normed else None, interleaved), qkv
+        )
 
     def _attend(self, sequences: int, rows: int, length: int, kv_format: str | None = None, **options: Any) -> Work:
         """`options` are fields of `Scores`."""
@@ -226,14 +266,16 @@ class Workloads:
         attend = partial(functional.scaled_dot_product_attention, is_causal=rows > 1, enable_gqa=True)
         return replace(work, in_torch=partial(attend, queries, keys, values))
 
-    def _attend_padded(self, sequences: Sequence[tuple[int, int]]) -> Work:
+    def _attend_padded(self, sequences: Sequence[tuple[int, int]], **options: Any) -> Work:
         """Each sequence has so many new tokens, and such a cache length."""
         rows, lengths = zip(*sequences, strict=True)
         step = padded(scattered_step(sequences, self._ops.device), rows=sum(rows) + 5, sequences=len(rows) + 5)
-        work = self._attention(step, sum(lengths), None)[0]
+        work = self._attention(step, sum(lengths), None, **options)[0]
         return replace(work, out=work.out[: sum(rows)])
 
-    def _attention(self, step: Step, slots: int, kv: str | None, **options: Any) -> tuple[Work, Tensor, Tensor]:
+    def _attention(
+        self, step: Step, slots: int, kv: str | None, sinks: bool = False, **options: Any
+    ) -> tuple[Work, Tensor, Tensor]:
         """Also gives the queries, and the keys and values before they were rounded."""
         ops, shape, heads = self._ops, self._shape, self._shape.heads
         cache = ops.allocate_cache(slots, heads, kv)
@@ -241,7 +283,8 @@ class Workloads:
         write_cache(cache, torch.arange(slots, device=ops.device), entries.float())
         qkv, out = (self._random(len(step.token_ids), width) for width in (shape.qkv_width, shape.hidden))
         slopes = 0.5 ** torch.linspace(0.25, 8, heads.query, device=ops.device) if shape.alibi else None
-        scores = Scores(heads.size**-0.5, slopes=slopes, **options)
+        sink_scores = torch.linspace(0, 8, heads.query, device=ops.device) if sinks else None
+        scores = Scores(heads.size**-0.5, slopes=slopes, sinks=sink_scores, **options)
         return Work(lambda: ops.attend(qkv, step, cache, heads, scores, out), out), qkv, entries
 
     def _sample(self, rows: int, temperature: float) -> Work:

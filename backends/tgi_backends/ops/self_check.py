@@ -16,6 +16,7 @@ from tgi_backends.ops.interface import HeadNorm, LowRank, Norm, Ops, Routing, Sa
 from tgi_backends.ops.reference import read_cache, write_cache
 from tgi_backends.ops.samples import Samples
 from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
+from tgi_backends.specs.model import AttentionSpec, NormSpec, Temperature
 from tgi_backends.specs.positions import Alibi, Rope
 
 # The largest error in a token's result, relative to its norm.
@@ -27,7 +28,9 @@ _MANY_TOKENS = (150, 300)  # a GPU has other kernels for each of these
 _PROMPT_TOKENS = 35  # more than the kernel for decoding and drafts ever takes
 _INPUTS, _OUTPUTS = 256, 64
 _LONGEST_CACHE = 300
-_WINDOW = 12  # the model's own may be too long to show here
+# The model's own window, chunk or temperature period may be too long to show here.
+_WINDOW = 12
+_TEMPERATURE = Temperature(period=12, rate=0.5)
 _VOCABULARY = 1000
 _MOST_GAIN = 4096  # larger inputs could overflow float16
 # Temperature, top_k, top_p, typical_p and min_p: a greedy row, then one for each filter.
@@ -92,12 +95,12 @@ class _Exercise:
         is_used = {
             "take_rows": True,
             "add_norm": bool(usage.norms),
-            "scale": spec.embedding_scale != 1 or bool(spec.logit_soft_cap),
+            "scale": bool(usage.scalings),
             "rope_store": True,
             "attend": True,
             "add_low_rank": usage.lora,
             "activate": usage.lora and bool(usage.dense_mlps),
-            "add_gated": usage.lora or any(moe.shared for moe in usage.moes),
+            "add_gated": bool(usage.gates),
             "sample": spec.task == "generate",
         }
         for op in filter(is_used.get, is_used):
@@ -107,7 +110,10 @@ class _Exercise:
         matrix = self._ops.pack([samples.weight(use, _OUTPUTS, _INPUTS, samples.order(use, _INPUTS))])
         ids, out = samples.integers(9, 10, 40, 9 + _OUTPUTS, 10 + _OUTPUTS), samples.activations(5, _INPUTS)
         self._run(self._ops.embed, ids, matrix, 10, out)  # the first and the last belong to other ranks
-        yield out
+        yield out.clone()
+        if (learned := self._usage.spec.learned_positions) and learned.offset:
+            self._run(self._ops.embed, ids, matrix, -learned.offset, out)
+            yield out
 
     def linear(self, samples: Samples, use: MatrixUse) -> Results:
         order = samples.order(use, _INPUTS)
@@ -152,30 +158,26 @@ class _Exercise:
 
     def take_rows(self, samples: Samples) -> Results:
         for make in (samples.activations, samples.floats):
-            out = make(3, _INPUTS)
-            self._run(self._ops.take_rows, make(_TOKENS, _INPUTS), samples.integers(2, 7, 18), out)
+            x, out = make(_TOKENS, 2 * _INPUTS), make(3, 2 * _INPUTS)
+            self._run(self._ops.take_rows, x[:, _INPUTS:], samples.integers(2, 7, 18), out[:, :_INPUTS])
             yield out
 
     def add_norm(self, samples: Samples) -> Results:
-        width = self._usage.spec.hidden_size
-        for spec in self._usage.norms:
+        for spec, width in self._usage.norms:
             norm = Norm(samples.floats(width), spec.eps, samples.floats(width) if spec.biased else None, spec.centred)
-            residual, delta, out = (samples.activations(3, width) for _ in range(3))
+            residual, delta, out = samples.activations(3, 3 * width).chunk(3, dim=1)
             residual += 2  # a mean for LayerNorm to subtract
             for added, target in ((delta, out), (None, out), (None, residual)):
                 self._run(self._ops.add_norm, residual, added, norm, target)
                 yield from (residual.clone(), out.clone())
 
     def scale(self, samples: Samples) -> Results:
-        spec = self._usage.spec
-        if spec.embedding_scale != 1:
-            x = samples.activations(3, _INPUTS)
-            self._run(self._ops.scale, x, spec.embedding_scale)
+        for factor, cap, clip, of_logits in self._usage.scalings:
+            x = samples.floats(3, _VOCABULARY) if of_logits else samples.activations(3, _INPUTS)
+            if limit := cap or clip:
+                x *= _gain(2 * limit / abs(factor))
+            self._run(self._ops.scale, x, factor, cap, clip)
             yield x
-        if cap := spec.logit_soft_cap:
-            logits = _gain(2 * cap) * samples.floats(3, _VOCABULARY)
-            self._run(self._ops.scale, logits, 1, cap)
-            yield logits
 
     def add_low_rank(self, samples: Samples) -> Results:
         updates = [
@@ -196,21 +198,27 @@ class _Exercise:
             yield out
 
     def add_gated(self, samples: Samples) -> Results:
-        out = samples.activations(_TOKENS, _INPUTS)
-        self._run(self._ops.add_gated, samples.activations(_TOKENS, _INPUTS), samples.floats(_TOKENS, 1), out)
-        yield out
+        for is_gated in self._usage.gates:
+            x, out = (samples.activations(_TOKENS, _INPUTS) for _ in range(2))
+            self._run(self._ops.add_gated, x, samples.floats(_TOKENS, 1) if is_gated else None, out)
+            yield out
 
     def rope_store(self, samples: Samples) -> Results:
         usage, heads = self._usage, self._usage.heads
-        kinds = [(isinstance(layer.attention.positions, Rope), layer.attention.qk_norm) for layer in usage.layers]
-        for is_rotated, qk_norm in dict.fromkeys(kinds or [(False, None)]):
+        kinds = [_rope_options(layer.attention) for layer in usage.layers]
+        for rope, qk_norm, over in dict.fromkeys(kinds or [(None, None, "head")]):
             cache = self._ops.allocate_cache(2 * _TOKENS, heads, usage.kv_format)
             slots = samples.permutation(2 * _TOKENS)[:_TOKENS].to(self._ops.device)
             qkv = samples.activations(_TOKENS, (heads.query + 2 * heads.kv) * heads.size)
-            angles = samples.floats(_TOKENS, heads.size // 2)
-            rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if is_rotated else None
-            norm = qk_norm and HeadNorm(samples.floats(heads.size), samples.floats(heads.size), qk_norm.eps)
-            self._run(self._ops.rope_store, qkv, rotation, slots, cache, heads, norm)
+            angles = samples.floats(_TOKENS, ((rope.dims if rope else 0) or heads.size) // 2)
+            rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if rope else None
+            query, key = (samples.floats(count, heads.size) for count in (heads.query, heads.kv))
+            if over == "head":
+                query, key = query[0].clone(), key[0].clone()
+            norm = qk_norm and HeadNorm(query, key, qk_norm.eps, qk_norm.centred)
+            if norm and norm.centred:
+                qkv += 2  # a mean to subtract
+            self._run(self._ops.rope_store, qkv, rotation, slots, cache, heads, norm, bool(rope and rope.interleaved))
             yield from (qkv, read_cache(cache, slots).flatten(1))
 
     def attend(self, samples: Samples) -> Results:
@@ -245,15 +253,28 @@ class _Exercise:
         """Each kind of attention that the model uses. A transformers model's is not known yet, so all are tried."""
         if not self._usage.layers:
             return [Scores(0.3, cap, window=window) for cap, window in product((None, 30), (None, _WINDOW))]
-        slopes = torch.linspace(0.5, 0.1, self._usage.heads.query, device=self._ops.device)
-        kinds = dict.fromkeys(
-            (one.scale, one.soft_cap, isinstance(one.positions, Alibi), one.window and _WINDOW)
-            for one in (layer.attention for layer in self._usage.layers)
-        )
-        return [Scores(scale, cap, slopes if alibi else None, window) for scale, cap, alibi, window in kinds]
+        by_head = partial(torch.linspace, steps=self._usage.heads.query, device=self._ops.device)
+        return [
+            Scores(
+                one.scale,
+                one.soft_cap,
+                by_head(0.5, 0.1) if isinstance(one.positions, Alibi) else None,
+                one.window and _WINDOW,
+                one.chunk and _WINDOW,
+                by_head(5, 2) if one.sinks else None,
+                one.temperature and _TEMPERATURE,
+            )
+            for one in dict.fromkeys(layer.attention for layer in self._usage.layers)
+        ]
 
     def _run(self, op: Callable[..., None], *arguments: object) -> None:
         self._ops.run(partial(op, *arguments))
+
+
+def _rope_options(attention: AttentionSpec) -> tuple[Rope | None, NormSpec | None, str]:
+    """What `rope_store` does for a layer. A norm of all heads together is `add_norm`'s work."""
+    rope = attention.positions if isinstance(attention.positions, Rope) else None
+    return rope, None if attention.qk_norm_over == "all heads" else attention.qk_norm, attention.qk_norm_over
 
 
 def _gain(wanted: float) -> float:

@@ -23,6 +23,15 @@ class MatrixUse(NamedTuple):
     activation: Activation | None = None
 
 
+class Scaling(NamedTuple):
+    """The arguments of one call of `scale`."""
+
+    factor: float = 1
+    soft_cap: float | None = None
+    clip: float | None = None
+    of_logits: bool = False  # which are float32
+
+
 @dataclass(frozen=True)
 class Usage:
     spec: ModelSpec
@@ -67,10 +76,33 @@ class Usage:
         return list(dict.fromkeys(self.spec.layers)) if self.matrices else []
 
     @property
-    def norms(self) -> list[NormSpec]:
-        return (
-            list(dict.fromkeys([*(layer.norm for layer in self.layers), self.spec.final_norm])) if self.layers else []
-        )
+    def norms(self) -> list[tuple[NormSpec, int]]:
+        """Those that `add_norm` computes, each with its width."""
+        spec = self.spec
+        of_residual = [*(layer.norm for layer in self.layers), spec.final_norm, spec.embedding_norm]
+        norms = [(norm, spec.hidden_size) for norm in of_residual if norm]
+        for one in (layer.attention for layer in self.layers):
+            if one.qk_norm and one.qk_norm_over == "all heads":
+                norms += [(one.qk_norm, heads * one.head_dim) for heads in (one.heads, one.kv_heads)]
+        return list(dict.fromkeys(norms)) if self.layers else []
+
+    @property
+    def scalings(self) -> list[Scaling]:
+        spec = self.spec
+        every = [Scaling(spec.embedding_scale), Scaling(spec.logit_scale, spec.logit_soft_cap, of_logits=True)]
+        for layer in self.layers:
+            every += [Scaling(layer.residual_scale), Scaling(clip=layer.attention.clip)]
+        return [one for one in dict.fromkeys(every) if one.factor != 1 or one.soft_cap or one.clip]
+
+    @property
+    def gates(self) -> list[bool]:
+        """For each way in which `add_gated` is used, whether it has a gate."""
+        gates = {moe.shared_is_gated for moe in self.moes if moe.shared}
+        if self.lora:  # for the modules that an adapter replaces whole
+            gates.add(True)
+        if any(layer.parallel or layer.norms_at == "output" for layer in self.layers):
+            gates.add(False)
+        return sorted(gates)
 
     @property
     def moes(self) -> list[MoeSpec]:

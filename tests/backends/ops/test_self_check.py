@@ -14,7 +14,8 @@ from tgi_backends.ops.cpu import CpuOps
 from tgi_backends.ops.interface import Heads, KvCache
 from tgi_backends.ops.self_check import check_ops
 from tgi_backends.ops.usage import MatrixUse
-from tgi_backends.specs.model import NormSpec
+from tgi_backends.specs.model import NormSpec, Temperature
+from tgi_backends.specs.positions import Learned, Rope
 
 CPU = torch.device("cpu")
 READERS = ("embed", "linear", "gated_linear", "mix_experts")
@@ -129,9 +130,52 @@ def test_an_option_is_checked_where_the_model_has_it(families, family, op, argum
     assert failed(sabotaged(op, **{argument: change}), families[family]) == {name}
 
 
+def llama_with(model=(), layer=(), attention=()):
+    """With these fields of its specs changed."""
+    usage = usage_of()
+    only = replace(usage.spec.layers[0], **dict(layer)).with_attention(**dict(attention))
+    return replace(usage, spec=replace(usage.spec, layers=(only,), **dict(model)))
+
+
+def first_heads_weights(norm):
+    return replace(norm, query_weight=norm.query_weight[0], key_weight=norm.key_weight[0])
+
+
+LAYER_NORM = NormSpec(1e-5, centred=True)
+# What the model has, the op, and how that op could get it wrong.
+OPTIONS = [
+    ({"model": {"logit_scale": 0.0625}}, "scale", {"factor": lambda _: 1}),
+    ({"model": {"embedding_norm": LAYER_NORM}}, "add_norm", {"norm": but(centred=False)}),
+    ({"layer": {"residual_scale": 0.22}}, "scale", {"factor": lambda _: 1}),
+    ({"layer": {"parallel": True}}, "add_gated", {}),
+    ({"layer": {"norms_at": "output"}}, "add_gated", {}),
+    ({"attention": {"clip": 8}}, "scale", {"clip": nothing}),
+    ({"attention": {"positions": Learned(99, offset=2)}}, "embed", {"first_id": lambda first: max(first, 0)}),
+    (
+        {"attention": {"positions": Rope(1e4, dims=4)}},
+        "rope_store",
+        {"rotation": lambda x: x.repeat(1, 2) if x.shape[1] == 4 else x},
+    ),
+    ({"attention": {"positions": Rope(1e4, interleaved=True)}}, "rope_store", {"interleaved": lambda _: False}),
+    ({"attention": {"qk_norm": LAYER_NORM}}, "rope_store", {"norm": but(centred=False)}),
+    ({"attention": {"qk_norm": LAYER_NORM, "qk_norm_over": "each head"}}, "rope_store", {"norm": first_heads_weights}),
+    ({"attention": {"qk_norm": LAYER_NORM, "qk_norm_over": "all heads"}}, "add_norm", {"norm": but(centred=False)}),
+    ({"attention": {"chunk": 8192}}, "attend", {"scores": but(chunk=None)}),
+    ({"attention": {"sinks": True}}, "attend", {"scores": but(sinks=None)}),
+    ({"attention": {"temperature": Temperature(8192, 0.1)}}, "attend", {"scores": but(temperature=None)}),
+]
+
+
+@pytest.mark.parametrize(("option", "op", "changes"), OPTIONS, ids=[str(option) for option, _, _ in OPTIONS])
+def test_each_option_of_a_spec_is_checked_and_the_cpp_kernels_pass(option, op, changes):
+    usage = llama_with(**option)
+    assert failed(sabotaged(op, **changes), usage) == {f"{op} (floats)" if op in READERS else op}
+    assert failed(CpuOps(torch.bfloat16, 1), usage) == set()
+
+
 def test_options_that_the_model_lacks_are_not_checked():
     assert failed(sabotaged("attend", scores=but(soft_cap=None, window=None)), usage_of()) == set()
-    assert failed(sabotaged("scale"), usage_of()) == set()
+    assert failed(sabotaged("scale"), usage_of()) == failed(sabotaged("add_gated"), usage_of()) == set()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "transformers"])

@@ -101,7 +101,7 @@ class Attention:
             HEADS=tl.constexpr(heads.query),
             GROUP=tl.constexpr(heads.group),
             OFFSET=tl.constexpr(heads.offset),
-            WINDOW=tl.constexpr(scores.window or 0),
+            WINDOW=tl.constexpr(scores.window or scores.chunk or 0),
             QUERIES=tl.constexpr(tiles.queries),
             KEYS=tl.constexpr(tiles.keys),
             CHANNELS=tl.constexpr(padded_size(heads)),
@@ -109,7 +109,8 @@ class Attention:
             SHORT=tl.constexpr(is_short),
             SHORTEST_SPLIT=tl.constexpr((128 if is_short else 512) // tiles.keys),
         )
-        usual_tiles = sequences if is_short else ceil_div(len(qkv) * heads.group, tiles.queries)
+        decoding_tiles = sequences * ceil_div(heads.group, tiles.queries)
+        usual_tiles = decoding_tiles if is_short else ceil_div(len(qkv) * heads.group, tiles.queries)
         paged_attention[(heads.kv, min(usual_tiles + shares - 1, _MOST_PROGRAMS_PER_SHARE * shares))](
             qkv,
             qkv.stride(0),
@@ -136,7 +137,14 @@ class Attention:
 
 def _describe(scores: Scores) -> str:
     """The options that change the compiled kernel, as the scale does not."""
-    return f"window {scores.window}, soft cap {scores.soft_cap}" + ("" if scores.slopes is None else ", ALiBi")
+    others = {
+        "ALiBi": scores.slopes,
+        f"chunk {scores.chunk}": scores.chunk,
+        "sinks": scores.sinks,
+        "temperature": scores.temperature,
+    }
+    used = [name for name, option in others.items() if option is not None]
+    return ", ".join([f"window {scores.window}", f"soft cap {scores.soft_cap}", *used])
 
 
 def _trial(

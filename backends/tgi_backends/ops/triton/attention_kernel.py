@@ -12,7 +12,14 @@ from torch import Tensor
 from tgi_backends.ops.triton.attention_work import Item, Sequences, Tiling, describe_item, fair_share, find_sequence
 from tgi_backends.ops.triton.flash_prompts import Staging, stage_prompts
 from tgi_backends.ops.triton.kv_cache import CacheView
-from tgi_backends.ops.triton.online_softmax import Queries, Scoring, accumulate, finish_softmax, start_softmax
+from tgi_backends.ops.triton.online_softmax import (
+    Queries,
+    Scoring,
+    accumulate,
+    add_sinks,
+    finish_softmax,
+    start_softmax,
+)
 
 
 class Parts(NamedTuple):
@@ -109,13 +116,18 @@ def _attend_item(
     )
 
     earliest = cached + first_query // tiling.GROUP
-    tile_begin = tl.maximum(earliest + 1 - tiling.WINDOW, 0) if tiling.WINDOW else 0
+    if scoring.CHUNK:
+        tile_begin = earliest // scoring.CHUNK * scoring.CHUNK
+    else:
+        tile_begin = tl.maximum(earliest + 1 - tiling.WINDOW, 0) if tiling.WINDOW else 0
     tile_end = cached + tl.minimum((first_query + (tiling.QUERIES - 1)) // tiling.GROUP + 1, tokens)
     span = (tile_end - tile_begin + item.splits * KEYS - 1) // (item.splits * KEYS) * KEYS
     begin = tile_begin + item.split * span
     end = tl.minimum(begin + span, tile_end)
 
     state = start_softmax(tiling.QUERIES, tiling.CHANNELS)
+    if scoring.sinks is not None:
+        state = add_sinks(state, queries, scoring, item.split == 0)
     if not tiling.SHORT and not tiling.WINDOW:
         edge = tl.maximum(tl.minimum(earliest + 1, end) // KEYS * KEYS, begin)
         state = accumulate(state, queries, cache, scoring, begin, edge, tiling.WINDOW, KEYS, MASKED=False)

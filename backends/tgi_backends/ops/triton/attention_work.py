@@ -17,7 +17,7 @@ class Tiling(NamedTuple):
     HEADS: tl.constexpr
     GROUP: tl.constexpr
     OFFSET: tl.constexpr
-    WINDOW: tl.constexpr  # 0 for none
+    WINDOW: tl.constexpr  # the most tokens that a query sees, in a window or in a chunk; 0 for all
     QUERIES: tl.constexpr  # in a tile
     KEYS: tl.constexpr  # in a block: one turn of the loop over the cache
     CHANNELS: tl.constexpr

@@ -32,8 +32,9 @@ class Staging(NamedTuple):
 
 
 def flash_serves(qkv: Tensor, out: Tensor, heads: Heads, scores: Scores, gpu: Gpu) -> bool:
-    """Torch's kernel takes a scale and a window, but has no soft cap and no ALiBi."""
-    if qkv.is_cpu or gpu.capability < 80 or qkv.element_size() != 2 or scores.soft_cap or scores.slopes is not None:
+    """Torch's kernel takes a scale and a window, and none of the other options."""
+    is_plain = all(option is None for name, option in vars(scores).items() if name not in ("scale", "window"))
+    if qkv.is_cpu or gpu.capability < 80 or qkv.element_size() != 2 or not is_plain:
         return False
     from torch.nn.attention import varlen  # takes seconds
 

@@ -18,11 +18,21 @@ class Scoring(NamedTuple):
 
     scale: float  # not a constant, or a model that scales each layer differently would compile for each
     slopes: Tensor | None
+    sinks: Tensor | None
+    temperature: tuple[int, float] | None  # its period and its rate
     CAP: tl.constexpr  # 0 for none
+    CHUNK: tl.constexpr  # likewise
 
 
 def view_scores(scores: Scores) -> Scoring:
-    return Scoring(scores.scale * _LOG2_E.value, scores.slopes, tl.constexpr((scores.soft_cap or 0) * _LOG2_E.value))
+    return Scoring(
+        scores.scale * _LOG2_E.value,
+        scores.slopes,
+        scores.sinks,
+        scores.temperature and (scores.temperature.period, float(scores.temperature.rate)),
+        tl.constexpr((scores.soft_cap or 0) * _LOG2_E.value),
+        tl.constexpr(scores.chunk or 0),
+    )
 
 
 class Queries(NamedTuple):
@@ -46,6 +56,14 @@ def start_softmax(QUERIES: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def add_sinks(state: tl.tuple, queries: Queries, scoring: Scoring, counts: tl.tensor) -> tl.tuple:
+    """If it `counts`, begin a fresh softmax with one key that has no value. As the best so far, its weight is one."""
+    weighted, best, total = state
+    sinks = tl.load(scoring.sinks + tl.reshape(queries.heads, best.shape)) * _LOG2_E
+    return weighted, tl.where(counts, tl.maximum(best, sinks), best), tl.where(counts, 1.0, total)
+
+
+@triton.jit
 def accumulate(
     state: tl.tuple,
     queries: Queries,
@@ -63,13 +81,18 @@ def accumulate(
     channel = tl.arange(0, queries.vectors.shape[1])[None, :]
     if scoring.slopes is not None:
         slope = tl.load(scoring.slopes + queries.heads) * _LOG2_E
+    scale = scoring.scale
+    if scoring.temperature is not None:
+        periods = (queries.positions + 1) // scoring.temperature[0]
+        scale *= 1 + scoring.temperature[1] * tl.log(1 + periods.to(tl.float32))
+    seen = queries.positions % scoring.CHUNK + 1 if scoring.CHUNK else WINDOW
     for first in range(begin, end, KEYS):
         position = first + tl.arange(0, KEYS)
         # Past the end, read the last token again: other slots may hold NaN, which no weight of zero would hide.
         slot = tl.load(queries.slots + (tl.minimum(position, end - 1) if MASKED else position))
         key_index = slot.to(tl.int64) * (2 * cache.KV_HEADS) + queries.kv_head
         keys = load_vectors(cache, key_index, channel, DTYPE)
-        scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * scoring.scale
+        scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * scale
         if cache.FORMAT == "int8":
             scores *= tl.load(cache.scales + key_index)[None, :]
         scores = soft_capped(scores, scoring.CAP)
@@ -79,7 +102,7 @@ def accumulate(
         if MASKED:
             visible = distance >= 0
             if WINDOW:
-                visible &= distance < WINDOW
+                visible &= distance < seen
             scores = tl.where(visible, scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, 1))

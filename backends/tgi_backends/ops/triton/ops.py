@@ -105,8 +105,8 @@ class TritonOps(Ops[Matrix, Experts]):
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         rowwise.add_norm(residual, delta, norm, out)
 
-    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
-        rowwise.scale(x, factor, soft_cap)
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None, clip: float | None = None) -> None:
+        rowwise.scale(x, factor, soft_cap, clip)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         widths = [len(matmul.factor.weight.data) for matmul in matrix.matmuls]
@@ -130,7 +130,7 @@ class TritonOps(Ops[Matrix, Experts]):
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, routing: Routing, out: Tensor) -> None:
         mix_experts(x, router_logits, experts, routing.top_k, routing.normalise, out, self._gpu, self.workspace)
 
-    def add_gated(self, x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+    def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
         rowwise.add_gated(x, gate_logits, out)
 
     def rope_store(
@@ -143,7 +143,7 @@ class TritonOps(Ops[Matrix, Experts]):
         norm: HeadNorm | None,
         interleaved: bool = False,
     ) -> None:
-        rope.rope_store(qkv, rotation, slots, cache, heads, norm)
+        rope.rope_store(qkv, rotation, slots, cache, heads, norm, interleaved)
 
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
         self._attention.attend(qkv, step, cache, heads, scores, out)

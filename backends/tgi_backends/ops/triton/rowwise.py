@@ -41,14 +41,15 @@ def activate(halves: Sequence[Tensor], activation: Activation, out: Tensor) -> N
     _activate[grid](x, up, x.stride(0), activation, out, out.stride(0), *shape)
 
 
-def scale(x: Tensor, factor: float, soft_cap: float | None) -> None:
+def scale(x: Tensor, factor: float, soft_cap: float | None, clip: float | None) -> None:
     grid, shape = tile_over(x)
-    _scale[grid](x, x.stride(0), float(factor), float(soft_cap or 0), *shape)
+    _scale[grid](x, x.stride(0), float(factor), float(soft_cap or 0), float(clip or 0), *shape)
 
 
-def add_gated(x: Tensor, gate_logits: Tensor, out: Tensor) -> None:
+def add_gated(x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
     grid, shape = tile_over(out)
-    _add_gated[grid](x, x.stride(0), gate_logits, gate_logits.stride(0), out, out.stride(0), *shape)
+    gate_stride = 0 if gate_logits is None else gate_logits.stride(0)
+    _add_gated[grid](x, x.stride(0), gate_logits, gate_stride, out, out.stride(0), *shape)
 
 
 def take_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -135,6 +136,7 @@ def _scale(
     stride: tl.tensor,
     factor: tl.tensor,
     CAP: tl.constexpr,
+    CLIP: tl.constexpr,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -142,7 +144,10 @@ def _scale(
 ) -> None:
     row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
     address = x + row * stride + column
-    tl.store(address, soft_capped(tl.load(address, inside).to(tl.float32) * factor, CAP), inside)
+    result = soft_capped(tl.load(address, inside).to(tl.float32) * factor, CAP)
+    if CLIP > 0:
+        result = tl.where(result > CLIP, CLIP, tl.where(result < -CLIP, -CLIP, result))  # which keeps a NaN
+    tl.store(address, result, inside)
 
 
 @triton.jit(do_not_specialize=["gate_logits", "gate_stride", "count"])
@@ -159,8 +164,9 @@ def _add_gated(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
-    gate = tl.sigmoid(tl.load(gate_logits + row * gate_stride, row < count))
-    added = gate * tl.load(x + row * stride + column, inside).to(tl.float32)
+    added = tl.load(x + row * stride + column, inside).to(tl.float32)
+    if gate_logits is not None:
+        added *= tl.sigmoid(tl.load(gate_logits + row * gate_stride, row < count))
     target = out + row * out_stride + column
     tl.store(target, tl.load(target, inside).to(tl.float32) + added, inside)
 

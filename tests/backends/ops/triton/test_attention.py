@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.gpu.synthetic import scattered_step
+from tests.backends.ops.options import PUBLISHED_HEADS, TEMPERATURE, each_rotation, random_head_norm
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
 from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Scores
 from tgi_backends.ops.reference import read_cache, write_cache
@@ -41,7 +42,7 @@ def padded(step, sequences):
     )
 
 
-def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, padding=0, **options):
+def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, padding=0, sinks=False, **options):
     """`options` are fields of `Scores`."""
     step = scattered_step(sequences, ops.device)
     rows, used = len(step.slots), sum(length for _, length in sequences)
@@ -52,7 +53,8 @@ def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=Fals
     qkv = activations(ops, rows + padding, (heads.query + 2 * heads.kv) * heads.size)
     qkv[rows:] = torch.nan
     slopes = 0.5 ** torch.arange(2.0, heads.query + 2, device=ops.device) if alibi else None
-    scores = Scores(**{"scale": heads.size**-0.5, "slopes": slopes} | options)
+    sinks = torch.tensor([7, -torch.inf, 2, 200, -1], device=ops.device)[: heads.query] if sinks else None
+    scores = Scores(**{"scale": heads.size**-0.5, "slopes": slopes, "sinks": sinks} | options)
     out = blank(ops, len(qkv), heads.query * heads.size)
     expected = widened(out[:rows])
     reference.attend(qkv.float(), step, cache, heads, scores, expected)
@@ -131,6 +133,25 @@ def test_attention_on_ragged_lengths_and_scattered_slots(ops, reference, heads, 
     check_attention(ops, reference, heads, RAGGED, **options)
 
 
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (SMALL, {"chunk": 65}),
+        (SMALL, {"temperature": TEMPERATURE, "soft_cap": 3, "sinks": True, "kv_format": "int8"}),
+        (UNEVEN, {"sinks": True, "window": 20}),
+    ],
+    ids=["chunk", "temperature", "sinks"],
+)
+def test_chunks_sinks_and_a_temperature(make_ops, reference, heads, options):
+    check_attention(make_ops(torch.float16, gpu_of(0)), reference, heads, [(1, 66), (3, 131), (37, 150)], **options)
+
+
+@pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)
+def test_the_heads_of_published_models(make_ops, reference, heads):
+    prompt = 2 if heads.group > 32 else 17  # the shortest that the kernel for prompts takes
+    check_attention(make_ops(torch.float16, gpu_of(0)), reference, heads, [(1, 40), (prompt, 20)])
+
+
 @pytest.mark.parametrize("sequences", [[(1, 70), (4, 90), (40, 40), (1, 5)], [(1, 9)]])
 def test_a_padded_step(make_ops, reference, sequences):
     check_attention(make_ops(torch.float16, gpu_of(0)), reference, SMALL, sequences, padding=600)
@@ -145,8 +166,19 @@ def test_a_padded_step(make_ops, reference, sequences):
         ([(12, 3000)], {"window": 500, "scale": 0.5, "soft_cap": 5}, 8),
         ([(1, 100), (70, 1700)], {"padding": 30}, 8),
         ([(20, 2000)], {"window": 1025, "alibi": True}, 3),
+        ([(1, 1030), (2, 700)], {"chunk": 500, "sinks": True, "temperature": TEMPERATURE}, 8),
+        ([(20, 2060)], {"chunk": 1025, "sinks": True}, 3),
     ],
-    ids=["decoding", "uneven decoding", "draft", "draft in a window", "last chunk", "prompt in a window"],
+    ids=[
+        "decoding",
+        "uneven decoding",
+        "draft",
+        "draft in a window",
+        "last chunk",
+        "prompt in a window",
+        "sinks in chunks",
+        "prompt across chunks",
+    ],
 )
 def test_few_rows_over_a_long_cache_are_split(make_ops, reference, sequences, options, fewest_splits):
     ops = make_ops(torch.float16, gpu_of(8))
@@ -210,10 +242,12 @@ def test_torchs_kernel_is_not_offered_what_it_cannot_compute(monkeypatch):
     monkeypatch.setattr(ops.tuner, "choose", choose)
     step, cache = scattered_step([(600, 600)], ops.device), ops.allocate_cache(600, SMALL)
     qkv, out, slopes = blank(ops, 600, 128), blank(ops, 600, 64), torch.empty(2, device=ops.device)
-    for scores in (Scores(0.1), Scores(0.2), Scores(0.1, window=9), Scores(0.1, 50), Scores(0.1, slopes=slopes)):
+    beyond = {"soft_cap": 50, "slopes": slopes, "chunk": 9, "sinks": slopes, "temperature": TEMPERATURE}
+    unserved = [Scores(0.1, **{name: option}) for name, option in beyond.items()]
+    for scores in (Scores(0.1), Scores(0.2), Scores(0.1, window=9), *unserved):
         ops.attend(qkv, step, cache, SMALL, scores, out)
     # The first two share one shape, so that layers which differ only in their scale are tuned once.
-    assert [has_flash for shape, has_flash in offers.items() if "prompt" in shape] == [True, True, False, False]
+    assert [has_flash for shape, has_flash in offers.items() if "prompt" in shape] == [True] * 2 + [False] * 5
 
 
 @pytest.mark.slow
@@ -260,17 +294,26 @@ def test_slots_past_two_billion_elements(make_ops, reference):
     ids=str,
 )
 def test_rope_store(ops, reference, heads, rotated, normed, kv_format):
+    norm = HeadNorm(*torch.randn(2, heads.size, device=ops.device), eps=0.1) if normed else None
+    check_rope_store(ops, reference, heads, heads.size * rotated, False, norm, kv_format)
+
+
+@each_rotation
+def test_other_rotations_and_head_norms(ops, reference, rotated, interleaved, norm):
+    check_rope_store(ops, reference, UNEVEN, rotated, interleaved, norm and random_head_norm(UNEVEN, *norm, ops.device))
+
+
+def check_rope_store(ops, reference, heads, rotated, interleaved, norm, kv_format=None):
     rows = 29
     slots = torch.randperm(40, dtype=torch.int32, device=ops.device)[:rows]
     qkv = activations(ops, rows, (heads.query + 2 * heads.kv) * heads.size)
-    angles = torch.randn(rows, heads.size // 2, device=ops.device)
+    angles = torch.randn(rows, rotated // 2, device=ops.device)
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
-    norm = HeadNorm(*torch.randn(2, heads.size, device=ops.device), eps=0.1) if normed else None
     cache, expected_cache = (poisoned_cache(each, 40, heads, kv_format) for each in (ops, reference))
     expected = widened(qkv)
-    reference.rope_store(expected, rotation, slots, expected_cache, heads, norm)
+    reference.rope_store(expected, rotation, slots, expected_cache, heads, norm, interleaved)
 
-    ops.rope_store(qkv, rotation, slots, cache, heads, norm)
+    ops.rope_store(qkv, rotation, slots, cache, heads, norm, interleaved)
 
     assert_matches(qkv, expected)
     everywhere = torch.arange(41, device=ops.device)
