@@ -124,14 +124,11 @@ class Workloads:
         mixed = [*[(1, self._sizes.context)] * few, (prompt // 4, prompt)]
         options = {"chunk": prompt // 4, "temperature": Temperature(prompt // 4, 0.1), "sinks": True}
         yield "chunked attention with sinks and a temperature", partial(self._attend_padded, mixed, **options)
-        for heads, size in ((71, 64), (48, 80)):
-            one_kv = Workloads(
-                self._ops, replace(shape, hidden=heads * size, query_heads=heads, kv_heads=1), self._sizes
-            )
-            yield f"multi-query attention with heads of {size}", partial(one_kv._attend_padded, mixed)
+        one_kv = Workloads(self._ops, replace(shape, hidden=48 * 80, query_heads=48, kv_heads=1), self._sizes)
+        yield "multi-query attention with 48 heads of 80", partial(one_kv._attend_padded, mixed)
         yield f"rope_store of a quarter of each head, {batch} rows", partial(self._rope_store, batch, fraction=4)
         own_norms = partial(self._rope_store, batch, normed=True, per_head=True, interleaved=True)
-        yield f"rope_store of neighbours with a LayerNorm for each head, {batch} rows", own_norms
+        yield f"interleaved rope_store with LayerNorms, {batch} rows", own_norms
         wide = Workloads(self._ops, replace(shape, hidden=18432), self._sizes)
         yield f"LayerNorm of 18432 columns, {batch} rows", partial(wide._layer_norm, batch)
         yield f"clip of qkv, {batch} rows", partial(self._clip, batch)
