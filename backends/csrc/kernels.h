@@ -59,6 +59,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, float factor, Index count, float* out);
   void (*add_low_rank)(const AddLowRank& op, const Update& update, const Index* rows, Index count, float* scratch);
   void (*activate)(const Activate& op, Index token);
+  void (*clamped_swiglu)(const ClampedSwiglu& clamp, float* gate, const float* up, Index count);  // into `gate`
   void (*scale)(const Scale& op, Index token);
   void (*rope_store)(const RopeStore& op, Index token, float* scratch);
   Index (*attention_scratch_floats)(Index head_size, Index queries);

@@ -113,10 +113,29 @@ struct Linear {
   Index parts;
 };
 
-// Followed, for each expert, by its gate, its up (with no outputs if paired with the gate) and its down Panels.
+// The order is repeated in `tgi_backends.ops.cpu`.
+enum class Scoring : Index { Softmax, Sigmoid, Sparsemixer };
+
+struct Routing {
+  Index top_k;
+  Scoring scoring;
+  const float* correction;  // or null
+  Index groups, groups_kept, normalise;
+  double scale;
+  Index scales_inputs;
+  double jitter;
+};
+
+struct ClampedSwiglu {
+  double alpha, limit;
+};
+
+// Followed, for each expert, by its gate, its up (with no outputs if packed with the gate) and its down Panels.
 struct MixExperts {
   Rows x, router_logits, out;
-  Index top_k, normalise;
+  Routing routing;
+  // With a limit of 0 the matmuls' epilogue applies SwiGLU. Otherwise they store the gate and the up side by side.
+  ClampedSwiglu clamp;
   Precision precision;
 };
 

@@ -26,6 +26,16 @@ INLINE F32 normal_cdf(F32 x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+inline void clamped_swiglu(const ClampedSwiglu& clamp, float* gate, const float* up, Index count) {
+  const F32 alpha = splat(clamp.alpha), limit = splat(clamp.limit);
+  for (Index i = 0; i < count; i += kLanes) {
+    F32 left = load_some(gate + i, count - i), right = load_some(up + i, count - i);
+    left = left > limit ? limit : left;
+    right = right > limit ? limit : right < -limit ? -limit : right;
+    store_some(gate + i, count - i, times_sigmoid(left, alpha * left) * (right + 1));
+  }
+}
+
 template <Activation A>
 struct Activator {
   INLINE F32 operator()(F32 x) const {

@@ -46,6 +46,7 @@ constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
           add_scaled,
           add_low_rank,
           activate,
+          clamped_swiglu,
           scale,
           rope_store,
           Attention<false>::scratch_floats,

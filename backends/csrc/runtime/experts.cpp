@@ -1,43 +1,21 @@
 // A mixture of experts: tokens are sorted by expert, and all experts' matmuls run as one job.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "runtime/context.h"
+#include "runtime/routing.h"
 
 namespace lightshard {
-namespace {
-
-struct Route {
-  Index expert;
-  float weight;
-  Index place;  // among the tokens sorted by expert
-};
-
-void route_token(const MixExperts& op, Index token, float* shares, Route* routes) {
-  const float* logits = op.router_logits[token];
-  const Index experts = op.router_logits.width;
-  const float top = *std::max_element(logits, logits + experts);
-  float total = 0, chosen = 0;
-  for (Index expert = 0; expert < experts; ++expert) total += shares[expert] = std::exp(logits[expert] - top);
-  for (Index rank = 0; rank < op.top_k; ++rank) {
-    float* best = std::max_element(shares, shares + experts);
-    routes[rank] = {best - shares, *best, 0};
-    chosen += *best;
-    *best = -1;
-  }
-  for (Index rank = 0; rank < op.top_k; ++rank) routes[rank].weight /= op.normalise ? chosen : total;
-}
-
-}  // namespace
 
 void run(Context& context, const MixExperts& op, const Panels* experts) {
-  const Index tokens = op.x.count, hidden = op.x.width, count = op.router_logits.width;
-  require(op.top_k > 0 && op.top_k <= count, "top_k is not within the number of experts");
-  std::vector<Route> routes(tokens * op.top_k);
-  const PerThread shares = context.per_thread(count);
+  const Routing& routing = op.routing;
+  const Index tokens = op.x.count, hidden = op.x.width, count = op.router_logits.width, top_k = routing.top_k;
+  require(top_k > 0 && top_k <= count, "top_k is not within the number of experts");
+  require(routing.groups > 0 && count % routing.groups == 0, "the experts do not make equal groups");
+  std::vector<Route> routes(tokens * top_k);
+  const PerThread scratch = context.per_thread(routing_scratch_floats(count));
   context.pool.for_each(tokens, 64 * tokens * count, [&](Index token, int thread) {
-    route_token(op, token, shares[thread], &routes[token * op.top_k]);
+    route_token(routing, op.router_logits[token], count, scratch[thread], &routes[token * top_k]);
   });
 
   std::vector<Index> starts(count + 1);
@@ -45,12 +23,15 @@ void run(Context& context, const MixExperts& op, const Panels* experts) {
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (Route& route : routes) route.place += starts[route.expert];
 
-  const Index places = starts.back(), inner = experts[0].outputs;
+  const Index places = starts.back(), inner = experts[2].width, inner_stride = op.clamp.limit ? 2 * inner : inner;
   // An expert's output takes the place of its input.
-  float* sorted = context.expert_rows.reserve(places * (hidden + inner));
-  float* activated = sorted + places * hidden;
+  float* sorted = context.expert_rows.reserve(places * (hidden + inner_stride));
+  const Rows activated{sorted + places * hidden, places, inner, inner_stride};
   context.pool.for_each(places, places * hidden, [&](Index i, int) {
-    std::copy_n(op.x[i / op.top_k], hidden, sorted + routes[i].place * hidden);
+    float* row = sorted + routes[i].place * hidden;
+    if (!routing.scales_inputs) return void(std::copy_n(op.x[i / top_k], hidden, row));
+    std::fill_n(row, hidden, 0.f);
+    context.kernels.add_scaled(op.x[i / top_k], routes[i].weight, hidden, row);
   });
 
   std::vector<Matmul> ups, downs;
@@ -58,18 +39,24 @@ void run(Context& context, const MixExperts& op, const Panels* experts) {
     const Index first = starts[expert], taken = starts[expert + 1] - first;
     if (taken == 0) continue;
     const Rows outer{sorted + first * hidden, taken, hidden, hidden};
-    const Rows middle{activated + first * inner, taken, inner, inner};
+    const Rows middle{activated[first], taken, inner_stride, inner_stride};
     ups.push_back({outer, experts[3 * expert], middle});
     ups.push_back({outer, experts[3 * expert + 1], middle});
-    downs.push_back({middle, experts[3 * expert + 2], outer});
+    downs.push_back({{activated[first], taken, inner, inner_stride}, experts[3 * expert + 2], outer});
   }
   multiply(context, ups, op.precision);
+  if (op.clamp.limit) {
+    context.pool.for_each(places, 4 * places * inner, [&](Index place, int) {
+      context.kernels.clamped_swiglu(op.clamp, activated[place], activated[place] + inner, inner);
+    });
+  }
   multiply(context, downs, op.precision);
 
   context.pool.for_each(tokens, places * hidden, [&](Index token, int) {
     std::fill_n(op.out[token], hidden, 0.f);
-    for (Index i = token * op.top_k; i < (token + 1) * op.top_k; ++i) {
-      context.kernels.add_scaled(sorted + routes[i].place * hidden, routes[i].weight, hidden, op.out[token]);
+    for (Index i = token * top_k; i < (token + 1) * top_k; ++i) {
+      const float weight = routing.scales_inputs ? 1 : routes[i].weight;
+      context.kernels.add_scaled(sorted + routes[i].place * hidden, weight, hidden, op.out[token]);
     }
   });
 }

@@ -11,7 +11,7 @@ from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.low_rank import PackedUpdates, pack_updates
 from tgi_backends.ops.cpu.machine import available_levels, default_threads
 from tgi_backends.ops.cpu.memory import map_zeros
-from tgi_backends.ops.cpu.packing import ACTIVATIONS, PackedMatrix, Packer
+from tgi_backends.ops.cpu.packing import ACTIVATIONS, PackedExperts, PackedMatrix, Packer
 from tgi_backends.ops.cpu.program import NO_ROWS, OpCode, Program, float_word
 from tgi_backends.ops.interface import (
     KV_DTYPES,
@@ -32,6 +32,8 @@ from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 # In the order of the C++ `CacheFormat`.
 _CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
+# In the order of the C++ `Scoring`.
+_SCORINGS = ["softmax", "sigmoid", "sparsemixer"]
 
 
 class _Precision(IntEnum):
@@ -42,7 +44,7 @@ class _Precision(IntEnum):
     EXACT = 2
 
 
-class CpuOps(Ops[PackedMatrix, PackedMatrix]):
+class CpuOps(Ops[PackedMatrix, PackedExperts]):
     """Activations are float32, and a token's result is the same to the last bit whatever shares its step.
 
     With a 16-bit `dtype`, matmuls round their input to 8 bits for quantised weights, and to bfloat16 for bfloat16
@@ -83,8 +85,8 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         downs: Sequence[WeightRows],
         biases: ExpertBiases | None = None,
         clamp: ClampedSwiglu | None = None,
-    ) -> PackedMatrix:
-        return self._packer.experts(gates, ups, downs)
+    ) -> PackedExperts:
+        return self._packer.experts(gates, ups, downs, biases, clamp)
 
     def pack_low_rank(self, updates: Sequence[LowRank]) -> PackedUpdates:
         return pack_updates(updates, torch.float32 if self.dtype == torch.float32 else torch.float16)
@@ -140,14 +142,16 @@ class CpuOps(Ops[PackedMatrix, PackedMatrix]):
         self.record(OpCode.ACTIVATE, (*source, *target, ACTIVATIONS.index(activation)))
 
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: PackedMatrix, routing: Routing, out: Tensor
+        self, x: Tensor, router_logits: Tensor, experts: PackedExperts, routing: Routing, out: Tensor
     ) -> None:
-        program = self.program
-        source = _, count, width, _ = program.rows(x, width=experts.inputs)
-        rows = (*source, *program.rows(router_logits, count, experts.parts // 3), *program.rows(out, count, width))
-        self.record(
-            OpCode.MIX_EXPERTS, (*rows, routing.top_k, routing.normalise, self._precision, *self._panels(experts))
-        )
+        program, matrices, expert_count = self.program, experts.matrices, experts.matrices.parts // 3
+        source = _, count, width, _ = program.rows(x, width=matrices.inputs)
+        rows = (*source, *program.rows(router_logits, count, expert_count), *program.rows(out, count, width))
+        correction = program.address(routing.correction, torch.float32, expert_count)
+        picking = (routing.top_k, _SCORINGS.index(routing.scoring), correction, routing.groups, routing.groups_kept)
+        weighting = (routing.normalise, float_word(routing.scale), routing.scales_inputs, float_word(routing.jitter))
+        clamp = map(float_word, experts.clamp or (0, 0))
+        self.record(OpCode.MIX_EXPERTS, (*rows, *picking, *weighting, *clamp, self._precision, *self._panels(matrices)))
 
     def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
         program = self.program

@@ -13,8 +13,8 @@ from tgi_backends.checkpoints.sources.stored import BLOCKS, GROUP_FORMATS, SIZES
 from tgi_backends.ops.cpu import _kernels
 from tgi_backends.ops.cpu.memory import Arena
 from tgi_backends.ops.cpu.program import OpCode, Program
-from tgi_backends.ops.interface import WeightRows
-from tgi_backends.specs.model import Activation
+from tgi_backends.ops.interface import ExpertBiases, WeightRows
+from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 # In the order of the C++ `Format`.
 _FORMATS = [*BLOCKS, *GROUP_FORMATS]
@@ -39,6 +39,12 @@ class PackedMatrix:
     parts: int
     fields: tuple[int, ...]  # one C++ `Panels` for each part
     tensors: tuple[Tensor, ...]  # what the fields point to
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    matrices: PackedMatrix  # each expert's gate, up and down; the second is empty where it shares the gate's panels
+    clamp: ClampedSwiglu | None
 
 
 def _join(matrices: Sequence[PackedMatrix], outputs: int) -> PackedMatrix:
@@ -77,16 +83,21 @@ class Packer:
         return _join(halves, gate.rows)
 
     def experts(
-        self, gates: Sequence[WeightRows], ups: Sequence[WeightRows], downs: Sequence[WeightRows]
-    ) -> PackedMatrix:
-        """Each expert's gate, up and down. The second is empty where it shares the gate's panels."""
+        self,
+        gates: Sequence[WeightRows],
+        ups: Sequence[WeightRows],
+        downs: Sequence[WeightRows],
+        biases: ExpertBiases | None,
+        clamp: ClampedSwiglu | None,
+    ) -> PackedExperts:
         matrices = []
-        for gate, up, down in zip(gates, ups, downs, strict=True):
-            matrices.append(self.gated(gate, up, None, "silu"))
+        for index, (gate, up, down) in enumerate(zip(gates, ups, downs, strict=True)):
+            bias = torch.cat([biases.gate[index], biases.up[index]]) if biases else None
+            matrices.append(self.stack([gate, up], bias, None) if clamp else self.gated(gate, up, bias, "silu"))
             if matrices[-1].parts == 1:
                 matrices.append(PackedMatrix(0, 0, 1, _NO_PANELS, ()))
-            matrices.append(self.stack([down], None, None))
-        return _join(matrices, downs[0].rows)
+            matrices.append(self.stack([down], biases.down[index] if biases else None, None))
+        return PackedExperts(_join(matrices, downs[0].rows), clamp)
 
     def _pack(
         self,

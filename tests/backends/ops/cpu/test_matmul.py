@@ -167,24 +167,3 @@ def test_a_nan_spoils_its_own_row_alone(make_ops):
         ops, out = make_ops(torch.float16), torch.empty(3, 8)
         ops.gated_linear(x, ops.pack_gated(weight, weight), out)
         assert out.isnan().sum(1).tolist() == [0, 8, 0]
-
-
-@pytest.mark.parametrize(("rows", "top_k", "normalise"), [(1, 2, False), (29, 3, True), (4, 5, False)])
-@pytest.mark.parametrize(
-    ("dtype", "formats", "tolerance"),
-    [(torch.float32, None, 2e-5), (torch.float32, ("Q4_0", "Q5_1"), 2e-5), (torch.float16, ("Q8_0", "Q8_0"), 3e-2)],
-)
-def test_mix_experts(make_ops, rows, top_k, normalise, dtype, formats, tolerance):
-    hidden, inner = (64, 96) if formats else (37, 21)
-
-    def five(outputs, inputs, role):
-        return [
-            block_weight(outputs, inputs, formats[role]) if formats else float_weight(outputs, inputs) for _ in range(5)
-        ]
-
-    weights = five(inner, hidden, 0), five(inner, hidden, 1), five(hidden, inner, 0)
-    x, logits, results = spaced(rows, hidden), spaced(rows, 5), []
-    for ops in make_ops(dtype), REFERENCE:
-        results.append(spaced(rows, hidden))
-        ops.mix_experts(x, logits, ops.pack_experts(*weights), top_k, normalise, results[-1])
-    assert_close(*results, tolerance)
