@@ -19,14 +19,26 @@ from benchmarks.gpu.synthetic import (
     scattered_step,
     shuffled,
 )
-from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Norm, Ops, SamplingTensors, Scores, Step, WeightRows
+from tgi_backends.ops.interface import (
+    KV_DTYPES,
+    ExpertBiases,
+    HeadNorm,
+    Norm,
+    Ops,
+    Routing,
+    SamplingTensors,
+    Scores,
+    Step,
+    WeightRows,
+)
 from tgi_backends.ops.reference import ReferenceOps, write_cache
-from tgi_backends.specs.model import Activation, Temperature
+from tgi_backends.specs.model import Activation, ClampedSwiglu, Temperature
 
 # These two stand where a block format may.
 _ACT_ORDER = "act-order"
 _FP8_BY_ROW = "FP8 by row"
 _AT_LOAD = ("Q4_K", "Q8_0", "FP8_G128")
+_TWO_EXPERTS = Routing(2, normalise=True)
 
 
 @dataclass(frozen=True)
@@ -56,10 +68,8 @@ class Workloads:
 
     def all(self) -> dict[str, Callable[[], Work]]:
         # The other options are tried at one shape only, and Baichuan's MLP is no whole number of K-quant blocks.
-        others = (
-            [] if self._shape.alibi else [*self._of_other_models(), *self._of_other_attention(), *self._quantised()]
-        )
-        return dict([*self._of_the_model(), *others])
+        others = [*self._of_other_models(), *self._of_other_attention(), *self._other_experts(), *self._quantised()]
+        return dict([*self._of_the_model(), *([] if self._shape.alibi else others)])
 
     def _of_the_model(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """What a step of the 16-bit model runs."""
@@ -133,6 +143,18 @@ class Workloads:
         yield f"LayerNorm of 18432 columns, {batch} rows", partial(wide._layer_norm, batch)
         yield f"clip of qkv, {batch} rows", partial(self._clip, batch)
         yield f"add without a gate, {batch} rows", partial(self._add, batch)
+
+    def _other_experts(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+        _, few, batch, _ = self._sizes.rows
+        yield f"FP8 experts with grouped routing, {few} rows", partial(self._mix_grouped_experts, few, "FP8_G128")
+        mix = partial(self._mix_experts, few)
+        yield f"sparsemixer routing, {few} rows", partial(mix, routing=Routing(2, "sparsemixer", jitter=0.01))
+        yield f"routing that scales inputs, {few} rows", partial(mix, routing=Routing(1, "sigmoid", scales_inputs=True))
+        width = self._shape.hidden * 45 // 2048 * 32  # 4096 becomes gpt-oss's 2880, which no wide tile divides
+        clamped = partial(self._mix_experts, sizes=(self._sizes.experts, width, width), clamp=ClampedSwiglu(1.702, 2))
+        yield f"clamped experts, {batch} rows", partial(clamped, batch)
+        for name in ("MXFP4_G32", _ACT_ORDER):
+            yield f"{name} clamped experts, {few} rows", partial(clamped, few, name)
 
     def _quantised(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """Each format at few tokens and at many, and those that `--quantize` gives at every size of tile."""
@@ -224,12 +246,29 @@ class Workloads:
         x, out = self._random(rows, shape.hidden), self._random(rows, shape.intermediate)
         return Work(lambda: self._ops.gated_linear(x, matrix, out), out)
 
-    def _mix_experts(self, rows: int, block_format: str | None = None) -> Work:
-        hidden, inner, count = self._shape.hidden, self._shape.intermediate // 4, self._sizes.experts
-        sizes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-        experts = self._ops.pack_experts(*([self._weight(*size, block_format) for _ in range(count)] for size in sizes))
+    def _mix_experts(
+        self,
+        rows: int,
+        block_format: str | None = None,
+        routing: Routing = _TWO_EXPERTS,
+        sizes: tuple[int, int, int] | None = None,
+        clamp: ClampedSwiglu | None = None,
+    ) -> Work:
+        """`sizes` are the number of experts, and their outer and inner widths. Those with a `clamp` have biases."""
+        count, hidden, inner = sizes or (self._sizes.experts, self._shape.hidden, self._shape.intermediate // 4)
+        shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+        gates, ups, downs = ([self._weight(*shape, block_format) for _ in range(count)] for shape in shapes)
+        biases = clamp and ExpertBiases(*(self._random(count, outputs).float() for outputs, _ in shapes))
+        experts = self._ops.pack_experts(gates, ups, downs, biases, clamp)
         (x, out), logits = self._random(2, rows, hidden), torch.randn(rows, count, device=self._ops.device)
-        return Work(lambda: self._ops.mix_experts(x, logits, experts, 2, True, out), out)
+        return Work(lambda: self._ops.mix_experts(x, logits, experts, routing, out), out)
+
+    def _mix_grouped_experts(self, rows: int, block_format: str | None) -> Work:
+        """DeepSeek V3's, as narrow as on one of 16 ranks."""
+        count = 16 * self._sizes.experts
+        correction = self._random(count).float() / 4
+        routing = Routing(8, "sigmoid", correction, groups=8, groups_kept=4, normalise=True, scale=2.5)
+        return self._mix_experts(rows, block_format, routing, (count, self._shape.hidden, 128))
 
     def _rope_store(
         self,

@@ -21,6 +21,13 @@ def apply_activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def clamped_swiglu(gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `tl.minimum`, this keeps a NaN
+    up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    return gate / (1 + tl.exp(-ALPHA * gate)) * (up + 1)
+
+
+@triton.jit
 def soft_capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """A `CAP` of 0 is none."""
     if CAP > 0:

@@ -11,13 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_backends.ops.interface import ExpertBiases, Routing
 from tgi_backends.ops.triton import fp8
-from tgi_backends.ops.triton.launch import Gpu, ceil_div, fit_tile, power_of_two
+from tgi_backends.ops.triton.activations import clamped_swiglu
+from tgi_backends.ops.triton.launch import Gpu, ceil_div, power_of_two
 from tgi_backends.ops.triton.matmul_kernels import Tiles, multiply_tile, plan_tiles
+from tgi_backends.ops.triton.routing import route
 from tgi_backends.ops.triton.rowwise import activate, locate_tile, tile_over
 from tgi_backends.ops.triton.tiling import MANY_ROWS, choose_tiling, row_class, split
-from tgi_backends.ops.triton.weights import Factor
+from tgi_backends.ops.triton.weights import Factor, Weight, gated
 from tgi_backends.ops.triton.workspace import Workspace
+from tgi_backends.specs.model import ClampedSwiglu
 
 
 class Experts(NamedTuple):
@@ -26,41 +30,40 @@ class Experts(NamedTuple):
     gated: Factor
     down: Factor
     up: Factor | None = None  # if its columns are in another order than the gate's; `gated` is then the gate alone
+    clamp: ClampedSwiglu | None = None  # still to be applied, where there is an `up`
+
+
+def join_experts(
+    gate: Weight, up: Weight, down: Weight, biases: ExpertBiases | None, clamp: ClampedSwiglu | None, fused: bool
+) -> Experts:
+    gate_bias, up_bias, down_bias = (
+        [bias.contiguous().flatten() for bias in (biases.gate, biases.up, biases.down)] if biases else [None] * 3
+    )
+    if not fused:
+        return Experts(Factor(gate, gate_bias), Factor(down, down_bias), Factor(up, up_bias), clamp)
+    factor = gated(gate, up, "silu", gate_bias, up_bias)
+    if clamp:
+        factor = factor._replace(ALPHA=tl.constexpr(float(clamp.alpha)), LIMIT=tl.constexpr(float(clamp.limit)))
+    return Experts(factor, Factor(down, down_bias))
 
 
 def mix_experts(
-    x: Tensor,
-    router_logits: Tensor,
-    experts: Experts,
-    top_k: int,
-    normalise: bool,
-    out: Tensor,
-    gpu: Gpu,
-    workspace: Workspace,
+    x: Tensor, router_logits: Tensor, experts: Experts, routing: Routing, out: Tensor, gpu: Gpu, workspace: Workspace
 ) -> None:
-    count, expert_count = router_logits.shape
+    (count, expert_count), top_k = router_logits.shape, routing.top_k
     if not count:
         return
-    loads = workspace.take("expert loads", torch.int32, expert_count).zero_()
+    loads = workspace.take("expert loads", torch.int32, expert_count)
     queues = workspace.take("expert queues", torch.int32, expert_count, count)
     shares = workspace.take("expert shares", torch.float32, count, top_k)
-    rows, columns = fit_tile(expert_count, power_of_two(expert_count), 512)
-    _route[(ceil_div(count, rows),)](
-        router_logits,
-        router_logits.stride(0),
-        loads,
-        queues,
-        shares,
-        count,
-        expert_count,
-        top_k,
-        normalise,
-        rows,
-        columns,
-    )
+    route(router_logits, routing, loads, queues, shares)
     pairs, inner_width = count * top_k, len(experts.gated.weight.data) // expert_count
     inner = workspace.take("expert inner", x.dtype, pairs, inner_width)
     results = workspace.take("expert results", x.dtype, pairs, out.shape[1])
+    if routing.scales_inputs:
+        grid, shape = tile_over(results)
+        _scale_inputs[grid](x, x.stride(0), shares, top_k, results, *shape)
+        x = results  # an expert's output takes the place of its input
     multiply = partial(_multiply_pairs, loads, queues, gpu, workspace)
     if experts.up is None:
         multiply(x, experts.gated, inner)
@@ -68,10 +71,14 @@ def mix_experts(
         gate, up = workspace.take("gate and up", x.dtype, pairs, 2 * inner_width).chunk(2, dim=1)
         multiply(x, experts.gated, gate)
         multiply(x, experts.up, up)
-        activate((gate, up), "silu", inner)
+        if experts.clamp:
+            grid, shape = tile_over(inner)
+            _clamp_pairs[grid](gate, up, gate.stride(0), *map(float, experts.clamp), inner, *shape)
+        else:
+            activate((gate, up), "silu", inner)
     multiply(inner, experts.down, results)
     grid, shape = tile_over(out)
-    _sum_pairs[grid](results, shares, top_k, out, out.stride(0), *shape)
+    _sum_pairs[grid](results, None if routing.scales_inputs else shares, top_k, out, out.stride(0), *shape)
 
 
 def _multiply_pairs(
@@ -110,41 +117,40 @@ def _multiply_pairs(
     )
 
 
-@triton.jit(do_not_specialize=["router_logits", "count"])
-def _route(
-    router_logits: tl.tensor,
+@triton.jit(do_not_specialize=["count"])
+def _scale_inputs(
+    x: tl.tensor,
     stride: tl.tensor,
-    loads: tl.tensor,
-    queues: tl.tensor,
     shares: tl.tensor,
-    count: tl.tensor,
-    EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Append each pair to its expert's queue. Their order there varies, but no result depends on it."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    expert = tl.arange(0, COLUMNS)[None, :]
-    inside = row < count
-    logits = tl.load(router_logits + tl.minimum(row, count - 1)[:, None] * stride + expert, expert < EXPERTS, 0.0)
-    logits = tl.where(expert < EXPERTS, logits, float("-inf"))
-    weights = tl.exp(logits - tl.max(logits, 1)[:, None])
-    # Even a row of NaN must choose experts that exist, each once, or it would write outside the queues.
-    remaining = tl.where(expert < EXPERTS, tl.where(weights >= 0, weights, 0.0), -1.0)
-    places = tl.full((ROWS, COLUMNS), -1, tl.int32)
-    for place in range(TOP_K):
-        best = tl.min(tl.where(remaining == tl.max(remaining, 1)[:, None], expert, COLUMNS), 1)[:, None]
-        places = tl.where(expert == best, place, places)
-        remaining = tl.where(expert == best, -1.0, remaining)
+    pair, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    inputs = tl.load(x + pair // TOP_K * stride + column, inside).to(tl.float32)
+    tl.store(out + pair * WIDTH + column, inputs * tl.load(shares + pair, pair < count), inside)
 
-    chosen = (places >= 0) & inside[:, None]
-    total = tl.sum(tl.where(places >= 0, weights, 0.0) if NORMALISE else weights, 1)
-    pair = row[:, None] * TOP_K + places
-    tl.store(shares + pair, weights / total[:, None], chosen)
-    position = tl.atomic_add(loads + tl.broadcast_to(expert, (ROWS, COLUMNS)), 1, chosen, sem="relaxed")
-    tl.store(queues + expert.to(tl.int64) * count + position, pair, chosen)
+
+@triton.jit(do_not_specialize=["count"])
+def _clamp_pairs(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    stride: tl.tensor,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    pair, column, inside = locate_tile(count, WIDTH, ROWS, COLUMNS)
+    gate = tl.load(gates + pair * stride + column, inside).to(tl.float32)
+    up = tl.load(ups + pair * stride + column, inside).to(tl.float32)
+    tl.store(out + pair * WIDTH + column, clamped_swiglu(gate, up, ALPHA, LIMIT), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -197,5 +203,6 @@ def _sum_pairs(
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for place in tl.static_range(TOP_K):
         pair = row * TOP_K + place
-        total += tl.load(shares + pair, row < count) * tl.load(results + pair * WIDTH + column, inside).to(tl.float32)
+        result = tl.load(results + pair * WIDTH + column, inside).to(tl.float32)
+        total += result if shares is None else tl.load(shares + pair, row < count) * result
     tl.store(out + row * out_stride + column, total, inside)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_backends.ops.triton.activations import apply_activation
+from tgi_backends.ops.triton.activations import apply_activation, clamped_swiglu
 from tgi_backends.ops.triton.dequantise import load_plane, load_weights
 from tgi_backends.ops.triton.launch import ceil_div, fit_tile
 from tgi_backends.ops.triton.tiling import Tiling
@@ -214,7 +214,10 @@ def _finish(sums: tl.tensor, up_sums: tl.tensor, factor: Factor, source: tl.tens
         sums += tl.load(factor.bias + source).to(tl.float32)
     if factor.up_bias is not None:
         up_sums += tl.load(factor.up_bias + source).to(tl.float32)
-    sums = apply_activation(sums, factor.ACTIVATION)
-    if factor.GATED:
-        sums *= up_sums
+    if factor.LIMIT > 0:
+        sums = clamped_swiglu(sums, up_sums, factor.ALPHA, factor.LIMIT)
+    else:
+        sums = apply_activation(sums, factor.ACTIVATION)
+        if factor.GATED:
+            sums *= up_sums
     return sums

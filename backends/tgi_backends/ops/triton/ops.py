@@ -25,7 +25,7 @@ from tgi_backends.ops.interface import (
 from tgi_backends.ops.reference import DenseMatrix
 from tgi_backends.ops.triton import embedding, fp8, low_rank, rope, rowwise, sampling
 from tgi_backends.ops.triton.attention import Attention
-from tgi_backends.ops.triton.experts import Experts, mix_experts
+from tgi_backends.ops.triton.experts import Experts, join_experts, mix_experts
 from tgi_backends.ops.triton.graphs import GraphPool
 from tgi_backends.ops.triton.launch import Gpu
 from tgi_backends.ops.triton.matmul import Matmul
@@ -89,9 +89,8 @@ class TritonOps(Ops[Matrix, Experts]):
     ) -> Experts:
         gate, up, down = map(self._stack, (gates, ups, downs))
         # Experts of mixed formats are widened, and lose their order.
-        if all(map(_same_order, gates, ups)) and (gate.order is None) == (up.order is None):
-            return Experts(gated(gate, up, "silu"), Factor(down))
-        return Experts(Factor(gate), Factor(down), Factor(up))
+        fused = all(map(_same_order, gates, ups)) and (gate.order is None) == (up.order is None)
+        return join_experts(gate, up, down, biases, clamp, fused)
 
     def pack_low_rank(self, updates: Sequence[LowRank]) -> low_rank.StackedUpdates:
         return low_rank.stack_updates(updates, self.dtype, self.device)
@@ -128,7 +127,7 @@ class TritonOps(Ops[Matrix, Experts]):
         rowwise.activate(x.split(out.shape[1], dim=1), activation, out)
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, routing: Routing, out: Tensor) -> None:
-        mix_experts(x, router_logits, experts, routing.top_k, routing.normalise, out, self._gpu, self.workspace)
+        mix_experts(x, router_logits, experts, routing, out, self._gpu, self.workspace)
 
     def add_gated(self, x: Tensor, gate_logits: Tensor | None, out: Tensor) -> None:
         rowwise.add_gated(x, gate_logits, out)

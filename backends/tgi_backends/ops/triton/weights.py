@@ -49,6 +49,9 @@ class Factor(NamedTuple):
     up_bias: Tensor | None = None
     GATED: tl.constexpr = tl.constexpr(False)  # Triton 3.6 cannot compare `up` with None
     ACTIVATION: tl.constexpr = tl.constexpr("")
+    # With a `LIMIT`, the halves make a `ClampedSwiglu` instead. Only experts have one.
+    ALPHA: tl.constexpr = tl.constexpr(0.0)
+    LIMIT: tl.constexpr = tl.constexpr(0.0)
 
     def halves(self) -> list[tuple[Weight, Tensor | None]]:
         """The weight with its bias, and if gated, `up` with its own."""

@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, silu
 from benchmarks.gpu.synthetic import dequantised, random_weight
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank
 from tests.backends.ops.triton.test_matmul_candidates import assert_passes, each_candidate
+from tgi_backends.ops.interface import Routing
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8"),
@@ -48,7 +49,7 @@ def test_experts(make_ops):
     ops = make_ops(torch.float16)
     gates, ups, downs = ([random_weight(128, 128, "FP8_G128") for _ in range(3)] for _ in range(3))
     x, out, logits = activations(ops, 5, 128), blank(ops, 5, 128), torch.randn(5, 3, device=ops.device)
-    ops.mix_experts(x, logits, ops.pack_experts(gates, ups, downs), 3, True, out)
+    ops.mix_experts(x, logits, ops.pack_experts(gates, ups, downs), Routing(3, normalise=True), out)
     inner = [(silu(multiply(x, gate)) * multiply(x, up)).half() for gate, up in zip(gates, ups, strict=True)]
     assert_close(out, (torch.stack(list(map(multiply, inner, downs)), 2) * logits.softmax(1)[:, None]).sum(2))
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from benchmarks.gpu.synthetic import dequantised, integers, random_weight, shuffled
+from tests.backends.ops.routings import CLAMP, random_biases
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
 from tests.backends.ops.triton.test_matmul import check_linear
 from tgi_backends.checkpoints.sources.stored import GROUP_FORMATS
+from tgi_backends.ops.interface import Routing
 
 
 def act_order(rows, columns, held, order=None):
@@ -46,13 +48,14 @@ def test_matmuls_in_another_order(ops, reference, rows, alike):
     assert_matches(out, expected)
 
 
-@pytest.mark.parametrize("alike", [True, False])
-def test_experts_that_each_have_their_own_order(ops, reference, alike):
+@pytest.mark.parametrize(("alike", "clamp"), [(True, None), (False, None), (False, CLAMP)])
+def test_experts_that_each_have_their_own_order(ops, reference, alike, clamp):
     gates = [act_order(40, 70, 96) for _ in range(3)]
     ups = [act_order(40, 70, 96, gate.order if alike else None) for gate in gates]
-    weights = gates, ups, [act_order(70, 40, held) for held in (64, 128, 96)]
+    downs, routing = [act_order(70, 40, held) for held in (64, 128, 96)], Routing(2, normalise=True)
+    weights = gates, ups, downs, clamp and random_biases(3, 70, 40, ops.device), clamp
     x, out, logits = activations(ops, 9, 70), blank(ops, 9, 70), torch.randn(9, 3, device=ops.device)
     expected = widened(out)
-    reference.mix_experts(x.float(), logits, reference.pack_experts(*weights), 2, True, expected)
-    ops.mix_experts(x, logits, ops.pack_experts(*weights), 2, True, out)
+    reference.mix_experts(x.float(), logits, reference.pack_experts(*weights), routing, expected)
+    ops.mix_experts(x, logits, ops.pack_experts(*weights), routing, out)
     assert_matches(out, expected)

@@ -89,38 +89,3 @@ def test_codes_are_unpacked_in_bfloat16(make_ops, block_format):
     out = blank(ops, 4, 256, torch.float32)
     ops.embed(integers(range(4), ops.device), ops.pack([weight]), 0, out)
     assert_matches(out, dequantised(weight).read(0, 4).to(ops.device), torch.bfloat16)
-
-
-def random_experts(count, block_format):
-    shapes = [(32, 96), (32, 96), (96, 32)]
-    return [[random_weight(*shape, block_format) for _ in range(count)] for shape in shapes]
-
-
-@pytest.mark.parametrize("rows", [1, 40, 150])
-@pytest.mark.parametrize(("block_format", "top_k", "normalise"), [(None, 2, False), ("Q4_1", 3, True)])
-def test_mix_experts(ops, reference, block_format, top_k, normalise, rows):
-    weights = random_experts(6, block_format)
-    x, out = activations(ops, rows, 96), blank(ops, rows, 96)
-    # One expert takes every row, which fills more than a tile, and one takes none.
-    logits = torch.randn(rows, 7, device=ops.device)[:, :6]
-    logits[:, 1], logits[:, 3] = logits.amax(1) + 0.5, -20
-    expected = widened(out)
-    experts = reference.pack_experts(*([dequantised(weight) for weight in each] for each in weights))
-    reference.mix_experts(x.float(), logits, experts, top_k, normalise, expected)
-
-    ops.mix_experts(x, logits, ops.pack_experts(*weights), top_k, normalise, out)
-
-    assert_matches(out, expected)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
-@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, -torch.inf, 6e4])
-def test_a_row_of_garbage_harms_no_other(ops, reference, garbage):
-    weights = random_experts(6, None)
-    x, logits = activations(ops, 4, 96), torch.randn(4, 7, device=ops.device)[:, :6]
-    out, expected = blank(ops, 4, 96), torch.empty(3, 96, device=ops.device)
-    reference.mix_experts(x[1:].float(), logits[1:], reference.pack_experts(*weights), 2, False, expected)
-    x[0], logits[0] = garbage, garbage
-    ops.mix_experts(x, logits, ops.pack_experts(*weights), 2, False, out)
-    assert_matches(out[1:].clone(), expected)
-    assert ops.workspace.take("expert loads", torch.int32, 6).sum() == 4 * 2

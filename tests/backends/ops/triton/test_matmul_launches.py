@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu.synthetic import random_updates, shuffled
 from tgi_backends.checkpoints.sources.stored import bytes_of
 from tgi_backends.ops import interface
-from tgi_backends.ops.interface import SamplingTensors, WeightRows
+from tgi_backends.ops.interface import Routing, SamplingTensors, WeightRows
 
 HIDDEN, INNER, MULTIPROCESSORS = 4096, 14336, 132
 SHAPES = [(6144, HIDDEN, False), (HIDDEN, HIDDEN, False), (INNER, HIDDEN, True), (HIDDEN, INNER, False)]
@@ -104,12 +104,14 @@ def test_after_warm_up_no_step_allocates_or_compiles(launches, monkeypatch, bloc
     experts = ops.pack_experts([part] * 4, [part] * 4, [part] * 4)
     updates = ops.pack_low_rank(random_updates(1024, 1024))
     x, floats, ids = empty(8192, 1024), empty(8192, 5, dtype=torch.float32), empty(8192, dtype=torch.int32)
+    routings = [Routing(2), Routing(2, "sigmoid", floats[0, :4], groups=2, scales_inputs=True)]
     is_tuned = False
 
     def step(rows):
         for call in calls:
             call(rows)
-        ops.mix_experts(x[:rows], floats[:rows, :4], experts, 2, True, x[:rows])
+        for routing in routings:
+            ops.mix_experts(x[:rows], floats[:rows, :4], experts, routing, x[:rows])
         ops.add_low_rank(x[:rows], ids[:rows], updates, x[:rows])
         ops.sample(floats[:rows], SamplingTensors(floats[:rows], ids[:rows, None], True), ids[:rows], floats[:rows, 0])
 
