@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from tgi_backends.common.errors import LoadError
 from tgi_backends.ops.compact import CompactOps
-from tgi_backends.ops.interface import HeadNorm, LowRank, Norm, Ops, Routing, SamplingTensors, Scores, Step
+from tgi_backends.ops.interface import ExpertBiases, HeadNorm, LowRank, Norm, Ops, SamplingTensors, Scores, Step
 from tgi_backends.ops.reference import read_cache, write_cache
 from tgi_backends.ops.samples import Samples
-from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name
-from tgi_backends.specs.model import AttentionSpec, NormSpec, Temperature
+from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name, routing_of
+from tgi_backends.specs.model import AttentionSpec, MoeSpec, NormSpec, Temperature
 from tgi_backends.specs.positions import Alibi, Rope
 
 # The largest error in a token's result, relative to its norm.
@@ -137,24 +137,21 @@ class _Exercise:
             yield out
 
     def mix_experts(self, samples: Samples, use: MatrixUse) -> Results:
-        moe = self._usage.moes[0]  # all sparse layers route alike
-        top_k, count = moe.experts_per_token, min(moe.experts_per_token + 3, moe.experts)
-        inner, outer = ([samples.order(use, _INPUTS) for _ in range(count)] for _ in range(2))
-        experts = self._ops.pack_experts(
-            *([samples.weight(use, _INPUTS, _INPUTS, order) for order in orders] for orders in (inner, inner, outer))
-        )
-        for tokens in self._token_counts:
-            x, out = (samples.activations(tokens, _INPUTS) for _ in range(2))
-            logits = torch.stack([samples.permutation(count) / 4 for _ in range(tokens)])  # with no ties
-            self._run(
-                self._ops.mix_experts,
-                x,
-                logits.to(x.device),
-                experts,
-                Routing(top_k, normalise=moe.normalise_top_k),
-                out,
+        for moe in self._usage.moes:
+            count = _enough_experts(moe)
+            inner, outer = ([samples.order(use, _INPUTS) for _ in range(count)] for _ in range(2))
+            gates, ups, downs = (
+                [samples.weight(use, _INPUTS, _INPUTS, order) for order in orders] for orders in (inner, inner, outer)
             )
-            yield out
+            biases = ExpertBiases(*samples.floats(3, count, _INPUTS) / 2) if use.biased else None
+            experts = self._ops.pack_experts(gates, ups, downs, biases, moe.clamp)
+            routing = routing_of(moe, samples.floats(count) / 4 if moe.corrected else None)
+            # Small inputs show the slope of a clamped gate, and large ones its limit.
+            for tokens, gain in product(self._token_counts, (1, _gain(moe.clamp.limit)) if moe.clamp else (1,)):
+                x, out = (samples.activations(tokens, _INPUTS) for _ in range(2))
+                logits = _router_logits(samples, tokens, count, moe.jitter).to(x.device)
+                self._run(self._ops.mix_experts, gain * x, logits, experts, routing, out)
+                yield out
 
     def take_rows(self, samples: Samples) -> Results:
         for make in (samples.activations, samples.floats):
@@ -280,6 +277,18 @@ def _rope_options(attention: AttentionSpec) -> tuple[Rope | None, NormSpec | Non
 def _gain(wanted: float) -> float:
     """The nearest power of two, which scales an input exactly in every float type."""
     return min(2.0 ** round(math.log2(wanted)), _MOST_GAIN)
+
+
+def _enough_experts(moe: MoeSpec) -> int:
+    """Fewer than the model may have, to save time, but enough in the kept groups for a few to be passed over."""
+    return min(moe.groups * max(math.ceil((moe.experts_per_token + 3) / moe.groups_kept), 3), moe.experts)
+
+
+def _router_logits(samples: Samples, tokens: int, count: int, jitter: float) -> Tensor:
+    """A quarter apart, and off centre, so that neither they nor sums of their sigmoids tie."""
+    below_best = torch.stack([samples.permutation(count) / 4 for _ in range(tokens)])
+    # With a jitter, the next logit is near enough to share a weight, and the one after it is not.
+    return (0.37 / (2 * jitter) if jitter else 1.1) - below_best
 
 
 def _step(samples: Samples, sequences: list[tuple[int, int]], table: Tensor, may_pad: bool) -> Step:

@@ -14,7 +14,7 @@ from tgi_backends.ops.cpu import CpuOps
 from tgi_backends.ops.interface import Heads, KvCache
 from tgi_backends.ops.self_check import check_ops
 from tgi_backends.ops.usage import MatrixUse
-from tgi_backends.specs.model import NormSpec, Temperature
+from tgi_backends.specs.model import ClampedSwiglu, NormSpec, Temperature
 from tgi_backends.specs.positions import Learned, Rope
 
 CPU = torch.device("cpu")
@@ -50,6 +50,10 @@ def nothing(_):
 
 def but(**fields):
     return lambda given: replace(given, **fields)
+
+
+def zeroed(field):
+    return lambda given: replace(given, **{field: 0 * getattr(given, field)})
 
 
 def without_filter(column, off):
@@ -89,8 +93,8 @@ def test_an_op_that_does_nothing_fails_alone(everything, op):
         ("embed", "first_id", lambda _: 0, "embed (floats)"),
         ("add_norm", "delta", nothing, "add_norm"),
         ("add_low_rank", "adapters", lambda adapters: adapters.clamp_max(1), "add_low_rank"),
-        ("mix_experts", "top_k", lambda _: 1, "mix_experts (floats)"),
-        ("mix_experts", "normalise", lambda normalise: not normalise, "mix_experts (floats)"),
+        ("mix_experts", "routing", but(top_k=1), "mix_experts (floats)"),
+        ("mix_experts", "routing", but(normalise=True), "mix_experts (floats)"),
         ("rope_store", "rotation", nothing, "rope_store"),
         ("rope_store", "norm", nothing, "rope_store"),
         ("rope_store", "slots", lambda slots: slots.flip(0), "rope_store"),
@@ -171,6 +175,51 @@ def test_each_option_of_a_spec_is_checked_and_the_cpp_kernels_pass(option, op, c
     usage = llama_with(**option)
     assert failed(sabotaged(op, **changes), usage) == {f"{op} (floats)" if op in READERS else op}
     assert failed(CpuOps(torch.bfloat16, 1), usage) == set()
+
+
+def with_experts(usage, **changes):
+    spec = usage.spec.map_layers(lambda layer: replace(layer, mlp=replace(usage.moes[0], **changes)))
+    return replace(usage, spec=spec, matrices={MatrixUse("mix_experts", None, biased="clamp" in changes)}, lora=False)
+
+
+GROUPED = {"experts": 256, "experts_per_token": 8, "groups": 8, "groups_kept": 4, "normalise_top_k": True}
+DEEPSEEK = GROUPED | {"scoring": "sigmoid", "corrected": True, "weight_scale": 2.5}
+GPT_OSS = {"clamp": ClampedSwiglu(1.702, 7)}
+LLAMA_4 = {"scoring": "sigmoid", "experts_per_token": 1, "scales_inputs": True}
+PHIMOE = {"scoring": "sparsemixer", "jitter": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("moe", "op", "argument", "change"),
+    [
+        (DEEPSEEK, "mix_experts", "routing", but(scoring="softmax")),
+        (DEEPSEEK, "mix_experts", "routing", but(correction=None)),
+        (DEEPSEEK, "mix_experts", "routing", but(groups_kept=8)),
+        (DEEPSEEK, "mix_experts", "routing", but(scale=1)),
+        (LLAMA_4, "mix_experts", "routing", but(scales_inputs=False)),
+        (PHIMOE, "mix_experts", "routing", but(jitter=0)),
+        (PHIMOE, "mix_experts", "routing", but(jitter=1)),
+        (GPT_OSS, "pack_experts", "clamp", lambda clamp: clamp._replace(alpha=1)),
+        (GPT_OSS, "pack_experts", "clamp", lambda clamp: clamp._replace(limit=1e9)),
+        *((GPT_OSS, "pack_experts", "biases", zeroed(name)) for name in ("gate", "up", "down")),
+    ],
+)
+def test_an_option_of_the_experts_is_checked(everything, moe, op, argument, change):
+    assert failed(sabotaged(op, **{argument: change}), with_experts(everything, **moe)) == {"mix_experts (floats)"}
+
+
+@pytest.mark.parametrize("moe", [DEEPSEEK, GPT_OSS, LLAMA_4, PHIMOE])
+def test_the_cpp_experts_pass_with_every_option(everything, moe):
+    usage = with_experts(everything, **moe)
+    uses = {use._replace(block_format=name) for use in usage.matrices for name in (None, "Q4_K")}
+    assert failed(CpuOps(torch.bfloat16, 1), replace(usage, matrices=uses)) == set()
+
+
+def test_biases_of_routers_and_experts_are_noticed(tmp_path):
+    make_model(tmp_path, "gpt_oss", num_local_experts=5)
+    uses = usage_of(tmp_path).matrices
+    assert {use for use in uses if use.op == "mix_experts"} == {MatrixUse("mix_experts", None, biased=True)}
+    assert MatrixUse("linear", None, biased=True) in uses
 
 
 def test_options_that_the_model_lacks_are_not_checked():
