@@ -39,4 +39,6 @@ def test_op_equals_the_reference(shape, name):
     torch.cuda.empty_cache()  # other test processes share the GPU
     # FP8 tensor cores also round the activations, to three bits of mantissa.
     tolerance = 1e-4 if not ON_GPU else 5e-2 if name.startswith("FP8") else 2e-2
+    if name.startswith("FP8 experts"):  # which round them in two matmuls
+        tolerance *= 2
     assert not {candidate: error for candidate, error in errors.items() if not error < tolerance}

@@ -24,7 +24,7 @@ def apply_activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def clamped_swiglu(gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
     gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `tl.minimum`, this keeps a NaN
     up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    return gate / (1 + tl.exp(-ALPHA * gate)) * (up + 1)
+    return gate / (1 + tl.exp(-gate * ALPHA)) * (up + 1)
 
 
 @triton.jit

@@ -15,8 +15,8 @@ def random_experts(count, block_format):
     return [[random_weight(*shape, block_format) for _ in range(count)] for shape in shapes]
 
 
-def check(ops, reference, logits, weights, routing, *options):
-    x, out = activations(ops, len(logits), 96), blank(ops, len(logits), 96)
+def check(ops, reference, x, logits, weights, routing, *options):
+    out = blank(ops, *x.shape)
     expected = widened(out)
     experts = reference.pack_experts(*([dequantised(weight) for weight in each] for each in weights), *options)
     reference.mix_experts(x.float(), logits, experts, routing, expected)
@@ -27,10 +27,11 @@ def check(ops, reference, logits, weights, routing, *options):
 @pytest.mark.parametrize("rows", [1, 40, 150])
 @pytest.mark.parametrize(("block_format", "top_k", "normalise"), [(None, 2, False), ("Q4_1", 3, True)])
 def test_mix_experts(ops, reference, block_format, top_k, normalise, rows):
+    weights, x = random_experts(6, block_format), activations(ops, rows, 96)
     # One expert takes every row, which fills more than a tile, and one takes none.
     logits = torch.randn(rows, 7, device=ops.device)[:, :6]
     logits[:, 1], logits[:, 3] = logits.amax(1) + 0.5, -20
-    check(ops, reference, logits, random_experts(6, block_format), Routing(top_k, normalise=normalise))
+    check(ops, reference, x, logits, weights, Routing(top_k, normalise=normalise))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_mix_experts(ops, reference, block_format, top_k, normalise, rows):
 def test_biases_the_clamp_and_scaled_inputs(ops, reference, block_format, clamp, scales_inputs):
     logits, biases = torch.randn(5, 3, device=ops.device), random_biases(3, 96, 32, ops.device)
     routing = Routing(2, "sigmoid", scales_inputs=scales_inputs)
-    check(ops, reference, logits, random_experts(3, block_format), routing, biases, clamp)
+    check(ops, reference, activations(ops, 5, 96), logits, random_experts(3, block_format), routing, biases, clamp)
 
 
 @each_routing
