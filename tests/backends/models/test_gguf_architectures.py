@@ -56,8 +56,8 @@ def convert(folder, name, **changes):
     return model, metadata, converted_weights(architecture, config, model.state_dict())
 
 
-def assert_answers_like(model, path, run=answers, kernels="reference", **kvargs):
-    for prompt, (tokens, logprobs) in zip(PROMPTS, run(path, PROMPTS, 4, kernels=kernels, **kvargs), strict=True):
+def assert_answers_like(model, path, run=answers, **kvargs):
+    for prompt, (tokens, logprobs) in zip(PROMPTS, run(path, PROMPTS, 4, kernels="cpu", **kvargs), strict=True):
         fed = torch.tensor([prompt + tokens])
         with torch.no_grad():
             expected = model(fed[:, :-1]).logits[0, len(prompt) - 1 :].log_softmax(-1).max(-1)
@@ -98,10 +98,10 @@ def test_repacked_types_in_every_role(world_size, tmp_path):
     assert np.shares_memory(arrays["token_embd.weight"], state["model.embed_tokens.weight"].numpy())
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
     if world_size == 1:
-        assert_answers_like(model, path, kernels="cpu")
+        assert_answers_like(model, path)
     else:
         with rank_processes(world_size) as run:
-            assert_answers_like(model, path, run, world_size=world_size, kernels="cpu")
+            assert_answers_like(model, path, run, world_size=world_size)
 
 
 @pytest.mark.parametrize("name", ["baichuan-7b", "baichuan-13b", "baichuan2-13b"])
