@@ -135,7 +135,7 @@ def _open_gguf(path: Path, kvargs: Kvargs) -> Checkpoint:
         raise LoadError(f"weight_dict needs a weight_dir with a config.json, and {path} is a GGUF file.")
     file = read_gguf(path)
     spec = _with_overrides(gguf_spec(path, file, kvargs.baichuan_generation), kvargs)
-    return Checkpoint(str(path), spec, gguf_weights(spec, file), gguf_tensors(file), Settings({}, str(path)))
+    return Checkpoint(str(path), spec, gguf_weights(spec, file), gguf_tensors(spec, file), Settings({}, str(path)))
 
 
 def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoint:

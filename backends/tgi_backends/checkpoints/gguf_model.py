@@ -1,6 +1,6 @@
 """From a GGUF file's metadata and tensor names to a family's spec and weights."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,13 @@ from tgi_backends.architectures.baichuan import GENERATION_KEY
 from tgi_backends.architectures.parts.names import Names, best_match
 from tgi_backends.architectures.registry import describe
 from tgi_backends.checkpoints.gguf_architectures import ARCHITECTURES, KEYS
+from tgi_backends.checkpoints.quantised.coded import as_slice, read_values
 from tgi_backends.checkpoints.sources.gguf_file import GgufFile
 from tgi_backends.checkpoints.sources.gguf_repacking import for_kernels
-from tgi_backends.checkpoints.sources.stored import StoredTensor
+from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import LayerSpec, ModelSpec
+from tgi_backends.specs.model import ModelSpec
 from tgi_backends.specs.roles import with_biases
 from tgi_backends.specs.weights import Weights
 
@@ -83,10 +84,8 @@ def gguf_spec(path: Path, file: GgufFile, baichuan_generation: int | None) -> Mo
             raise LoadError(f"{_ROPE_DIVISORS} in {path} does not fit the model's RoPE. Convert the model again.")
         rope = replace(spec.ropes[0], divisors=divisors)
         spec = spec.map_layers(lambda layer: layer.with_attention(positions=rope))
-    if architecture.startswith("gemma"):
-        # llama.cpp's converter has added the one to each norm's weight. Gemma's activations overflow float16.
-        final_norm = replace(spec.final_norm, offset=0)
-        spec = replace(spec.map_layers(_without_norm_offsets), final_norm=final_norm, stored_dtype="bfloat16")
+    if architecture.startswith("gemma"):  # whose activations overflow float16
+        spec = replace(spec, stored_dtype="bfloat16")
     return replace(spec, task="embed" if pooling else "generate")
 
 
@@ -100,20 +99,31 @@ def gguf_weights(spec: ModelSpec, file: GgufFile) -> Weights:
     return with_biases(weights, (role for role in biased if ".experts." not in role))
 
 
-def gguf_tensors(file: GgufFile) -> dict[str, StoredTensor]:
+def gguf_tensors(spec: ModelSpec, file: GgufFile) -> dict[str, StoredTensor]:
     """Those that are weights, in the shapes and types that our layers take."""
     tensors = {}
     for name, tensor in file.tensors.items():
         if name.endswith(".ffn_gate_inp_shexp.weight"):  # llama.cpp keeps a matrix of one row as a vector
             tensors[name] = for_kernels(replace(tensor, shape=(1, tensor.size)))
+        elif name.endswith("norm.weight") and spec.final_norm.offset:
+            if tensor.dtype not in FLOAT_TYPES.values():
+                raise LoadError(f"{name} in the GGUF file is {tensor.dtype} instead of F32. Convert the model again.")
+            tensors[name] = _WithoutOffset(tensor.shape, "F32", tensor, spec.final_norm.offset)
         elif name != _ROPE_DIVISORS and name not in _LONGROPE_DIVISORS.values():
             tensors[name] = for_kernels(tensor)
     return tensors
 
 
-def _without_norm_offsets(layer: LayerSpec) -> LayerSpec:
-    qk_norm = layer.attention.qk_norm and replace(layer.attention.qk_norm, offset=0)
-    return replace(layer, norm=replace(layer.norm, offset=0)).with_attention(qk_norm=qk_norm)
+@dataclass(frozen=True)
+class _WithoutOffset(StoredTensor):
+    """llama.cpp adds Gemma's one to each norm's weight. An adapter's norms lack it, so the layers add it."""
+
+    stored: StoredTensor
+    offset: float
+
+    def _read(self, rows: range, columns: range) -> np.ndarray:
+        values = read_values(self.stored, rows).reshape(len(rows), self.columns)[:, as_slice(columns)]
+        return (values.astype(np.float32) - np.float32(self.offset)).view(np.uint8)
 
 
 def _rope_scaling(own: Settings) -> dict[str, Any] | None:

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.checkpoints.folders import load, refusal
+from tests.backends.checkpoints.folders import edit_json, load, refusal
 from tests.backends.checkpoints.gguf_conversion import as_float32, converted_config, converted_pieces, converted_weights
 from tests.backends.checkpoints.gguf_files import random_blocks, write_gguf
+from tests.support.adapters import make_adapter
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
 from tests.support.ranks import answers, rank_processes
 from tests.support.tiny_models import make_model, random_prompt
+from tgi_backends.hub.locate import locate_model
 from tgi_backends.text.chat import load_chat
 from tgi_backends.text.tokenizer import load_tokenizer
 
@@ -137,6 +139,16 @@ def test_only_gemmas_of_27b_scale_attention_by_the_hidden_size(name, layers, sca
         arrays |= {key.replace(".0.", f".{layer}."): array for key, array in arrays.items() if ".0." in key}
     path = write_gguf(tmp_path / "model.gguf", metadata | {f"{name}.block_count": layers}, as_float32(arrays))
     assert load(path).spec.attention.scale == scalar**-0.5
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapters_norms_get_gemmas_offset(tmp_path):
+    model, metadata, arrays = convert(tmp_path, "gemma")
+    path, folder = write_gguf(tmp_path / "model.gguf", metadata, as_float32(arrays)), tmp_path / "adapter"
+    adapted = make_adapter(model, folder, modules_to_save=["input_layernorm", "model.norm"])
+    assert_answers_like(adapted, path, adapter_id="a", lora_adapters={"a": folder})
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(path))
+    assert_answers_like(adapted, locate_model(str(folder), with_base=True))
 
 
 def test_quantised_gemma_computes_in_bfloat16(tmp_path):
