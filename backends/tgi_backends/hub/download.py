@@ -14,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import HfFileMetadata
 
-from tgi_backends.checkpoints.layout import INDEX, indexed_files, weight_entries
+from tgi_backends.checkpoints.layout import INDEX, indexed_files, read_weight_map, weight_entries
 from tgi_backends.checkpoints.sources.folder import merge_parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
@@ -54,7 +54,9 @@ class Download:
         with using_hub(wanted, cache):
             self._commit = Commit(wanted, cache)
             self.model, self._weights = self._start()
-        if absent := [name for name in self._weights if name not in self._commit.files]:
+        absent = [name for name in self._weights if name not in self._commit.files]
+        self._weights = [name for name in self._weights if name not in absent]
+        if absent and not self._has_every_indexed_tensor():
             raise LoadError(f"{wanted.repository} lacks {absent[0]}, a part of its weights. Try another --revision.")
         self.missing = [name for name in self._weights if not (self._commit.snapshot / name).is_file()]
 
@@ -83,6 +85,12 @@ class Download:
             self._commit.fetch(weights[0])
             weights = indexed_files(snapshot / weights[0], files)
         return snapshot, weights
+
+    def _has_every_indexed_tensor(self) -> bool:
+        if not self.headers:
+            return False
+        first = weight_entries(self._commit.files)[0]
+        return first.endswith(INDEX) and self.headers.keys() >= read_weight_map(self.model / first).keys()
 
     @cached_property
     def headers(self) -> dict[str, StoredTensor] | None:

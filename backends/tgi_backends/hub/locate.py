@@ -124,7 +124,9 @@ def _with_base(model_id: str, adapter: Path, **where: Any) -> Found:
     where["report"](f"{model_id} is an adapter of {name}, and applies to every request")
     try:
         # A relative path is from where training ran, which may have been beside the adapter.
-        place = next((path for path in (name, adapter / name, adapter.parent / name) if is_present(Path(path))), name)
+        # An adapter's folder may also be named after its base, such as "gpt2".
+        places = (path for path in (Path(name), adapter / name, adapter.parent / name) if path != adapter)
+        place = next(filter(is_present, places), name)
         base = find_model(str(place), str(settings.values.get("revision") or ""), **where)
         if not base.download and is_adapter(base.path):
             raise LoadError(f"{name} is an adapter too.")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tgi_backends.architectures.registry import has_family
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, choose_gguf, weight_entries, weight_files
+from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import read_json
 from tgi_backends.common.settings import Settings
@@ -84,6 +85,8 @@ def complete_model(snapshot: Path, wanted: Wanted) -> Path | None:
         if wanted.quantisation or "config.json" not in names or not has_tokenizer(names):
             return None
         weights = weight_files(snapshot)
+        if wanted.weights and not (weights and all(path.is_file() for path in weights)):
+            read_folder(snapshot)  # which refuses it, unless the absent parts are only an index's
     except LoadError:  # the Hub may have what the cache lacks
         return None
-    return snapshot if not wanted.weights or (weights and all(path.is_file() for path in weights)) else None
+    return snapshot

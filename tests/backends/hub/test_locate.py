@@ -228,6 +228,27 @@ def test_an_index_that_is_left_over_in_a_repository_is_passed_over(hub):
     assert locate_model(REPOSITORY) and hub.requests == []
 
 
+def test_a_repository_may_lack_parts_that_only_its_index_counts(hub):
+    files, parts = hub.revisions["main"], [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    files[parts[0]] = files.pop("model.safetensors")
+    places = {name: parts[place % 2] for place, name in enumerate(load_bytes(files[parts[0]]))}
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    assert load(locate_model(REPOSITORY)).config.family == "llama"
+    hub.requests.clear()
+    assert locate_model(REPOSITORY) and hub.requests == []
+    index = json.dumps({"weight_map": places | {"lm_head.weight": parts[1]}}).encode()
+    hub.revisions["v2"] = files | {"model.safetensors.index.json": index}
+    assert f"lacks {parts[1]}" in refusal(locate_model, REPOSITORY, "v2")
+
+
+def test_an_adapter_that_is_named_after_its_base_is_not_taken_for_it(hub, tmp_path, monkeypatch):
+    folder = tmp_path / "adapters/gpt2"
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "gpt2"}')
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE" in refusal(lambda: find_model(str(folder), with_base=True))
+
+
 @pytest.mark.parametrize("cached_without_tokenizer", [False, True])
 def test_an_adapter_as_the_model_brings_its_base_and_its_tokenizer(hub, monkeypatch, cached_without_tokenizer):
     norm = torch.arange(float(len(load_bytes(hub.revisions["main"]["model.safetensors"])["model.norm.weight"])))
