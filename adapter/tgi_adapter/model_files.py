@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def check_found(found: "Found", options: Options) -> "Report":
-    """Whether a model will and its tokenizer will load and fit, and leave room for the longest prompt."""
+    """Whether a model and its tokenizer will load and fit, and leave room for the longest prompt."""
     from tgi_backends.planning.check import check_model
     from tgi_backends.text.tokenizer import load_tokenizer
 

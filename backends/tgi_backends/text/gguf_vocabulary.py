@@ -31,8 +31,10 @@ _BAICHUAN2_TOKENS = 125696
 _ID_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _PIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 # A GGUF file names only one EOS token, though the model may have several. So these also end an answer.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<EOT>")
-_END_TOKENS += ("<end_of_turn>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+_END_TOKENS = (
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<EOT>",
+    "<end_of_turn>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)  # fmt: skip
 # Phi-3's other added tokens swallow the white space after them.
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 

@@ -60,8 +60,8 @@ class FourBitTensor(CodedTensor):
         scales = read_values(self.scales, blocks).ravel()
         if self.nesting:
             scales = self.nesting.widen(scales, blocks)
-        scales = scales[block_of - blocks.start].reshape(len(rows), groups)
-        return scales, np.zeros_like(scales)
+        by_group = scales[block_of - blocks.start].reshape(len(rows), groups)
+        return by_group, np.zeros_like(by_group)
 
 
 @dataclass(frozen=True)
