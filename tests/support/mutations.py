@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from tgi_backends.specs.roles import end_weights, layer_weights
 
 NOT_DROPPED = {
-    *("ModelSpec.stored_dtype", "ModelSpec.variant"),  # no part of the arithmetic
+    *("ModelSpec.stored_dtype", "ModelSpec.overflows_float16", "ModelSpec.variant"),  # no part of the arithmetic
     # Without these a model has other tensors, so no checkpoint would load.
     *("AttentionSpec.latent", "AttentionSpec.qk_norm_over", "LayerSpec.norms_at", "LayerSpec.one_norm"),
     *("MlpSpec.gated", "ModelSpec.tied_head", "MoeSpec.shared_is_gated", "NormSpec.weighted"),

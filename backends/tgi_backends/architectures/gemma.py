@@ -12,7 +12,7 @@ def describe(config: Config) -> ModelSpec:
     if mlp.activation == "gelu" and not config.has("hidden_activation"):  # what the first configs say, but do not mean
         mlp = replace(mlp, activation="gelu_tanh")
     layer = LayerSpec(config.attention(biased=config.attention_biases()), mlp, config.rms_norm(offset=1))
-    return config.model(layer, embedding_scale=config.hidden_size**0.5)
+    return config.model(layer, embedding_scale=config.hidden_size**0.5, overflows_float16=True)
 
 
 DEFAULTS = {

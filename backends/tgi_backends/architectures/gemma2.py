@@ -17,6 +17,7 @@ def describe(config: Config) -> ModelSpec:
         config.windowed_layers(layer, lambda index: index % 2 == 0),
         embedding_scale=config.hidden_size**0.5,
         logit_soft_cap=config.optional_number("final_logit_softcapping"),
+        overflows_float16=True,
     )
 
 

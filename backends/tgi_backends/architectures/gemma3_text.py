@@ -23,6 +23,7 @@ def describe(config: Config) -> ModelSpec:
         (each.with_attention(positions=local) if each.attention.window else each for each in layers),
         embedding_scale=config.hidden_size**0.5,
         logit_soft_cap=config.optional_number("final_logit_softcapping"),
+        overflows_float16=True,
     )
 
 

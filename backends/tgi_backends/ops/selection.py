@@ -20,6 +20,7 @@ from tgi_backends.ops.self_check import check_ops, describe
 from tgi_backends.ops.usage import Usage
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.gpus import visible_gpus
+from tgi_backends.specs.model import ModelSpec
 
 Build = Callable[[], Ops[Any, Any]]
 AllGather = Callable[[Any], list[Any]]  # gives every rank's value, in order of rank
@@ -66,7 +67,7 @@ def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, all_gather: A
     _refuse_wrong_device(kernels, device)
     if kernels == "triton":
         settle_kernel_cache()
-    dtype_name = _agree_on_dtype(kvargs, usage.spec.stored_dtype, device, all_gather)
+    dtype_name = _agree_on_dtype(kvargs, usage.spec, device, all_gather)
     dtype = getattr(torch, dtype_name)
     ops: Ops[Any, Any] = ReferenceOps(device, dtype)
     if kernels != "reference":
@@ -90,10 +91,11 @@ def _refuse_wrong_device(kernels: str, device: torch.device) -> None:
         )
 
 
-def _agree_on_dtype(kvargs: Kvargs, stored: str, device: torch.device, all_gather: AllGather) -> str:
-    name, lacks_bfloat16 = kvargs.data_type or stored, False
+def _agree_on_dtype(kvargs: Kvargs, spec: ModelSpec, device: torch.device, all_gather: AllGather) -> str:
+    name, lacks_bfloat16 = kvargs.data_type or spec.stored_dtype, False
     if device.type == "cuda":
-        name = kvargs.data_type or ("float16" if stored == "float32" else stored)
+        is_wide = spec.overflows_float16 or spec.stored_dtype == "bfloat16"
+        name = kvargs.data_type or ("bfloat16" if is_wide else "float16")
         lacks_bfloat16 = torch.cuda.get_device_capability(device) < _OLDEST_WITH_BFLOAT16
     elif kvargs.kernels == "triton" and name == "bfloat16":
         name = "float32"  # Triton's interpreter has no arithmetic in bfloat16

@@ -116,6 +116,7 @@ class ModelSpec:
     variant: str = ""  # "13b", "2-7b", ...; empty where a family has only one
     task: Task = "generate"
     stored_dtype: DtypeName = "float16"  # until the tensors say otherwise
+    overflows_float16: bool = False  # its activations do, whatever type its weights are stored in
     embedding_scale: float = 1.0
     embedding_norm: NormSpec | None = None
     tied_head: bool = False

@@ -11,7 +11,10 @@ import torch
 from loguru import logger
 
 from tests.backends.ops.usages import settings, usage_of
+from tests.support.tiny_models import SIZES
+from tgi_backends.architectures.registry import describe
 from tgi_backends.common.errors import LoadError
+from tgi_backends.common.settings import Settings
 from tgi_backends.ops.compact import CompactOps
 from tgi_backends.ops.gpus import settle_kernel_cache
 from tgi_backends.ops.selection import select_device, select_ops
@@ -155,6 +158,18 @@ def test_a_gpu_gets_triton_in_16_bits_unless_told(gpus, stored, asked, dtype):
     gpus.append((8, 0))
     ops = select(stored, GPU, data_type=asked)
     assert (ops.name, ops.dtype, ops.fallbacks) == ("triton", dtype, {})
+
+
+@pytest.mark.parametrize("family", ["gemma", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("stored", "asked", "dtype"),
+    [("float32", None, torch.bfloat16), ("float16", None, torch.bfloat16), ("float16", "float16", torch.float16)],
+)
+def test_gemma_gets_float16_on_a_gpu_only_if_asked(gpus, family, stored, asked, dtype):
+    gpus.append((8, 0))
+    spec = replace(describe(Settings(SIZES | {"model_type": family}, "config.json")), stored_dtype=stored)
+    usage, kvargs = replace(usage_of(), spec=spec), settings(data_type=asked, kernels="reference")
+    assert select_ops(kvargs, usage, GPU, lambda value: [value]).dtype == dtype
 
 
 @pytest.mark.parametrize(("capability", "name"), [((7, 5), "triton"), ((7, 0), "reference")])
