@@ -61,8 +61,8 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
         slot_tables = 2 if frees_windows and memory.window_split(checkpoint.spec, kvargs, kind) else 1
-        slots = group.least(_slots_that_fit_on_gpu(decoder, capacity, buckets, checkpoint, kvargs, slot_tables))
-        limits = memory.fit_cache(checkpoint, kvargs, slots, frees_windows)
+        slots, width = map(group.least, _room_on_gpu(decoder, capacity, buckets, checkpoint, kvargs, slot_tables))
+        limits = memory.fit_cache(checkpoint, kvargs, slots, frees_windows, width)
     if group.rank == 0:
         for note in (*checkpoint.notes, *limits.notes):
             logger.warning("{}", note)
@@ -84,15 +84,15 @@ def _pads_steps(decoder: Network, kvargs: Kvargs) -> bool:
     return ops.captures_buckets or (ops.device.type == "cpu" and kvargs.cuda_graphs is not None)
 
 
-def _slots_that_fit_on_gpu(
+def _room_on_gpu(
     decoder: Network,
     capacity: Capacity,
     buckets: Buckets | None,
     checkpoint: Checkpoint,
     kvargs: Kvargs,
     slot_tables: int,
-) -> int:
-    """Run every size of step on a small cache and tune the kernels, then see what memory is left.
+) -> tuple[int, int]:
+    """Run every size of step on a small cache and tune the kernels, then see how many slots and positions fit.
 
     The kernels keep the scratch memory that they take meanwhile, and tuning may use what the cache will get.
     """
@@ -114,10 +114,12 @@ def _slots_that_fit_on_gpu(
 
     runner_bytes = peak - torch.cuda.memory_reserved(ops.device)  # its buffers, and a step's temporaries
     # The slot tables, and the sampler's table of tokens.
-    table_bytes = 4 * (slot_tables * capacity.sequences + capacity.output_rows) * capacity.cache_length
-    room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - table_bytes - _RESERVED_BYTES
+    column_bytes = 4 * (slot_tables * capacity.sequences + capacity.output_rows)
+    room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - _RESERVED_BYTES
+    width = memory.table_width(kvargs, capacity.cache_length, column_bytes, room)
     dtype: Any = str(ops.dtype).removeprefix("torch.")
-    return int(room // memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format))
+    slot_bytes = memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format)
+    return int((room - width * column_bytes) // slot_bytes), width
 
 
 def _rehearse(runner: Runner) -> None:

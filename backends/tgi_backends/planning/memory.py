@@ -20,6 +20,7 @@ _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
 STEP_TOKENS = {"cpu": (512, 512), "cuda": (8192, 16384)}
 OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
 _POOL_SHARE = 0.8  # of the memory left, for a KV cache whose size no flag sets: the host has other work
+_TABLE_SHARE = 0.25  # of a GPU's room for the KV cache: the most for its tables, if no flag sets their width
 _AMPLE_SLOTS = 65536
 _FEWEST_TOKENS = 16
 
@@ -120,15 +121,22 @@ def fit_limits(
     return _fit(spec, kvargs, split, slots, usual_room, max(_AMPLE_SLOTS, 2 * needed))
 
 
-def fit_cache(checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int, frees_windows: bool = True) -> Limits:
-    """The limits on a device that has measured its room for the cache."""
+def table_width(kvargs: Kvargs, longest: int, column_bytes: int, room: float) -> int:
+    """For how many positions a GPU's tables get a column. For Llama 4's ten million they would fill any GPU."""
+    return longest if kvargs.max_seq_length else min(longest, max(int(_TABLE_SHARE * room // column_bytes), 1))
+
+
+def fit_cache(
+    checkpoint: Checkpoint, kvargs: Kvargs, slots_that_fit: int, frees_windows: bool = True, width: int = sys.maxsize
+) -> Limits:
+    """The limits on a device that has measured its room for the cache, beside tables of `width` positions."""
     if slots_that_fit < _FEWEST_TOKENS:
         raise LoadError(
             f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
             f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
         )
     split = window_split(checkpoint.spec, kvargs, "cuda") if frees_windows else None
-    return _fit(checkpoint.spec, kvargs, split, slots_that_fit, slots_that_fit, sys.maxsize)
+    return _fit(checkpoint.spec, kvargs, split, slots_that_fit, slots_that_fit, sys.maxsize, width)
 
 
 def _smaller_weights(checkpoint: Checkpoint) -> str | None:
@@ -140,7 +148,15 @@ def _smaller_weights(checkpoint: Checkpoint) -> str | None:
     return "set --quantize eetq"
 
 
-def _fit(spec: ModelSpec, kvargs: Kvargs, split: WindowSplit | None, room: int, usual_room: int, ample: int) -> Limits:
+def _fit(
+    spec: ModelSpec,
+    kvargs: Kvargs,
+    split: WindowSplit | None,
+    room: int,
+    usual_room: int,
+    ample: int,
+    width: int = sys.maxsize,
+) -> Limits:
     """The rooms count tokens that every layer keeps. Only a flag makes the cache exceed `usual_room` or `ample`."""
     most_slots, usual_slots = (split.most_slots(room), split.usual_slots(usual_room)) if split else (room, usual_room)
     needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length) if kvargs.max_seq_length else 0
@@ -156,14 +172,15 @@ def _fit(spec: ModelSpec, kvargs: Kvargs, split: WindowSplit | None, room: int, 
     if spec.learned_positions and wanted > trained:
         notes.append(f"Sequences are limited to {trained} tokens instead of {wanted}: the model has no more positions.")
         wanted = trained
-    longest = bisect_right(range(1, wanted + 1), slots, key=spec.cache_policy.slots_for_prompts)
+    longest = bisect_right(range(1, min(wanted, width) + 1), slots, key=spec.cache_policy.slots_for_prompts)
     if longest < wanted:
         if kvargs.max_seq_length and not kvargs.max_total_token_num:
             raise LoadError(
                 f"--max-total-tokens {wanted} does not fit in memory, which has room for a sequence of {longest} "
                 "tokens. Lower it, or leave it out to have it fitted."
             )
-        cause = f"--max-batch-total-tokens {slots}" if kvargs.max_total_token_num else "the free memory"
+        is_by_flag = kvargs.max_total_token_num and longest < width
+        cause = f"--max-batch-total-tokens {slots}" if is_by_flag else "the free memory"
         notes.append(f"Sequences are limited to {longest} tokens instead of {wanted}, the longest that fit in {cause}.")
     if longest > trained:
         notes.append(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.backends.checkpoints.folders import copy_fixture
 from tests.support.engines import request
 from tests.support.fake_gpu import MEMORY, fake_gpu
 from tests.support.fixtures import FIXTURES
@@ -157,3 +158,12 @@ def test_either_mistake_is_caught(gpu, monkeypatch, mistake):
     monkeypatch.setattr(TritonOps, "gated_linear", lambda _, x, matrix, out: mistake(out))
     with pytest.raises(LoadError, match=r"same device|Device Propagation|local_scalar_dense"):
         Server("llama3-tied")
+
+
+def test_ten_million_positions_are_cut_to_what_leaves_a_gpu_room_for_its_cache(gpu, tmp_path):
+    folder = copy_fixture("llama3-tied", tmp_path, max_position_embeddings=10 << 20)  # as Llama 4 Scout has
+    model = Server(folder, max_total_token_num=None, cuda_graphs=[1], max_step_tokens=2).model
+    limits, runner = model.limits, model.runner
+    assert 100_000 < limits.max_seq_length < limits.slots
+    assert f"limited to {limits.max_seq_length} tokens" in limits.notes[0]
+    assert runner.slot_table.nbytes + sum(cache.data.nbytes for cache in runner.caches) < MEMORY
