@@ -73,7 +73,7 @@ def test_stored_experts(form, tmp_path):
     ("family", "kernels", "experts"),
     [
         ("qwen3_moe", "cpu", {"moe_intermediate_size": 96, "num_experts": 3}),
-        ("gpt_oss", "reference", {"intermediate_size": 96, "num_local_experts": 3}),
+        ("gpt_oss", "cpu", {"intermediate_size": 96, "num_local_experts": 3}),
     ],
 )
 def test_stacks_of_mxfp4_experts(family, kernels, experts, tmp_path):
