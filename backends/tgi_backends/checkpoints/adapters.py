@@ -20,7 +20,7 @@ from tgi_backends.specs.weights import Share, Weights, WeightSpec
 Tensors = Mapping[str, StoredTensor]
 
 # The matmuls after which the layers can add a low-rank update.
-LOW_RANK_ROLE = re.compile(r"head|layers\.\d+\.(shared\.)?(q|k|v|o|gate|up|down)")
+LOW_RANK_ROLE = re.compile(r"head|layers\.\d+\.(shared\.)?(q|k|v|o|gate|up|down|q(_up)?_rotary|[qkv]_up|(q|kv)_down)")
 # The weights of which the layers can hold a version for each adapter.
 _REPLACEABLE_ROLE = re.compile(r"(embed|head|norm|layers\.\d+\.(attention|mlp)_norm)(\.bias)?")
 _ROWS_COMPARED = 256
@@ -37,7 +37,7 @@ class Factors:
 
     def slices(self, share: Share, head_dim: int, held_as: str | None = None) -> tuple[TensorSlice, TensorSlice]:
         """`down` is cut like the weight's columns and `up` like its rows, so the ranks' results still add up."""
-        down = WeightSpec(self.spec.name, self.down.shape, columns_by=self.spec.columns_by)
+        down = WeightSpec(self.spec.name, self.down.shape, columns_by=self.spec.columns_by, head_dim=self.spec.head_dim)
         up = replace(self.spec, shape=(self.spec.shape[0], self.up.columns), columns_by=None)
         up_part = own_rows(TensorSlice(self.up, up, share, head_dim), up, share, head_dim)
         return TensorSlice(self.down, down, share, head_dim, held_as), up_part

@@ -12,6 +12,7 @@ Slice = TypeVar("Slice")
 
 def spans_of(spec: WeightSpec, share: Share, head_dim: int) -> tuple[range, range]:
     """A rank's rows and columns of the tensor that stores a weight. See also `own_rows`."""
+    head_dim = spec.head_dim or head_dim
     rows = _span(share, spec.rows_by, spec.shape[0], head_dim)
     columns = _span(share, spec.columns_by, spec.shape[-1] if len(spec.shape) > 1 else 1, head_dim)
     return range(_stored_row(spec, rows.start), _stored_row(spec, rows.stop - 1) + 1), columns
@@ -21,7 +22,7 @@ def own_rows(part: Slice, spec: WeightSpec, share: Share, head_dim: int) -> Slic
     """A slice of `spans_of`, without the rows of other weights that lie between this one's."""
     if not spec.stride:
         return part
-    rows = _stored_row(spec, np.array(_span(share, spec.rows_by, spec.shape[0], head_dim)))
+    rows = _stored_row(spec, np.array(_span(share, spec.rows_by, spec.shape[0], spec.head_dim or head_dim)))
     return cast(Slice, _SomeRows(part, rows - rows[0]))
 
 

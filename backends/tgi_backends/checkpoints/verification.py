@@ -14,6 +14,7 @@ _ROTARY_BUFFER = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)
 # What reinforcement learning with TRL or trlX adds to a model. Generating reads none of it.
 TRAINING_HEAD = re.compile(r"(v_head|value_head|frozen_head|ilql_heads)\.")
 _NOT_FOR_EMBEDDING = re.compile(r"projector|^(model\.)?vision_tower|(^|\.)lm_head\.")
+_LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.")
 _SPARSE_PART = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.mlp\.(?:gate|experts|shared_expert|shared_expert_gate)\.")
 
 
@@ -59,6 +60,8 @@ def _is_harmless(spec: ModelSpec, name: str) -> bool:
     if _ROTARY_BUFFER.search(name) or TRAINING_HEAD.match(name):
         return True
     if spec.task == "embed" and _NOT_FOR_EMBEDDING.search(name):
+        return True
+    if (layer := _LAYER.match(name)) and 0 <= int(layer[1]) - len(spec.layers) < spec.unused_layers:
         return True
     # A layer that the config makes dense may still carry the experts that it was trained with.
     part = _SPARSE_PART.match(name) if spec.family.endswith("_moe") else None

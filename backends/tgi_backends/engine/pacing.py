@@ -40,4 +40,4 @@ def _depth_where_attention_equals_matmuls(spec: ModelSpec) -> float:
     used = [mlp] if isinstance(mlp, MlpSpec) else [mlp.expert] * mlp.experts_per_token + [mlp.shared]
     columns = 2 * (attention.heads + attention.kv_heads) * attention.head_dim
     columns += sum((2 + each.gated) * each.size for each in used if each)
-    return max(spec.hidden_size * columns / (4 * attention.heads * attention.head_dim), 512)
+    return max(spec.hidden_size * columns / (4 * attention.heads * spec.layers[0].cache.head_dim), 512)

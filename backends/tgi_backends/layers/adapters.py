@@ -29,6 +29,11 @@ class Updates:
 
 def load_updates(builder: Builder, *roles: str) -> Updates | None:
     """For the matrix that stacks `roles`. None if no adapter changes it."""
+    return pack_updates(builder, *read_updates(builder, *roles))
+
+
+def read_updates(builder: Builder, *roles: str) -> tuple[list[LowRank], list[LowRank]]:
+    """Those of the adapters that share batches, and those of an adapter that is given as the model."""
 
     def update(number: int, factors: Factors) -> LowRank:
         down, up = map(read_floats, factors.slices(builder.share, builder.spec.attention.head_dim))
@@ -40,6 +45,10 @@ def load_updates(builder: Builder, *roles: str) -> Updates | None:
         shared += [update(number, adapter.factors[role]) for number, adapter in numbered if role in adapter.factors]
         own += [update(1, builder.unmerged[role])] if role in builder.unmerged else []
         first_output += builder.rows(role).rows if len(roles) > 1 else 0
+    return shared, own
+
+
+def pack_updates(builder: Builder, shared: list[LowRank], own: list[LowRank]) -> Updates | None:
     if not shared and not own:
         return None
     ops = builder.ops

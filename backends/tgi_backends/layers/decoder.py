@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tgi_backends.layers.attention import Attention
+from tgi_backends.layers.attention import Attention, BaseAttention
 from tgi_backends.layers.builder import Builder
+from tgi_backends.layers.latent_attention import LatentAttention
 from tgi_backends.layers.mlp import Mlp, SparseMlp
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
@@ -21,7 +22,7 @@ from tgi_backends.specs.model import LayerSpec, MoeSpec
 class Layer:
     spec: LayerSpec
     attention_norm: Norm | None
-    attention: Attention
+    attention: BaseAttention
     attention_output_norm: Norm | None
     mlp_norm: Norm | None
     mlp: Mlp | SparseMlp
@@ -131,7 +132,7 @@ def _load_layer(builder: Builder, index: int, spec: LayerSpec) -> Layer:
     return Layer(
         spec,
         norm("attention_norm", "input"),
-        Attention(builder, spec.attention, role),
+        (LatentAttention if spec.attention.latent else Attention)(builder, spec.attention, role),
         norm("attention_output_norm", "output"),
         norm("attention_norm" if spec.one_norm else "mlp_norm", "input"),
         SparseMlp(builder, spec.mlp, role) if isinstance(spec.mlp, MoeSpec) else Mlp(builder, spec.mlp, role),

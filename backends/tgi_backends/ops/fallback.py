@@ -80,6 +80,9 @@ class FallbackOps(Ops[Packed, Packed]):
         owner = self._owner(_names("mix_experts", [*gates, *ups, *downs]))
         return Packed(owner, owner.pack_experts(gates, ups, downs, biases, clamp))
 
+    def pack_by_head(self, weights: Tensor) -> Any:
+        return self._owner(["linear_by_head"]).pack_by_head(weights)
+
     def pack_low_rank(self, updates: Sequence[LowRank]) -> Any:
         return self._owner(["add_low_rank"]).pack_low_rank(updates)
 
@@ -103,6 +106,9 @@ class FallbackOps(Ops[Packed, Packed]):
 
     def logits(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
         self._call(matrix.owner, "logits", x, matrix.weights, out)
+
+    def linear_by_head(self, x: Tensor, matrices: Any, out: Tensor) -> None:
+        self._route("linear_by_head", x, matrices, out)
 
     def gated_linear(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
         self._call(matrix.owner, "gated_linear", x, matrix.weights, out)

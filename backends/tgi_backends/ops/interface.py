@@ -61,13 +61,28 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Heads:
-    """One rank's attention heads. Its query head h reads its KV head `(h + offset) // group`."""
+    """One rank's attention heads. Its query head h reads its KV head `(h + offset) // group`.
+
+    A row of `qkv` holds the queries, the keys and the values. In latent attention the one KV head has a latent, which
+    is both its key and its value. The key and each query then have `rotary` more channels, and only those are rotated.
+    Such a row holds the queries, the latent, the rotary key, and the queries' rotary channels.
+    """
 
     query: int
     kv: int
     size: int
     group: int
     offset: int = 0  # above 0 when the rank's share begins inside a group
+    rotary: int = 0  # above 0 for latent attention
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query + 1) * (self.size + self.rotary) if self.rotary else (self.query + 2 * self.kv) * self.size
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        """Of one token in `KvCache.data`."""
+        return (1, self.size + self.rotary) if self.rotary else (2 * self.kv, self.size)
 
 
 @dataclass(frozen=True)
@@ -139,6 +154,14 @@ class KvCache:
 
     data: Tensor  # [slots, 2 x KV heads, head size], keys first
     scales: Tensor | None = None  # int8 only: float32 [slots, 2 x KV heads], max abs / 127
+    # With so many channels, `data` is [slots, 1, latent and rotary key]. Each has a scale, as their sizes differ a lot.
+    rotary: int = 0
+
+    @classmethod
+    def empty(cls, slots: int, heads: Heads, dtype: torch.dtype, device: torch.device) -> "KvCache":
+        data = torch.empty(slots, *heads.slot_shape, dtype=dtype, device=device)
+        scales = data.new_empty(slots, 2 * heads.kv, dtype=torch.float32) if dtype == torch.int8 else None
+        return cls(data, scales, heads.rotary)
 
 
 @dataclass(frozen=True)
@@ -222,16 +245,17 @@ class Ops(ABC, Generic[Matrix, Experts]):
     ) -> Experts:
         """Prepare one sparse layer for `mix_experts`."""
 
+    def pack_by_head(self, weights: Tensor) -> Any:
+        """Prepare floats of `[heads, outputs, inputs]`, on the CPU, for `linear_by_head`."""
+        return weights.to(self.device, self.dtype).contiguous()
+
     @abstractmethod
     def pack_low_rank(self, updates: Sequence[LowRank]) -> Any:
         """Prepare all adapters' changes to one matrix for `add_low_rank`."""
 
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
         """Make one layer's cache, in `self.dtype` or one of `KV_DTYPES`. Unwritten slots may hold anything."""
-        dtype = KV_DTYPES[kv_format] if kv_format else self.dtype
-        data = torch.empty(slots, 2 * heads.kv, heads.size, dtype=dtype, device=self.device)
-        scaled = dtype == torch.int8
-        return KvCache(data, torch.empty(data.shape[:2], dtype=torch.float32, device=self.device) if scaled else None)
+        return KvCache.empty(slots, heads, KV_DTYPES[kv_format] if kv_format else self.dtype, self.device)
 
     @abstractmethod
     def embed(self, token_ids: Tensor, matrix: Matrix, first_id: int, out: Tensor) -> None:
@@ -259,6 +283,11 @@ class Ops(ABC, Generic[Matrix, Experts]):
     def logits(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """`linear` for the last matmul of a pass, where rounding `x` would show most."""
         self.linear(x, matrix, out)
+
+    def linear_by_head(self, x: Tensor, matrices: Any, out: Tensor) -> None:
+        """Each head's columns of `out` = its columns of `x` @ its matrix.T."""
+        x, out = (each.unflatten(1, (len(matrices), -1)).transpose(0, 1) for each in (x, out))
+        torch.bmm(x, matrices.mT, out=out)
 
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:

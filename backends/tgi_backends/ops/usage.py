@@ -11,6 +11,7 @@ from tgi_backends.ops.interface import Heads, Routing
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.model import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from tgi_backends.specs.roles import BY_HEAD
 from tgi_backends.specs.weights import Share
 
 
@@ -116,6 +117,8 @@ class Usage:
 
 
 def rank_heads(attention: AttentionSpec, share: Share) -> Heads:
+    if latent := attention.latent:
+        return Heads(len(share.heads), 1, latent.rank, len(share.heads), rotary=latent.rotary)
     group = attention.heads // attention.kv_heads
     return Heads(len(share.heads), len(share.kv_heads), attention.head_dim, group, share.heads.start % group)
 
@@ -133,6 +136,8 @@ def kernel_name(op: str, block_format: str | None) -> str:
 def _ops_that_read(role: str, spec: ModelSpec) -> list[tuple[str, Activation | None]]:
     if role.endswith("embed"):
         return [("embed", None), ("linear", None)] if spec.tied_head and role == "embed" else [("embed", None)]
+    if role.endswith(BY_HEAD):
+        return []
     if not role.endswith((".gate", ".up")):
         return [("mix_experts" if ".experts." in role else "linear", None)]
     mlp = spec.layers[int(role.split(".")[1])].mlp

@@ -13,6 +13,7 @@ from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
 from tgi_backends.planning.windows import WindowSplit
 from tgi_backends.specs.model import DtypeName, ModelSpec
+from tgi_backends.specs.roles import BY_HEAD
 from tgi_backends.specs.weights import Share
 
 _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
@@ -53,7 +54,7 @@ def slot_bytes(spec: ModelSpec, share: Share, dtype: DtypeName, kv_format: str |
     """What one token takes of the KV cache on one rank, over all layers."""
     value = 1 if kv_format else bytes_of(FLOAT_TYPES[dtype], 1)
     scale = 4 if kv_format == "int8" else 0
-    return sum(2 * len(share.kv_heads) * (layer.cache.head_dim * value + scale) for layer in spec.layers)
+    return sum(layer.cache.slot_bytes(len(share.kv_heads), value, scale) for layer in spec.layers)
 
 
 def step_sizes(kvargs: Kvargs, device: str) -> tuple[int, int]:
@@ -78,11 +79,13 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
     for role in checkpoint.weights:
         part = checkpoint.slice(role, share)
-        if part.held_as in FLOAT_TYPES.values() or kvargs.kernels == "reference":  # those dequantise at load
+        is_widened = kvargs.kernels == "reference" or role.endswith(BY_HEAD)
+        if part.held_as in FLOAT_TYPES.values() or is_widened:
             weights += part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
         else:
             weights += part.rows * bytes_of(part.held_as, part.held_columns)
-    row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * spec.attention.head_dim + len(share.mlp)
+    head_width = spec.attention.head_dim + (spec.attention.latent.rank if spec.attention.latent else 0)
+    row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * head_width + len(share.mlp)
     buffers = 4 * (max(STEP_TOKENS["cpu"]) * row + OUTPUT_ROWS["cpu"] * spec.vocab_size)
     return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(spec, share, dtype, kvargs.kv_format))
 

@@ -14,6 +14,11 @@ class CacheSpec:
     kv_heads: int
     head_dim: int
     window: int | None = None  # the most tokens that it needs to keep, if not all
+    rotary: int = 0  # if not 0, it stores instead one latent of `head_dim` and one rotary key of this size
+
+    def slot_bytes(self, kv_heads: int, value_bytes: int, scale_bytes: int) -> int:
+        """For a rank that has so many KV heads. Each vector may have a scale."""
+        return kv_heads * ((self.head_dim + (self.rotary or self.head_dim)) * value_bytes + 2 * scale_bytes)
 
 
 class CompressionRate(NamedTuple):

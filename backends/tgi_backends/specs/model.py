@@ -38,6 +38,20 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """Multi-head latent attention (MLA): every head's key and value are projections of one short vector, the latent.
+
+    Each key ends in the same few rotated channels, the rotary key. Together they count as one KV head.
+    """
+
+    rank: int  # the latent's size
+    rotary: int  # how many of the `head_dim` channels of a query or key are rotated
+    value_dim: int
+    query_rank: int | None  # if the queries too are projected from a short vector
+    norm: NormSpec  # of both short vectors
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -54,6 +68,7 @@ class AttentionSpec:
     chunk: int | None = None  # positions are cut into chunks of this size, and a token sees only its own
     sinks: bool = False  # each head has a learned score that joins the softmax and has no value
     temperature: Temperature | None = None
+    latent: LatentSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,8 @@ class LayerSpec:
     @property
     def cache(self) -> CacheSpec:
         attention = self.attention
+        if attention.latent:
+            return CacheSpec(1, attention.latent.rank, rotary=attention.latent.rotary)
         return CacheSpec(attention.kv_heads, attention.head_dim, attention.window or attention.chunk)
 
     def with_attention(self, **changes: Any) -> "LayerSpec":
@@ -124,6 +141,7 @@ class ModelSpec:
     norm_head: bool = False  # each row of the head is scaled to unit length
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
+    unused_layers: int = 0  # that a checkpoint may store after the last, for multi-token prediction
     cache_policy: CachePolicy = field(default_factory=CachePolicy)
 
     @property

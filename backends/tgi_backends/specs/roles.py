@@ -6,8 +6,11 @@ They are keyed by role: our name for a weight, such as "q", whatever a checkpoin
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tgi_backends.specs.model import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from tgi_backends.specs.model import AttentionSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from tgi_backends.specs.weights import Axis, Weights, WeightSpec
+
+# Latent attention multiplies by these one head at a time, and holds them as floats however they are stored.
+BY_HEAD = (".k_up", ".v_up")
 
 
 def end_weights(spec: ModelSpec) -> Weights:
@@ -44,6 +47,8 @@ def _norms(roles: list[str], norm: NormSpec, size: int) -> Weights:
 
 
 def _attention(attention: AttentionSpec, hidden: int) -> Weights:
+    if attention.latent:
+        return _latent_attention(attention, attention.latent, hidden)
     query, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
     weights = {
         "q": WeightSpec("", (query, hidden), rows_by="heads"),
@@ -61,6 +66,30 @@ def _attention(attention: AttentionSpec, hidden: int) -> Weights:
     if attention.sinks:
         weights["sinks"] = WeightSpec("", (attention.heads,))
     return with_biases(weights, attention.biased)
+
+
+def _latent_attention(attention: AttentionSpec, latent: LatentSpec, hidden: int) -> Weights:
+    """A "down" matrix gives a short vector, which every rank computes, and an "up" matrix turns that into heads."""
+
+    def heads(size: int, inputs: int) -> WeightSpec:
+        return WeightSpec("", (attention.heads * size, inputs), rows_by="heads", head_dim=size)
+
+    query, unrotated = "q_up" if latent.query_rank else "q", attention.head_dim - latent.rotary
+    weights = {
+        query: heads(unrotated, latent.query_rank or hidden),
+        f"{query}_rotary": heads(latent.rotary, latent.query_rank or hidden),
+        "kv_down": WeightSpec("", (latent.rank + latent.rotary, hidden)),
+        "kv_down_norm": WeightSpec("", (latent.rank,)),
+        "k_up": heads(unrotated, latent.rank),
+        "v_up": heads(latent.value_dim, latent.rank),
+        "o": WeightSpec(
+            "", (hidden, attention.heads * latent.value_dim), columns_by="heads", head_dim=latent.value_dim
+        ),
+    }
+    if latent.query_rank:
+        weights["q_down"] = WeightSpec("", (latent.query_rank, hidden))
+        weights["q_down_norm"] = WeightSpec("", (latent.query_rank,))
+    return with_biases(weights, [role for role in ("q_down", "kv_down", "o") if role in weights and attention.biased])
 
 
 def _mlp(mlp: MlpSpec, hidden: int, prefix: str, axis: Axis) -> Weights:

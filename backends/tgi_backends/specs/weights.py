@@ -23,6 +23,7 @@ class WeightSpec:
     # Weights that take turns in their tensor: this one has `run` rows of every `stride`.
     run: int = 0
     stride: int = 0
+    head_dim: int = 0  # one head's rows or columns, if that is not the attention's `head_dim`
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

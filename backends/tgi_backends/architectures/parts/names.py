@@ -35,7 +35,8 @@ class Names:
         weights = self._named(end_weights(spec), "", 1)
         for index, layer in enumerate(spec.layers):
             prefix = f"{self.modules['layers']}.{index}."
-            own = self._named(layer_weights(layer, spec.hidden_size), prefix, layer.attention.kv_heads)
+            kv_heads = layer.attention.heads if layer.attention.latent else layer.attention.kv_heads  # as stored
+            own = self._named(layer_weights(layer, spec.hidden_size), prefix, kv_heads)
             weights |= {f"layers.{index}.{role}": weight for role, weight in own.items()}
         return weights | spec.cache_policy.own_weights(weights)
 

@@ -2,12 +2,13 @@
 
 from tgi_backends.checkpoints.sources.stored import SIZES
 from tgi_backends.options.schemes import Scheme
+from tgi_backends.specs.roles import BY_HEAD
 from tgi_backends.specs.weights import WeightSpec
 
 # Rows are padded to whole blocks. The format that then takes the least memory is used, and the first on a tie.
 _FORMATS: dict[Scheme, tuple[str, ...]] = {"int8": ("Q8_0",), "int4": ("Q4_K", "Q4_1"), "fp8": ("FP8_G128", "FP8_G32")}
 # These are small, and a router's error changes which experts run.
-_KEPT_AS_FLOATS = ("router", ".embed")
+_KEPT_AS_FLOATS = ("router", ".embed", *BY_HEAD)
 
 
 def block_format(scheme: Scheme, role: str, spec: WeightSpec) -> str | None:
