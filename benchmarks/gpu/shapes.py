@@ -40,6 +40,8 @@ MODELS = (
     Shape("Llama-3.1-8B", torch.bfloat16, 32, 4096, 14336, 32, 8, 128256),
     Shape("Baichuan-13B", torch.float16, 40, 5120, 13696, 40, 40, 64000, alibi=True),
 )
+# DeepSeek V2-Lite has as many heads as one of V3's eight shards.
+LATENT_HEADS = {"V2-Lite": Heads(16, 1, 512, 16, rotary=64), "V3": Heads(128, 1, 512, 128, rotary=64)}
 # For trying the programs themselves in the interpreter.
 TOYS = (
     Shape("toy Llama", torch.float32, 1, 256, 256, 2, 1, 300),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.gpu.shapes import Shape
+from benchmarks.gpu.shapes import LATENT_HEADS, Shape
 from benchmarks.gpu.synthetic import (
     BLOCK_FORMATS,
     dequantised,
@@ -23,6 +23,7 @@ from tgi_backends.ops.interface import (
     KV_DTYPES,
     ExpertBiases,
     HeadNorm,
+    Heads,
     Norm,
     Ops,
     Routing,
@@ -119,6 +120,8 @@ class Workloads:
         wide = Workloads(self._ops, replace(shape, query_heads=shape.hidden // 256, kv_heads=1), self._sizes)
         yield f"decode attention with heads of 256, {few} rows", partial(wide._attend, few, 1, context)
         yield f"prompt attention with heads of 256, {prompt} rows", partial(wide._attend, 1, prompt, prompt)
+        for name, heads in LATENT_HEADS.items():
+            yield from self._of_latents(name, heads)
         yield f"Q6_K embed, {batch} rows", partial(self._embed, batch, "Q6_K")
         yield f"act-order down, {few} rows", partial(self._linear, few, shape.hidden, shape.intermediate, _ACT_ORDER)
         yield f"act-order embed, {batch} rows", partial(self._embed, batch, _ACT_ORDER)
@@ -155,6 +158,14 @@ class Workloads:
         yield f"clamped experts, {batch} rows", partial(clamped, batch)
         for name in ("MXFP4_G32", _ACT_ORDER):
             yield f"{name} clamped experts, {few} rows", partial(clamped, few, name)
+
+    def _of_latents(self, name: str, heads: Heads) -> Iterator[tuple[str, Callable[[], Work]]]:
+        _, few, batch, _ = self._sizes.rows
+        mixed = [*[(1, self._sizes.context)] * few, (batch, 2 * batch)]
+        for kv in (None, "int8") if heads.query > 16 else ("fp8_e4m3fn",):
+            label = f"{name} {kv or 'plain'} latent"
+            yield f"{label} rope_store, {few} rows", partial(self._store_latents, few, heads, kv)
+            yield f"{label} attention, {few + batch} rows", partial(self._attend_to_latents, mixed, heads, kv)
 
     def _quantised(self) -> Iterator[tuple[str, Callable[[], Work]]]:
         """Each format at few tokens and at many, and those that `--quantize` gives at every size of tile."""
@@ -322,6 +333,20 @@ class Workloads:
         sink_scores = torch.linspace(0, 8, heads.query, device=ops.device) if sinks else None
         scores = Scores(heads.size**-0.5, slopes=slopes, sinks=sink_scores, **options)
         return Work(lambda: ops.attend(qkv, step, cache, heads, scores, out), out), qkv, entries
+
+    def _store_latents(self, rows: int, heads: Heads, kv_format: str | None) -> Work:
+        ops, angles = self._ops, self._random(rows, heads.rotary // 2).float()
+        qkv, cache = self._random(rows, heads.qkv_width), ops.allocate_cache(rows, heads, kv_format)
+        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        slots = torch.randperm(rows, dtype=torch.int32).to(ops.device)
+        return Work(lambda: ops.rope_store(qkv, rotation, slots, cache, heads, None, True), qkv)
+
+    def _attend_to_latents(self, sequences: Sequence[tuple[int, int]], heads: Heads, kv_format: str | None) -> Work:
+        ops, slots = self._ops, sum(length for _, length in sequences)
+        step, cache = scattered_step(sequences, ops.device), ops.allocate_cache(slots, heads, kv_format)
+        write_cache(cache, torch.arange(slots, device=ops.device), self._random(*cache.data.shape).float())
+        qkv, out = (self._random(len(step.slots), width) for width in (heads.qkv_width, heads.query * heads.size))
+        return Work(lambda: ops.attend(qkv, step, cache, heads, Scores(heads.size**-0.5), out), out)
 
     def _sample(self, rows: int, temperature: float) -> Work:
         ops, device = self._ops, self._ops.device

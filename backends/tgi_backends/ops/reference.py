@@ -122,9 +122,9 @@ def rotate(x: Tensor, rotation: Tensor, interleaved: bool = False) -> Tensor:
 
 def write_cache(cache: KvCache, slots: Tensor, vectors: Tensor) -> None:
     if cache.scales is not None:
-        scales = vectors.abs().amax(-1).clamp_min(1e-20) / 127
+        scales = torch.cat([part.abs().amax(-1) for part in _scaled_parts(cache, vectors)], 1).clamp_min(1e-20) / 127
         cache.scales[slots] = scales
-        vectors = (vectors / scales[..., None]).round()
+        vectors = (vectors / _spread(cache, scales)).round()
     elif cache.data.element_size() == 1:
         largest = torch.finfo(cache.data.dtype).max
         vectors = vectors.clamp(-largest, largest)
@@ -134,7 +134,27 @@ def write_cache(cache: KvCache, slots: Tensor, vectors: Tensor) -> None:
 
 def read_cache(cache: KvCache, slots: Tensor) -> Tensor:
     vectors = cache.data.view(torch.uint8)[slots].contiguous().view(cache.data.dtype).float()
-    return vectors if cache.scales is None else vectors * cache.scales[slots][..., None]
+    return vectors if cache.scales is None else vectors * _spread(cache, cache.scales[slots])
+
+
+def _scaled_parts(cache: KvCache, vectors: Tensor) -> Sequence[Tensor]:
+    return vectors.tensor_split([-cache.rotary], dim=-1) if cache.rotary else [vectors]
+
+
+def _spread(cache: KvCache, scales: Tensor) -> Tensor:
+    """Some tokens' scales, in a shape that multiplies their vectors."""
+    if not cache.rotary:
+        return scales[..., None]
+    size = cache.data.shape[-1]
+    return scales[:, None, (torch.arange(size, device=scales.device) >= size - cache.rotary).long()]
+
+
+def _split_latent(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Views of the queries, the latent, the rotary key and the rotary queries, each `[tokens, heads, channels]`."""
+    plain, rotary = (
+        part.unflatten(1, (heads.query + 1, -1)) for part in qkv.tensor_split([(heads.query + 1) * heads.size], 1)
+    )
+    return plain[:, :-1], plain[:, -1:], rotary[:, :1], rotary[:, 1:]
 
 
 class ReferenceOps(Ops[Matrix, list[Expert]]):
@@ -234,6 +254,12 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         norm: HeadNorm | None,
         interleaved: bool = False,
     ) -> None:
+        if heads.rotary:
+            assert rotation is not None
+            _, latent, key, queries = _split_latent(qkv, heads)
+            queries.copy_(rotate(queries.float(), rotation, interleaved))
+            write_cache(cache, slots, torch.cat([latent.float(), rotate(key.float(), rotation, interleaved)], dim=-1))
+            return
         by_head = qkv.unflatten(1, (-1, heads.size))
         queries, keys, values = by_head.float().split([heads.query, heads.kv, heads.kv], dim=1)
         if norm is not None:
@@ -245,7 +271,11 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
         write_cache(cache, slots, torch.cat([keys, values], dim=1))
 
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
-        queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query].float() * scores.scale
+        if heads.rotary:
+            absorbed, _, _, rotary = _split_latent(qkv, heads)
+            queries = torch.cat([absorbed, rotary], dim=-1).float() * scores.scale
+        else:
+            queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query].float() * scores.scale
         kv_head = (torch.arange(heads.query, device=self.device) + heads.offset) // heads.group
         starts = step.row_starts.tolist()
         for start, stop, length, table_row in zip(
@@ -257,7 +287,10 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             seen = earliest - (earliest % scores.chunk if scores.chunk else (scores.window or length) - 1)
             # Slots that no query sees may hold a NaN, which a weight of zero would not hide, so a seen one stands in.
             vectors = read_cache(cache, step.slot_table[table_row, indices.clamp_min(seen)])
-            keys, values = vectors[:, kv_head], vectors[:, heads.kv + kv_head]
+            if heads.rotary:  # the one KV head is broadcast
+                keys, values = vectors, vectors[..., : heads.size]
+            else:
+                keys, values = vectors[:, kv_head], vectors[:, heads.kv + kv_head]
             for first in range(start, stop, _QUERIES_PER_BLOCK):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
                 positions = indices[length - stop + rows.start : length - stop + rows.stop, None]

@@ -162,15 +162,14 @@ def _trial(
     random = partial(torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
     integers = partial(torch.tensor, dtype=torch.int32, device=device)
 
-    data = torch.empty(slots, 2 * heads.kv, heads.size, dtype=cache_dtype, device=device)
-    cache = KvCache(data, data.new_empty(data.shape[:2], dtype=torch.float32) if cache_dtype == torch.int8 else None)
+    cache = KvCache.empty(slots, heads, cache_dtype, device)
     for some in torch.arange(slots, device=device).split(1024):
-        write_cache(cache, some, random(len(some), *data.shape[1:]).float())
+        write_cache(cache, some, random(len(some), *heads.slot_shape).float())
     table = (integers([0, *accumulate(lengths[:-1])])[:, None] + integers(range(max(lengths)))) % slots
     starts, unused = integers([0, *accumulate(tokens)]), integers([])
     step = Step(unused, unused, starts, integers(lengths), integers(range(len(tokens))), table, unused, 0, max(tokens))
 
-    qkv = random(sum(tokens), (heads.query + 2 * heads.kv) * heads.size)
+    qkv = random(sum(tokens), heads.qkv_width)
     qkv /= scores.scale * heads.size**0.5  # scores of about 1, since large ones would magnify a kernel's rounding
     expected = qkv.new_empty(len(qkv), heads.query * heads.size, dtype=torch.float32)
     out = torch.empty_like(expected, dtype=dtype)

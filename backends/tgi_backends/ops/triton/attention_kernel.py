@@ -12,6 +12,7 @@ from torch import Tensor
 from tgi_backends.ops.triton.attention_work import Item, Sequences, Tiling, describe_item, fair_share, find_sequence
 from tgi_backends.ops.triton.flash_prompts import Staging, stage_prompts
 from tgi_backends.ops.triton.kv_cache import CacheView
+from tgi_backends.ops.triton.latent import load_rotary_queries
 from tgi_backends.ops.triton.online_softmax import (
     Queries,
     Scoring,
@@ -106,13 +107,15 @@ def _attend_item(
     first_query = item.tile * tiling.QUERIES
     token, head, exists = _locate(first_query + tl.arange(0, tiling.QUERIES)[:, None], tokens, tiling)
     channel = tl.arange(0, tiling.CHANNELS)[None, :]
-    address = source + token.to(tl.int64) * stride + head * cache.SIZE + channel
+    rows = source + token.to(tl.int64) * stride
+    address = rows + head * cache.SIZE + channel
     queries = Queries(
         tl.load(address, exists & (channel < cache.SIZE), 0.0),
         cached + tl.minimum(token, tokens - 1),
         tl.where(exists, head, 0),
         tl.program_id(0),
         slots,
+        load_rotary_queries(rows, head, exists, cache, tiling.HEADS) if cache.ROTARY else 0,
     )
 
     earliest = cached + first_query // tiling.GROUP

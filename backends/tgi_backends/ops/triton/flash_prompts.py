@@ -36,6 +36,8 @@ def flash_serves(qkv: Tensor, out: Tensor, heads: Heads, scores: Scores, gpu: Gp
     is_plain = all(option is None for name, option in vars(scores).items() if name not in ("scale", "window"))
     if qkv.is_cpu or gpu.capability < 80 or qkv.element_size() != 2 or not is_plain:
         return False
+    if heads.rotary:  # nor keys that are wider than the values
+        return False
     from torch.nn.attention import varlen  # takes seconds
 
     is_aligned = not any(n % 8 for x in (qkv, out) for n in (heads.size, x.stride(0), x.storage_offset()))

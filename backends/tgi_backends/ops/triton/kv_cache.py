@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_backends.ops.interface import Heads, KvCache
+from tgi_backends.ops.triton.launch import power_of_two
 
 _FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
@@ -24,12 +25,15 @@ class CacheView(NamedTuple):
     FORMAT: tl.constexpr
     KV_HEADS: tl.constexpr
     SIZE: tl.constexpr
+    ROTARY: tl.constexpr  # 0 unless it holds latents
+    ROTARY_CHANNELS: tl.constexpr  # that, padded for `tl.dot`
 
 
 def view_cache(cache: KvCache, heads: Heads) -> CacheView:
     kv_format = _FORMATS.get(cache.data.dtype, "plain")
     data = cache.data if kv_format == "plain" else cache.data.view(torch.int8)
-    return CacheView(data, cache.scales, tl.constexpr(kv_format), tl.constexpr(heads.kv), tl.constexpr(heads.size))
+    constants = (kv_format, heads.kv, heads.size, heads.rotary, max(power_of_two(heads.rotary), 16))
+    return CacheView(data, cache.scales, *map(tl.constexpr, constants))
 
 
 @triton.jit

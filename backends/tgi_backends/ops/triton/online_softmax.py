@@ -9,6 +9,7 @@ from torch import Tensor
 from tgi_backends.ops.interface import Scores
 from tgi_backends.ops.triton.activations import soft_capped
 from tgi_backends.ops.triton.kv_cache import CacheView, load_vectors
+from tgi_backends.ops.triton.latent import multiply_latents
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -43,6 +44,7 @@ class Queries(NamedTuple):
     heads: tl.tensor  # [queries, 1]
     kv_head: tl.tensor
     slots: tl.tensor  # points at the sequence's row of the slot table
+    rotary: tl.tensor  # [queries, channels] in latent attention, and otherwise unused
 
 
 @triton.jit
@@ -91,10 +93,15 @@ def accumulate(
         # Past the end, read the last token again: other slots may hold NaN, which no weight of zero would hide.
         slot = tl.load(queries.slots + (tl.minimum(position, end - 1) if MASKED else position))
         key_index = slot.to(tl.int64) * (2 * cache.KV_HEADS) + queries.kv_head
-        keys = load_vectors(cache, key_index, channel, DTYPE)
-        scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee") * scale
-        if cache.FORMAT == "int8":
-            scores *= tl.load(cache.scales + key_index)[None, :]
+        value_index = key_index if cache.ROTARY else key_index + cache.KV_HEADS
+        if cache.ROTARY:
+            scores, values = multiply_latents(queries.vectors, queries.rotary, cache, slot.to(tl.int64))
+        else:
+            keys = load_vectors(cache, key_index, channel, DTYPE)
+            scores = tl.dot(queries.vectors, tl.trans(keys), input_precision="ieee")
+            if cache.FORMAT == "int8":
+                scores *= tl.load(cache.scales + key_index)[None, :]
+        scores *= scale
         scores = soft_capped(scores, scoring.CAP)
         distance = queries.positions - position[None, :]
         if scoring.slopes is not None:
@@ -111,8 +118,9 @@ def accumulate(
         best, total = new_best, total * decay + tl.sum(weights, 1)
         if cache.FORMAT == "int8":
             # Times 127, undone in `finish_softmax`, so that the products do not underflow float16.
-            weights *= tl.load(cache.scales + key_index + cache.KV_HEADS)[None, :] * 127
-        values = load_vectors(cache, key_index + cache.KV_HEADS, channel, DTYPE)
+            weights *= tl.load(cache.scales + value_index)[None, :] * 127
+        if not cache.ROTARY:
+            values = load_vectors(cache, value_index, channel, DTYPE)
         weighted = tl.dot(weights.to(DTYPE), values, weighted * decay[:, None], input_precision="ieee")
     return weighted, best, total
 

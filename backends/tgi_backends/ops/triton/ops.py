@@ -23,7 +23,7 @@ from tgi_backends.ops.interface import (
     WeightRows,
 )
 from tgi_backends.ops.reference import DenseMatrix
-from tgi_backends.ops.triton import embedding, fp8, low_rank, rope, rowwise, sampling
+from tgi_backends.ops.triton import embedding, fp8, latent, low_rank, rope, rowwise, sampling
 from tgi_backends.ops.triton.attention import Attention
 from tgi_backends.ops.triton.experts import Experts, join_experts, mix_experts
 from tgi_backends.ops.triton.graphs import GraphPool
@@ -142,6 +142,10 @@ class TritonOps(Ops[Matrix, Experts]):
         norm: HeadNorm | None,
         interleaved: bool = False,
     ) -> None:
+        if heads.rotary:
+            assert rotation is not None
+            latent.store_latents(qkv, rotation, slots, cache, heads, interleaved)
+            return
         rope.rope_store(qkv, rotation, slots, cache, heads, norm, interleaved)
 
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
