@@ -41,6 +41,26 @@ LLAMA4 = {
     "floor_scale": 8,
     "attn_scale": 0.5,
 }
+DEEPSEEK = {
+    "kv_lora_rank": 40,
+    "q_lora_rank": 36,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "head_dim": ABSENT,
+    "attention_bias": True,
+    "rms_norm_eps": 0.01,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 28,
+    "routed_scaling_factor": 1.7,
+    **MULTI_HEAD,
+    **rope("yarn", factor=8.0, mscale=1.4, mscale_all_dim=0.7, **ORIGINAL),
+}
 MODELS = {
     "multi-head": ("llama", MULTI_HEAD),
     "one KV head, wide heads": ("llama", {"num_key_value_heads": 1, "head_dim": 40}),
@@ -184,6 +204,12 @@ MODELS = {
     ),
     "olmo2": ("olmo2", {}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9}),
+    "deepseek-v2": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "mlp_bias": True},
+    ),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek-v3, rotating halves": ("deepseek_v3", DEEPSEEK | {"rope_interleave": False, "norm_topk_prob": False}),
 }
 # Those that add nothing to another but an option that does not depend on the shards, the weights' format or adapters.
 VARIANTS = [
@@ -192,5 +218,6 @@ VARIANTS = [
     "gpt2, unscaled",
     "gpt-neox, sequential",
     "falcon 11B",
+    "deepseek-v3, rotating halves",
 ]
 FAMILIES = [name for name in MODELS if name not in VARIANTS]

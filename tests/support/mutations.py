@@ -6,6 +6,7 @@ from tgi_backends.specs.roles import end_weights, layer_weights
 
 NOT_DROPPED = {
     *("ModelSpec.stored_dtype", "ModelSpec.overflows_float16", "ModelSpec.variant"),  # no part of the arithmetic
+    "ModelSpec.unused_layers",
     # Without these a model has other tensors, so no checkpoint would load.
     *("AttentionSpec.latent", "AttentionSpec.qk_norm_over", "LayerSpec.norms_at", "LayerSpec.one_norm"),
     *("MlpSpec.gated", "ModelSpec.tied_head", "MoeSpec.shared_is_gated", "NormSpec.weighted"),

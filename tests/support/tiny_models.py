@@ -35,6 +35,9 @@ def make_model(folder, model_type="llama", **config):
         # As initialised, biases are zero, norms are one and attention is flat, which would hide mistakes.
         for name, weight in model.named_parameters():
             weight.normal_(float(name.endswith("weight") and bool((weight == 1).all())), 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.15)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIXTURES / "llama3-tied" / name, folder)
