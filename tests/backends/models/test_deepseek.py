@@ -1,4 +1,4 @@
-"""What the comparison of all families leaves out of DeepSeek's: its cache, its files, and keys that transformers ignores."""
+"""Beyond the comparison of all families: DeepSeek's cache, its files, and keys that transformers ignores."""
 
 import math
 import shutil
