@@ -63,14 +63,18 @@ struct Panels {
 };
 
 struct Heads {
-  Index query, kv, size, group, offset;
+  Index query, kv, size, group, offset, rotary;
+
+  // A latent cache holds the latent as head 0, which is both key and value, and the rotary key as head 1.
+  Index value_head(Index kv_head) const { return rotary ? 0 : kv + kv_head; }
 };
 
 struct Cache {
-  Byte* data;     // [2 x KV heads, slots, head size]
+  Byte* data;
   float* scales;  // [2 x KV heads, slots], or null
   CacheFormat format;
   Index slots;
+  Index head_stride, slot_stride;  // in values
 };
 
 struct Pack {
@@ -111,6 +115,7 @@ struct Linear {
   Rows x, out;
   Precision precision;
   Index parts;
+  Index by_head;  // each part multiplies its own columns of x
 };
 
 // The order is repeated in `tgi_backends.ops.cpu`.

@@ -57,12 +57,14 @@ class Attention {
         task_(task),
         size_(op.heads.size),
         padded_(round_up(size_, kLanes)),
+        key_size_(size_ + op.heads.rotary),
+        padded_key_(round_up(key_size_, kLanes)),
         count_(count_queries(task)),
         keys_(scratch),
-        values_(keys_ + padded_ * kKeys),
+        values_(keys_ + padded_key_ * kKeys),
         weights_(values_ + padded_ * kKeys),
         queries_(weights_ + kQueries * kKeys),
-        outputs_(queries_ + count_ * padded_),
+        outputs_(queries_ + count_ * padded_key_),
         totals_(outputs_ + count_ * padded_),
         states_(reinterpret_cast<Query*>(totals_ + count_ * kLanes)) {}
 
@@ -125,8 +127,9 @@ class Attention {
       const float scale = op_.scale * kLog2E * temperature(states_[query].position);
       const float* from = op_.qkv[states_[query].token] + states_[query].head * size_;
       for (Index i = 0; i < size_; i += kLanes) {
-        store(queries_ + query * padded_ + i, load_some(from + i, size_ - i) * scale);
+        store(queries_ + query * padded_key_ + i, load_some(from + i, size_ - i) * scale);
       }
+      if (op_.heads.rotary) read_rotary_query(query, scale);
     }
     std::memset(outputs_, 0, count_ * (padded_ + kLanes) * sizeof(float));  // and the totals
   }
@@ -138,6 +141,13 @@ class Attention {
       state.reference = __builtin_fmaxf(op_.sinks[state.head] * kLog2E, state.reference);
       totals_[query * kLanes] = 1;
     }
+  }
+
+  void read_rotary_query(Index query, float scale) {
+    const Heads& heads = op_.heads;
+    const Query& state = states_[query];
+    const float* from = op_.qkv[state.token] + (heads.query + 1) * size_ + (state.head + 1) * heads.rotary;
+    for (Index i = 0; i < heads.rotary; ++i) queries_[query * padded_key_ + size_ + i] = from[i] * scale;
   }
 
   void write_outputs() const {
@@ -153,12 +163,13 @@ class Attention {
   void add_block(Index first_query, Index end_query) {
     // Values that are used only once are not worth copying.
     reads_cache_ = end_query - first_query <= kQueries && op_.cache.format == CacheFormat::F16 && size_ % kKeys == 0;
-    with_head(op_.cache, op_.heads.kv + block_.kv_head, size_, [&](auto values) {
+    with_head(op_.cache, op_.heads.value_head(block_.kv_head), size_, [&](auto values) {
       using Head = decltype(values);
       read_keys<Head>(op_.cache, size_, block_, next_, keys_);
+      if (op_.heads.rotary) read_rotary_keys<Head>(op_.cache, op_.heads.rotary, block_, keys_ + size_ * kKeys);
       if (reads_cache_) return;
       read_values(values, size_, block_, values_);
-      const Head next_values(op_.cache, op_.heads.kv + next_.kv_head, size_);
+      const Head next_values(op_.cache, op_.heads.value_head(next_.kv_head), size_);
       for (Index key = 0; key < next_.count; ++key) next_values.prefetch(next_.slots[key]);
     });
     for (Index query = first_query; query < end_query; query += kQueries) {
@@ -190,7 +201,8 @@ class Attention {
   INLINE void score(Index query) const {
     F32 scores[R][kKeyVectors];
     UNROLL for (int i = 0; i < R * kKeyVectors; ++i) scores[i / kKeyVectors][i % kKeyVectors] = F32{};
-    accumulate(queries_ + query * padded_, padded_, size_, scores, [keys = keys_](Index channel, auto& columns) {
+    const float* rows = queries_ + query * padded_key_;
+    accumulate(rows, padded_key_, key_size_, scores, [keys = keys_](Index channel, auto& columns) {
       UNROLL for (int v = 0; v < kKeyVectors; ++v) columns[v] = load(keys + channel * kKeys + v * kLanes);
     });
     float* to = weights_;
@@ -235,8 +247,8 @@ class Attention {
   // Meanwhile fetches the next block's values.
   template <int R>
   INLINE void add_cached_values(Index query, Index depth) const {
-    const HalfHead head(op_.cache, op_.heads.kv + block_.kv_head, size_);
-    const HalfHead next_head(op_.cache, op_.heads.kv + next_.kv_head, size_);
+    const HalfHead head(op_.cache, op_.heads.value_head(block_.kv_head), size_);
+    const HalfHead next_head(op_.cache, op_.heads.value_head(next_.kv_head), size_);
     for (Index channel = 0; channel < size_; channel += kKeys) {
       add_values<R, kKeyVectors>(query, channel, depth, [&](Index key, auto& columns) {
         next_head.template prefetch_channels<kKeys>(next_.slots[key], channel);
@@ -258,7 +270,8 @@ class Attention {
 
   const Attend& op_;
   const AttentionTask& task_;
-  const Index size_, padded_, count_;
+  const Index size_, padded_;  // of a value
+  const Index key_size_, padded_key_, count_;
   float *const keys_, *const values_, *const weights_, *const queries_, *const outputs_, *const totals_;
   Query* const states_;
   KeyBlock block_, next_;

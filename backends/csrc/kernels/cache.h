@@ -39,9 +39,10 @@ class CachedHead {
   static constexpr int kBytes = value_bytes(C);
 
   INLINE CachedHead(const Cache& cache, Index head, Index size)
-      : data_(cache.data + head * cache.slots * size * kBytes),
+      : data_(cache.data + head * cache.head_stride * kBytes),
         scales_(C == CacheFormat::Int8 ? cache.scales + head * cache.slots : nullptr),
-        size_(size) {}
+        size_(size),
+        stride_(cache.slot_stride) {}
 
   INLINE void prefetch(Index slot) const {
     const Byte* vector = at(slot, 0);
@@ -83,7 +84,7 @@ class CachedHead {
  private:
   using Tiny = TinyFloat<C == CacheFormat::E4M3 ? 3 : 2>;
 
-  INLINE Byte* at(Index slot, Index channel) const { return data_ + (slot * size_ + channel) * kBytes; }
+  INLINE Byte* at(Index slot, Index channel) const { return data_ + (slot * stride_ + channel) * kBytes; }
 
   INLINE F32 decode(const Byte* from, Index slot) const {
     if constexpr (C == CacheFormat::F32) return load(from);
@@ -100,7 +101,7 @@ class CachedHead {
 
   Byte* data_;
   float* scales_;
-  Index size_;
+  Index size_, stride_;
 };
 
 // Calls `use` with the `CachedHead` of the cache's format.

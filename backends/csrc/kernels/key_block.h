@@ -51,6 +51,13 @@ void read_keys(const Cache& cache, Index size, const KeyBlock& block, const KeyB
   while (fetched < next.count) next_head.prefetch(next.slots[fetched++]);
 }
 
+// Likewise for a latent cache's rotary keys.
+template <class Head>
+void read_rotary_keys(const Cache& cache, Index size, KeyBlock block, float* keys) {
+  block.kv_head = 1;
+  read_keys<Head>(cache, size, block, block, keys);
+}
+
 // To [keys, channels padded to whole vectors].
 template <class Head>
 void read_values(const Head head, Index size, const KeyBlock& block, float* values) {

@@ -78,8 +78,21 @@ inline const float* rotate_head(const RopeStore& op, Index token, const float* h
   return out;
 }
 
+inline void store_latent(const RopeStore& op, Index token, float* scratch) {
+  const Heads& heads = op.heads;
+  const auto rotate = op.interleaved ? rotate_neighbours : rotate_halves;
+  float *latent = op.qkv[token] + heads.query * heads.size, *key = latent + heads.size;
+  for (Index i = 0; i <= heads.query; ++i) {
+    float* part = key + i * heads.rotary;
+    rotate(part, op.rotation[token], heads.rotary / 2, i ? part : scratch);
+  }
+  with_head(op.cache, 0, heads.size, [&](auto cached) { cached.write(op.slots[token], latent); });
+  with_head(op.cache, 1, heads.rotary, [&](auto cached) { cached.write(op.slots[token], scratch); });
+}
+
 inline void rope_store(const RopeStore& op, Index token, float* scratch) {
   const Heads& heads = op.heads;
+  if (heads.rotary) return store_latent(op, token, scratch);
   float* head = op.qkv[token];
   for (Index i = 0; i < heads.query; ++i, head += heads.size) rotate_head(op, token, head, op.query_norm, i, head);
   for (Index i = 0; i < 2 * heads.kv; ++i, head += heads.size) {

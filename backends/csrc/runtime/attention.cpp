@@ -57,7 +57,10 @@ std::vector<AttentionTask> group_spans(std::vector<Span>& spans, Index most_span
 
 void run(Context& context, const Attend& op) {
   const Heads& heads = op.heads;
-  const Index most_heads = std::min(heads.group, heads.query), most_tokens = divide_up(kQueriesPerTask, most_heads);
+  // All heads share a latent, so a few tokens would leave threads idle unless their heads were divided.
+  const Index pieces = heads.rotary ? divide_up(context.pool.size(), std::max<Index>(op.qkv.count, 1)) : 1;
+  const Index most_heads = divide_up(std::min(heads.group, heads.query), pieces);
+  const Index most_tokens = divide_up(kQueriesPerTask, most_heads);
   std::vector<Span> spans = cut_into_spans(op, most_tokens);
   const bool sees_prefix = !op.window && !op.chunk;
   const Index most_spans = sees_prefix ? spans.size() * heads.kv / (kTasksPerThread * context.pool.size()) : 1;
@@ -68,8 +71,11 @@ void run(Context& context, const Attend& op) {
     for (AttentionTask task : groups) {
       task.kv_head = kv_head;
       task.first_head = std::max<Index>(kv_head * heads.group - heads.offset, 0);
-      task.heads = std::min((kv_head + 1) * heads.group - heads.offset, heads.query) - task.first_head;
-      if (task.heads > 0) tasks.push_back(task);
+      const Index end = std::min((kv_head + 1) * heads.group - heads.offset, heads.query);
+      for (; task.first_head < end; task.first_head += most_heads) {
+        task.heads = std::min(most_heads, end - task.first_head);
+        tasks.push_back(task);
+      }
     }
   }
   for (std::size_t i = 0; i < tasks.size(); ++i) tasks[i].next = &tasks[std::min(i + 1, tasks.size() - 1)];
@@ -79,7 +85,7 @@ void run(Context& context, const Attend& op) {
     work += (span.tokens * heads.query + 16 * heads.kv) * (span.first_position + span.tokens) * heads.size / 2;
   }
   const PerThread scratch =
-      context.per_thread(context.kernels.attention_scratch_floats(heads.size, most_tokens * most_heads));
+      context.per_thread(context.kernels.attention_scratch_floats(heads.size + heads.rotary, most_tokens * most_heads));
   context.pool.for_each(tasks.size(), work,
                         [&](Index task, int thread) { context.kernels.attend(op, tasks[task], scratch[thread]); });
 }

@@ -174,7 +174,11 @@ void multiply(Context& context, const std::vector<Matmul>& matmuls, Precision pr
 
 void run(Context& context, const Linear& op, const Panels* parts) {
   std::vector<Matmul> matmuls;
-  for (Index part = 0; part < op.parts; ++part) matmuls.push_back({op.x, parts[part], op.out});
+  for (Index part = 0; part < op.parts; ++part) {
+    const Index width = op.by_head ? op.x.width / op.parts : op.x.width;
+    const Rows x{op.x.data + (op.by_head ? part * width : 0), op.x.count, width, op.x.stride};
+    matmuls.push_back({x, parts[part], op.out});
+  }
   multiply(context, matmuls, op.precision);
 }
 

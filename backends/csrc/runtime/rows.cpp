@@ -70,7 +70,7 @@ void run(Context& context, const AddGated& op) {
 void run(Context& context, const RopeStore& op) {
   require(all_below(op.slots, op.qkv.count, op.cache.slots), "a slot is outside the cache");
   require(op.rotation.width % 2 == 0 && op.rotation.width <= op.heads.size, "a rotation is odd or wider than a head");
-  const PerThread scratch = context.per_thread(op.heads.size);
+  const PerThread scratch = context.per_thread(op.heads.size + op.heads.rotary);
   for_each_row(context, op.qkv, 6,
                [&](Index row, int thread) { context.kernels.rope_store(op, row, scratch[thread]); });
 }

@@ -88,14 +88,18 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
     ) -> PackedExperts:
         return self._packer.experts(gates, ups, downs, biases, clamp)
 
+    def pack_by_head(self, weights: Tensor) -> PackedMatrix:
+        return self._packer.by_head(weights)
+
     def pack_low_rank(self, updates: Sequence[LowRank]) -> PackedUpdates:
         return pack_updates(updates, torch.float32 if self.dtype == torch.float32 else torch.float16)
 
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
         """Laid out head by head. Even beside bfloat16 weights the cache is float16, which has three more bits."""
         dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self.dtype == torch.float32 else torch.float16
-        data = _map_by_head(dtype, 2 * heads.kv, slots, heads.size)
-        return KvCache(data, _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None)
+        vectors, size = heads.slot_shape
+        scales = _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None
+        return KvCache(_map_by_head(dtype, vectors, slots, size), scales, heads.rotary)
 
     def embed(self, token_ids: Tensor, matrix: PackedMatrix, first_id: int, out: Tensor) -> None:
         program = self.program
@@ -125,6 +129,9 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
 
     def logits(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self._multiply(x, matrix, out, max(self._precision, _Precision.REFINED))
+
+    def linear_by_head(self, x: Tensor, matrices: PackedMatrix, out: Tensor) -> None:
+        self._multiply(x, matrices, out, self._precision, by_head=True)
 
     def gated_linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self.linear(x, matrix, out)  # the packed matrix knows that it is gated
@@ -170,7 +177,7 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
         interleaved: bool = False,
     ) -> None:
         program = self.program
-        source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
+        source = program.rows(qkv, width=heads.qkv_width)
         fields = (
             *source,
             *(NO_ROWS if rotation is None else program.rows(rotation, source[1])),
@@ -185,7 +192,7 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
 
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
         program = self.program
-        source = program.rows(qkv, width=(heads.query + 2 * heads.kv) * heads.size)
+        source = program.rows(qkv, width=heads.qkv_width)
         sequences = step.cache_lengths.numel()
         period, rate = scores.temperature or (0, 0)
         fields = (
@@ -247,10 +254,12 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
         if self._stretches is None:
             self._end_stretch()()
 
-    def _multiply(self, x: Tensor, matrix: PackedMatrix, out: Tensor, precision: _Precision) -> None:
+    def _multiply(
+        self, x: Tensor, matrix: PackedMatrix, out: Tensor, precision: _Precision, by_head: bool = False
+    ) -> None:
         source = self.program.rows(x, width=matrix.inputs)
         target = self.program.rows(out, source[1], matrix.outputs)
-        self.record(OpCode.LINEAR, (*source, *target, precision, matrix.parts, *self._panels(matrix)))
+        self.record(OpCode.LINEAR, (*source, *target, precision, matrix.parts, by_head, *self._panels(matrix)))
 
     def _end_stretch(self) -> Callable[[], None]:
         program, self.program = self.program, Program()
@@ -267,12 +276,14 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
     def _cache_and_heads(self, cache: KvCache, heads: Heads) -> tuple[int, ...]:
         data, scales = cache.data, cache.scales
         slots, kept_heads, size = data.shape
-        if (kept_heads, size) != (2 * heads.kv, heads.size) or (slots > 1 and data.stride() != (size, slots * size, 1)):
+        if (kept_heads, size) != heads.slot_shape or (slots > 1 and data.stride() != (size, slots * size, 1)):
             raise ValueError("The cache was not allocated by these kernels for these heads")
         self.program.tensors += (data,) if scales is None else (data, scales)
         addresses = (data.data_ptr(), 0 if scales is None else scales.data_ptr())
         cache_format = _CACHE_DTYPES.index(data.dtype)
-        return (*addresses, cache_format, slots, heads.query, heads.kv, heads.size, heads.group, heads.offset)
+        strides = (heads.size if heads.rotary else slots * size, size)
+        counts = (heads.query, heads.kv, heads.size, heads.group, heads.offset, heads.rotary)
+        return (*addresses, cache_format, slots, *strides, *counts)
 
 
 def _execute(executor: _kernels.Executor, program: Program) -> None:

@@ -1,7 +1,7 @@
 """Repacks weights into panels, the strips of outputs that the C++ matmuls read in order (see `csrc/formats.h`)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import groupby
 
@@ -71,6 +71,15 @@ class Packer:
             matrices.append(self._pack(group, own_bias, _Ending.STORE, activation, first))
             first = stop
         return _join(matrices, first)
+
+    def by_head(self, weights: Tensor) -> PackedMatrix:
+        heads, outputs, inputs = weights.shape
+
+        def pack(head: int) -> PackedMatrix:
+            rows = WeightRows(outputs, inputs, lambda start, stop: weights[head, start:stop])
+            return self._pack([rows], None, _Ending.STORE, None, head * outputs)
+
+        return replace(_join(list(map(pack, range(heads))), heads * outputs), inputs=heads * inputs)
 
     def gated(self, gate: WeightRows, up: WeightRows, bias: Tensor | None, activation: Activation) -> PackedMatrix:
         if gate.layout == up.layout:

@@ -43,7 +43,7 @@ def short_tiles(heads: Heads, element_size: int, gpu: Gpu) -> dict[str, Tiles]:
 def long_tiles(heads: Heads, element_size: int, gpu: Gpu) -> dict[str, Tiles]:
     """For prompts, which are compute-bound."""
     if heads.size > _WIDEST_HEAD:
-        return _latent_tiles(64 if gpu.shared_memory >= 200 << 10 else 32, element_size, gpu)
+        return _latent_tiles(64 if gpu.capability == 90 else 32, element_size, gpu)
     channels, is_roomy = padded_size(heads), gpu.shared_memory >= 160 << 10
     if not _has_tensor_cores(element_size, gpu):
         return _named(Tiles(64, 32, 4, 0) if channels <= 32 else Tiles(32 if channels <= 128 else 16, 16, 8, 0))
