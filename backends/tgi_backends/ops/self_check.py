@@ -96,6 +96,7 @@ class _Exercise:
             "take_rows": True,
             "add_norm": bool(usage.norms),
             "scale": bool(usage.scalings),
+            "linear_by_head": bool(usage.heads.rotary),
             "rope_store": True,
             "attend": True,
             "add_low_rank": usage.lora,
@@ -125,6 +126,14 @@ class _Exercise:
             self._run(self._ops.linear, x, matrix, out)
             self._run(self._ops.logits, x, matrix, logits)
             yield from (out, logits)
+
+    def linear_by_head(self, samples: Samples) -> Results:
+        matrices = self._ops.pack_by_head(samples.on_host(3, _OUTPUTS, _INPUTS) / 16)
+        for tokens in self._token_counts:
+            # Both are some columns of a wider buffer, as in the model.
+            x, out = samples.activations(tokens, 3 * (_INPUTS + _OUTPUTS)).tensor_split([3 * _INPUTS], dim=1)
+            self._run(self._ops.linear_by_head, x, matrices, out)
+            yield out
 
     def gated_linear(self, samples: Samples, use: MatrixUse) -> Results:
         order = samples.order(use, _INPUTS)
@@ -206,7 +215,7 @@ class _Exercise:
         for rope, qk_norm, over in dict.fromkeys(kinds or [(None, None, "head")]):
             cache = self._ops.allocate_cache(2 * _TOKENS, heads, usage.kv_format)
             slots = samples.permutation(2 * _TOKENS)[:_TOKENS].to(self._ops.device)
-            qkv = samples.activations(_TOKENS, (heads.query + 2 * heads.kv) * heads.size)
+            qkv = samples.activations(_TOKENS, heads.qkv_width)
             angles = samples.floats(_TOKENS, ((rope.dims if rope else 0) or heads.size) // 2)
             rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if rope else None
             query, key = (samples.floats(count, heads.size) for count in (heads.query, heads.kv))
@@ -216,20 +225,23 @@ class _Exercise:
             if norm and norm.centred:
                 qkv += 2  # a mean to subtract
             self._run(self._ops.rope_store, qkv, rotation, slots, cache, heads, norm, bool(rope and rope.interleaved))
-            yield from (qkv, read_cache(cache, slots).flatten(1))
+            stored = read_cache(cache, slots).flatten(1)
+            yield from (qkv, stored)
+            if heads.rotary:  # so few channels that an error in them could pass among the others
+                yield from (qkv[:, -heads.rotary :], stored[:, -heads.rotary :])
 
     def attend(self, samples: Samples) -> Results:
         heads = self._usage.heads
         cache = self._ops.allocate_cache(_LONGEST_CACHE, heads, self._usage.kv_format)
         table = torch.stack([samples.permutation(_LONGEST_CACHE) for _ in range(3)]).to(self._ops.device)
-        write_cache(cache, table[0], samples.floats(_LONGEST_CACHE, 2 * heads.kv, heads.size))
+        write_cache(cache, table[0], samples.floats(_LONGEST_CACHE, *heads.slot_shape))
         # Each sequence's new tokens and cache length: decoding alone, then beside a prompt's later chunk and a new one.
         for sequences in ([(1, _LONGEST_CACHE), (1, 5)], [(1, 70), (_PROMPT_TOKENS, 90), (3, 3)]):
             step, tokens = _step(samples, sequences, table, self._ops.captures_buckets), sum(n for n, _ in sequences)
             for scores in self._scores():
                 # The scores' standard deviation. The first shows a wrong scale, and the second a dropped cap.
                 for spread in filter(None, (2, scores.soft_cap)):
-                    qkv = samples.activations(tokens, (heads.query + 2 * heads.kv) * heads.size)
+                    qkv = samples.activations(tokens, heads.qkv_width)
                     qkv *= _gain(spread / (scores.scale * heads.size**0.5))
                     qkv = functional.pad(qkv, (0, 0, 0, len(step.slots) - tokens), value=torch.nan)
                     out = qkv.new_zeros(len(qkv), heads.query * heads.size)

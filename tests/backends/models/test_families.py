@@ -120,7 +120,7 @@ def _round_to_int8(folder):
     matrices = {
         weight.name: weight
         for role, weight in load(folder).weights.items()
-        if len(weight.shape) == 2 and not role.endswith(("router", ".embed", "k_up", "v_up"))
+        if len(weight.shape) == 2 and not role.endswith(("router", ".embed"))
     }
     for name, weight in matrices.items():
         *stacked, rows, columns = weight.stored_shape

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.backends.ops.usages import usage_of
+from tests.support.families import MODELS
 from tests.support.tiny_models import make_model
 from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, GROUP_FORMATS
 from tgi_backends.ops.compact import CompactOps
@@ -220,6 +221,16 @@ def test_biases_of_routers_and_experts_are_noticed(tmp_path):
     uses = usage_of(tmp_path).matrices
     assert {use for use in uses if use.op == "mix_experts"} == {MatrixUse("mix_experts", None, biased=True)}
     assert MatrixUse("linear", None, biased=True) in uses
+
+
+def test_latent_attention_is_checked(tmp_path):
+    make_model(tmp_path, "deepseek_v3", **MODELS["deepseek-v3"][1])
+    usage = replace(usage_of(tmp_path), heads=Heads(2, 1, 512, 2, rotary=8), kv_format="int8")
+    assert failed(CpuOps(torch.bfloat16, 1), usage) == set()
+    assert failed(sabotaged("linear_by_head"), usage) == {"linear_by_head"}
+    assert failed(sabotaged("rope_store", interleaved=lambda _: False), usage) == {"rope_store"}
+    without_rotary = sabotaged("attend", qkv=lambda qkv: qkv * (torch.arange(qkv.shape[1]) < 3 * 512))
+    assert failed(without_rotary, usage) == {"attend"}
 
 
 def test_options_that_the_model_lacks_are_not_checked():
