@@ -17,6 +17,7 @@ class Message(NamedTuple):
     text: str
     calls: list[PastCall]
     extra: Mapping[str, Any]  # other fields for the template, such as `tool_call_id`
+    reasoning: str = ""  # what the model thought before a past turn
 
 
 class Tool(NamedTuple):
@@ -39,3 +40,7 @@ class Conversation(NamedTuple):
     answer_grammar: Grammar | None  # what a reply that calls no tool must look like
     tool_prompt: str | None  # replaces the instruction that explains the tools
     template_variables: Mapping[str, Any]
+    separate_reasoning: bool | None = None  # None follows --separate-reasoning
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None  # None continues an assistant's message
+    add_generation_prompt: bool | None = None  # None adds one unless a message is continued

@@ -9,6 +9,12 @@ class Text(NamedTuple):
     text: str
 
 
+class Reasoning(NamedTuple):
+    """More of the model's thinking, if the conversation asks for that apart from the answer."""
+
+    text: str
+
+
 class CallStart(NamedTuple):
     number: int  # among the reply's calls, from 0
     id: str
@@ -22,7 +28,7 @@ class CallArguments(NamedTuple):
     text: str
 
 
-Event = Text | CallStart | CallArguments
+Event = Text | Reasoning | CallStart | CallArguments
 
 
 class Update(NamedTuple):

@@ -18,6 +18,12 @@ class Reply:
     def __init__(self, reader: PieceReader, plan: ToolPlan | None) -> None:
         self._reader = reader
         self._parser = CallParser(plan) if plan else None
+        self.reasoning_tokens = 0  # of those read so far
+
+    @property
+    def stop_sequence(self) -> str | None:
+        """The stop string that ended it, once all of it is read."""
+        return self._reader.stop_sequence
 
     def whole(self) -> Update:
         """All of a finished reply."""
@@ -39,6 +45,11 @@ class PreparedChat(NamedTuple):
     job: Job
     replies: list[Reply]  # one for each choice, to read once the job runs
     characters: int  # of the prompt
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of the prompt, found in the prefix cache. Known once the job has run."""
+        return self.job.sequences[0].cached_tokens
 
 
 def prepare_chat(

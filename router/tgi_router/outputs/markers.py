@@ -31,7 +31,7 @@ class StopFilter:
         self._stops = [*stops, until] if until else stops
         self._until = until
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string, once one is found
 
     def push(self, text: str, last: bool) -> str:
         if self.stopped:
@@ -41,7 +41,7 @@ class StopFilter:
         if found and self._until and self._until in text[: found[0] + len(found[1])]:
             self._stops, found = (), None
         if found:
-            self.stopped = True
+            self.stopped = found[1]
             return text[: found[0]]
         safe = len(text) if last else safe_length(text, self._stops)
         self._held = text[safe:]

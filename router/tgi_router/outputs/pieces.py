@@ -39,6 +39,10 @@ class PieceReader:
         self._logprobs = logprobs
         self._characters = 0  # read so far
 
+    @property
+    def stop_sequence(self) -> str | None:
+        return self._filter.stopped if self._filter else None
+
     def whole(self) -> Piece:
         """All of a finished sequence."""
         return self._last(self._score(self._sequence.tokens, self._sequence.top_tokens) if self._logprobs else [])
