@@ -11,18 +11,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_router.api import hosted
+from tgi_router.api.anthropic import errors as anthropic_errors
+from tgi_router.api.anthropic.answers import AnthropicMessage, MessageEvent, TokenCount
+from tgi_router.api.anthropic.routes import COUNT_TOKENS, MESSAGES
 from tgi_router.api.dialects import OPENAI, ErrorResponse, OpenAIErrorResponse
 from tgi_router.api.embeddings import EMBED, EMBEDDINGS
 from tgi_router.api.openai import answers
 from tgi_router.api.openai.chat import CHAT_COMPLETIONS
 from tgi_router.api.openai.completions import COMPLETIONS
 from tgi_router.api.openai.requests import ChatRequest, CompletionRequest
+from tgi_router.api.responses import errors as responses_errors
+from tgi_router.api.responses.answers import ModelResponse, ResponseEvent
+from tgi_router.api.responses.route import RESPONSES
 from tgi_router.api.status import status_routes
 from tgi_router.api.tgi import schemas as tgi
 from tgi_router.api.tgi.generate import GENERATE, GENERATE_STREAM
 from tgi_router.api.tgi.tokenize import CHAT_TOKENIZE, TOKENIZE
 from tgi_router.pipeline.context import RequestContext
-from tgi_router.pipeline.routes import Route, Switch
+from tgi_router.pipeline.routes import Dialect, Route, Switch
 from tgi_router.service import Service
 from tgi_router.telemetry.request_log import ID_HEADER
 
@@ -49,6 +55,9 @@ _POSTS = (
     _Post("/v1/chat/completions", CHAT_COMPLETIONS, answers.ChatCompletion, answers.ChatCompletionChunk),
     _Post("/v1/completions", COMPLETIONS, answers.Completion, answers.Completion),
     _Post("/v1/embeddings", EMBEDDINGS, answers.Embeddings),
+    _Post("/v1/responses", RESPONSES, ModelResponse, ResponseEvent),
+    _Post("/v1/messages", MESSAGES, AnthropicMessage, MessageEvent),
+    _Post("/v1/messages/count_tokens", COUNT_TOKENS, TokenCount),
     _Post(
         "/invocations",
         hosted.INVOCATIONS,
@@ -66,6 +75,12 @@ _FAILURES = {
     "422": "The request is invalid",
     "424": "Generation failed",
     "429": "The model is overloaded",
+}
+# The dialects whose errors are all JSON: their shape, and the statuses that they change.
+_JSON_ERRORS: dict[Dialect, tuple[Any, dict[int, int]]] = {
+    OPENAI: (OpenAIErrorResponse, {}),
+    responses_errors.RESPONSES_DIALECT: (responses_errors.ResponsesErrorResponse, responses_errors.STATUSES),
+    anthropic_errors.ANTHROPIC: (anthropic_errors.AnthropicErrorResponse, anthropic_errors.STATUSES),
 }
 
 
@@ -88,13 +103,15 @@ class _App(FastAPI):
             operation["requestBody"] = {"required": True, "content": {"application/json": describe(body)}}
             kinds = {"application/json": answer, "text/event-stream": event}
             operation["responses"]["200"]["content"] = {media: describe(kind) for media, kind in kinds.items() if kind}
-            if route.dialect is OPENAI:
-                errors = {"application/json": describe(OpenAIErrorResponse)}
+            shape, statuses = _JSON_ERRORS.get(route.dialect, (None, {}))
+            if shape:
+                errors = {"application/json": describe(shape)}
             else:
                 kind = ErrorResponse | OpenAIErrorResponse if route is hosted.INVOCATIONS else ErrorResponse
                 errors = {"application/json": describe(kind), "text/plain": describe(str)}
             for status, meaning in _FAILURES.items():
-                operation["responses"][status] = {"description": meaning, "content": errors}
+                written = str(statuses.get(int(status), status))
+                operation["responses"][written] = {"description": meaning, "content": errors}
         return document
 
 

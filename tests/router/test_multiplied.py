@@ -60,6 +60,7 @@ HOLE = "<large>"
 # Valid bodies, with all that would multiply a large value.
 MANY = {"n": 100, "stream": True, "max_tokens": 1}
 TALK = {"messages": [{"role": "user", "content": ""}] * 10}
+PAST_TURN = {"messages": [{"role": "assistant", "content": ""}, *TALK["messages"]]}
 NATIVE = {"inputs": "a", "parameters": {"do_sample": True, "best_of": 2, "return_full_text": True, "truncate": 5}}
 BASES = {
     "/": NATIVE,
@@ -71,6 +72,9 @@ BASES = {
     "/v1/embeddings": {"input": "a"},
     CHAT: TALK | MANY,
     "/v1/completions": {"prompt": "a", "echo": True, "logprobs": 5} | MANY,
+    "/v1/responses": {"input": "a", "stream": True},
+    "/v1/messages": PAST_TURN | {"stream": True, "max_tokens": 1},
+    "/v1/messages/count_tokens": PAST_TURN,
     "/invocations": TALK | MANY,
     "/vertex": {"instances": [TALK]},
 }
@@ -138,6 +142,8 @@ def least(schema, components):
         return least(components[schema["$ref"].rpartition("/")[2]], components)
     if "properties" in schema:
         return {name: least(schema["properties"][name], components) for name in schema.get("required", [])}
+    if schema.get("type") == "object":
+        return {}
     return [] if "items" in schema else schema.get("const") or schema.get("enum", ["a"])[-1]
 
 
@@ -156,6 +162,7 @@ def try_every_field(request, path, values):
             assert answer.status_code in (200, 400, 413, 422), (body, value[:50], answer.text[:200])
             most = 40_000_000 if "tokenize" in path else 200_000
             most += len(value) * ("return_full_text" in body)
+            most += 3 * len(value) * (path == "/v1/responses")  # three of its events repeat the request's settings
             assert len(answer.content) < (most if answer.is_success else 15_000), (body, value[:50])
 
 
@@ -221,6 +228,8 @@ def test_priority_reaches_the_shard(router, priority):
         ("/vertex", {"instances": [native]}),
         (CHAT, {"messages": HELLO} | given),
         ("/v1/completions", {"prompt": "a"} | given),
+        ("/v1/responses", {"input": "a"} | given),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 1} | given),
     ):
         assert send(router, path, body).status_code == 200
         assert [one.priority for one in router.shard.last_requests] == [priority or 0]

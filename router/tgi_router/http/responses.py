@@ -1,7 +1,7 @@
 """JSON and server-sent events, as bytes to send."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
@@ -15,6 +15,11 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 def event(content: Any) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(content)
+
+
+def named_event(content: Mapping[str, Any]) -> bytes:
+    """An event that is named after its `type`."""
+    return b"event: %b\n%b" % (content["type"].encode(), event(content))
 
 
 class JsonInParts(Response):

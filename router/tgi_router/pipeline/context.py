@@ -126,8 +126,11 @@ class RequestContext(Response):
     def _check_key(self, headers: Headers) -> None:
         if key := self._service.settings.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            if not hmac.compare_digest(given.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
-                raise BodyError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            offers = {"`Authorization: Bearer KEY`": given if scheme.lower() == "bearer" else ""}
+            if name := self._route.dialect.key_header:
+                offers[f"`{name}: KEY`"] = headers.get(name, "")
+            if not any(hmac.compare_digest(offer.encode("latin-1"), os.fsencode(key)) for offer in offers.values()):
+                raise BodyError(401, f"Send the server's key as {' or '.join(offers)}.", code="invalid_api_key")
 
     def _hold_bytes(self, size: int) -> None:
         self._held_bytes = self._service.body_budget.take(size, self._held_bytes)

@@ -76,6 +76,7 @@ class Dialect(NamedTuple):
     last_event: bytes = b""
     # A stream's HTTP status waits for the first token or error, since only the shard can refuse a bad grammar.
     delays_status: bool = False
+    key_header: str | None = None  # may hold the API key, in place of `Authorization`
 
 
 class Route(NamedTuple):
