@@ -67,6 +67,7 @@ _POSTS = (
     ),
     _Post("/vertex", hosted.VERTEX, hosted.VertexResponse),
 )
+_BEARER = {"type": "http", "scheme": "bearer", "description": "The server's `--api-key`, if it has one"}
 _FAILURES = {
     "400": "The body is not JSON",
     "401": "The key is missing or wrong",
@@ -91,6 +92,7 @@ class _App(FastAPI):
             return self.openapi_schema
         document = super().openapi()
         components = document.setdefault("components", {}).setdefault("schemas", {})
+        document["components"]["securitySchemes"] = {"bearer": _BEARER}
 
         def describe(kind: Any) -> dict[str, Any]:
             schema = TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
@@ -99,6 +101,7 @@ class _App(FastAPI):
 
         for path, route, answer, event, body in _POSTS:
             operation = document["paths"][path]["post"]
+            operation["security"] = [{"bearer": []}] if self.state.needs_key else [{"bearer": []}, {}]
             body = route.body if isinstance(route, Route) else body
             operation["requestBody"] = {"required": True, "content": {"application/json": describe(body)}}
             kinds = {"application/json": answer, "text/event-stream": event}
@@ -117,6 +120,7 @@ class _App(FastAPI):
 
 def create_app(service: Service) -> FastAPI:
     app = _App(title="Lightshard", version=service.version, openapi_url="/api-doc/openapi.json", redoc_url=None)
+    app.state.needs_key = bool(service.settings.api_key)
     for path, route, *_ in _POSTS:
         function = route.translate if isinstance(route, Route) else route.choose
         app.post(path, name=function.__name__, description=function.__doc__)(_endpoint(service, route))

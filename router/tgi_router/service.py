@@ -17,6 +17,7 @@ from tgi_router.http.bodies import BodyBudget
 from tgi_router.http.errors import InvalidInput
 from tgi_router.telemetry.metrics import Metrics
 from tgi_router.telemetry.tracing import Tracing
+from tgi_router.telemetry.unknown_fields import UnknownFields
 from tgi_router.workers import Workers
 
 _STATUS_TIMEOUT_SECONDS = 5
@@ -38,6 +39,7 @@ class Service:
         self.chat = chat
         self.tracing = tracing
         self.metrics = Metrics(model)
+        self.unknown_fields = UnknownFields()
         self._stub = Stub(channel)
         self.outages = Outages(channel, model)
         self.dispatcher = Dispatcher(self._stub, self.outages, self.metrics, settings.max_batch_size)
@@ -55,7 +57,8 @@ class Service:
     def check_sequence_count(self, count: int) -> None:
         """Refuse a request that even an idle server has no room for."""
         if count > (limit := self.settings.max_concurrent_requests):
-            raise InvalidInput(f"the request needs {count} sequences at once, and the server runs at most {limit}")
+            problem = f"the request needs {count} sequences at once, and the server runs at most {limit}"
+            raise InvalidInput(problem, flag="--max-concurrent-requests")
 
     async def is_healthy(self) -> bool:
         if not self.outages.ongoing:

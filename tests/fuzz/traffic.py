@@ -90,7 +90,7 @@ def grammars():
 @cache
 def shared():
     limits = {"max_best_of": 2, "max_stop_sequences": 4, "max_top_n_tokens": 5, "max_client_batch_size": 4}
-    limits["payload_limit"] = 2_000_000
+    limits |= {"payload_limit": 2_000_000, "separate_reasoning": False}
     return {
         "settings": SimpleNamespace(model_id="a", max_concurrent_requests=9, disable_grammar_support=False, **limits),
         "model": SimpleNamespace(

@@ -46,6 +46,8 @@ def test_a_list_of_prompts_is_answered_in_order(tiny, key):
     parts = [[chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index] for index in range(8)]
     assert ["".join(part.text for part in choice) for choice in parts] == expected
     assert all([part.finish_reason for part in choice] == [None] * 19 + ["length"] for choice in parts)
+    assert last.usage.prompt_tokens_details.cached_tokens > 0  # the first answer left the prompts in the cache
+    last.usage.prompt_tokens_details = answer.usage.prompt_tokens_details
     assert (last.choices, last.usage) == ([], answer.usage)
 
 
@@ -183,7 +185,7 @@ def test_the_other_response_formats(tiny, reference):
         ({"temperature": -1}, "`temperature`"),
         ({"temperature": "hot"}, "temperature: "),
         ({"top_p": 1.1}, "`top_p`"),
-        ({"logprobs": True, "top_logprobs": 20}, "`top_logprobs` must be <= 5, the server's --max-top-n-tokens"),
+        ({"logprobs": True, "top_logprobs": 21}, "`top_logprobs` must be <= 20, the server's --max-top-n-tokens"),
         ({"n": 0}, "`n` must be"),
         ({"n": 129}, "`n` must be"),
         ({"max_tokens": 0}, "strictly positive"),
@@ -220,9 +222,9 @@ def test_completions_keep_tgis_error_types(tiny, options, error_type):
 
 def test_too_many_alternatives_are_refused_under_the_name_that_was_sent(tiny):
     with pytest.raises(
-        openai.UnprocessableEntityError, match=r"`logprobs` must be <= 5, the server.*--max-top-n-tokens"
+        openai.UnprocessableEntityError, match=r"`logprobs` must be <= 20, the server.*--max-top-n-tokens"
     ):
-        tiny.openai.completions.create(model="tgi", prompt="a", logprobs=6)
+        tiny.openai.completions.create(model="tgi", prompt="a", logprobs=21)
 
 
 def test_template_variables_and_errors(guarded):

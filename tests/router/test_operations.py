@@ -98,10 +98,9 @@ def test_a_client_that_leaves_frees_its_slots(guarded, stream):
         connection.sendall(f"POST /v1/completions HTTP/1.1\r\nhost: test\r\n{head}\r\n\r\n{body}".encode())
         eventually(lambda: metric(guarded.http, "tgi_kv_cache_used_tokens"))
         refusal = generate(guarded.http, "")  # overload is tested before validity
-        assert (refusal.status_code, refusal.json()) == (
-            429,
-            {"error": "Model is overloaded", "error_type": "overloaded"},
-        )
+        error = refusal.json()
+        assert "--max-concurrent-requests" in error.pop("hint")
+        assert (refusal.status_code, error) == (429, {"error": "Model is overloaded", "error_type": "overloaded"})
     eventually(lambda: not metric(guarded.http, "tgi_kv_cache_used_tokens"))
     assert metric(guarded.http, "tgi_request_failure", err="dropped") == dropped + 1
     assert len(guarded.openai.completions.create(model="any", prompt="a", n=4, max_tokens=1).choices) == 4

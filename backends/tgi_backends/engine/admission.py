@@ -20,6 +20,7 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     if params.max_new_tokens and params.max_new_tokens <= len(request.generated_ids):
         raise RequestError("`max_new_tokens` must be more than the tokens generated so far.")
     _check_ids(model, list(params.logit_bias or ()), "`logit_bias`")
+    _check_ids(model, params.stop_token_ids, "`stop_token_ids`")
     _check_ids(model, request.generated_ids, "The output so far")
     sequence = _sequence(model, request.id, request.prompt_ids, model.limits.max_seq_length, request.adapter_id)
     sequence.tokens += request.generated_ids

@@ -38,7 +38,7 @@ class Generation:
         self.needs_host = any(processor.needs_last_token for processor in self.processors)
         self._matched = sequence.prompt_length  # the grammar has been advanced past this many tokens
         self._tokenizer = tokenizer
-        self._eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_ids
+        self._eos_ids = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)))
         self._stream = TextStream(tokenizer, request.prompt_ids, params.stop, params.stop_until)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
@@ -79,10 +79,13 @@ class Generation:
             reason = "length"
         elif token_id in self._eos_ids:
             reason = "eos_token"
-        text = stream.push(token_id, reason is not None)
+        special = token_id in self._tokenizer.special_ids
+        if reason and not special and token_id in self.params.stop_token_ids:
+            text = stream.flush()
+        else:
+            text = stream.push(token_id, reason is not None)
         if stream.stopped and not reason:
             reason = "stop_sequence"
-        special = token_id in self._tokenizer.special_ids
         fields = (token_id, logprob, text, special, self._top_tokens(top) if top else ())
         output.tokens.append(tuple.__new__(Token, fields))  # twice as fast as calling `Token`
         if not self._has_output:

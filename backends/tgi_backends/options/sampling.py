@@ -5,7 +5,7 @@ A parameter is declared here alone. The HTTP bodies and the shard protocol carry
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, get_args
@@ -61,6 +61,10 @@ def _as_stop(stop: Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, [stop] if isinstance(stop, str) else stop))
 
 
+def _is_token_ids(value: Any) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, str | bytes) and all(map(_count(0).holds, value))
+
+
 def _is_bias(value: Any) -> bool:
     return isinstance(value, Mapping) and all(_is_whole(key) and _is_number(value[key]) for key in value)
 
@@ -96,6 +100,7 @@ _SEED = Range("a whole number", _is_whole, lambda value: int(value) % 2**64)
 _FINITE = Range("a finite number", _is_number, float)
 _SHARE = _factor("> 0.0 and <= 1.0", lambda value: 0 < value <= 1)
 _STOP = Range("a string or a list of strings", _is_stop, _as_stop)
+_TOKEN_IDS = Range("a list of token ids", _is_token_ids, lambda ids: tuple(sorted(set(map(int, ids)))))
 _BIAS = Range("a mapping from token ids to finite numbers", _is_bias, _as_bias)
 _GRAMMAR = Range('a pair of "regex", "json" or "lark" and its source, as text or plain JSON', _is_grammar, _as_grammar)
 # What TGI's router allows its clients, in its words. It lets `top_p` be 1.0 all the same.
@@ -150,6 +155,8 @@ class SamplingParams:
     stop: Sequence[str] = _parameter((), _STOP)
     # Once the output holds this text, `stop` no longer applies.
     stop_until: str = _parameter("", Range("a string", lambda value: isinstance(value, str)))
+    # They end the output as EOS does, even with `ignore_eos`, and add nothing to its text.
+    stop_token_ids: Sequence[int] = _parameter((), _TOKEN_IDS)
     ignore_eos: bool = _parameter(False, _FLAG)
 
     top_n_tokens: int = _parameter(0, _count(0))  # the likeliest tokens to list at each position

@@ -126,7 +126,8 @@ class Options(ModelOptions, _FileOptions):
     max_concurrent_requests: int = option(128, "Requests in flight before the answer is 429.", ROUTERS)
     max_best_of: int = option(2, "The largest `best_of`.", ROUTERS)
     max_stop_sequences: int = option(4, "The most stop strings in a request.", ROUTERS, count(0))
-    max_top_n_tokens: int = option(5, "The largest `top_n_tokens`.", ROUTERS, count(0))
+    max_top_n_tokens: int | None = option(None,
+        "The most top tokens at a position. By default: 5 on TGI's routes, and 20 on `/v1`.", ROUTERS, count(0))
     max_client_batch_size: int = option(4, "The most prompts in a request.", ROUTERS)
     payload_limit: int = option(2_000_000, "The largest HTTP body in bytes.", ROUTERS)
 
@@ -144,6 +145,8 @@ class Options(ModelOptions, _FileOptions):
         ROUTERS)
     disable_grammar_support: bool = option(False, "Reject requests that have a grammar.", ROUTERS)
     parse_control_tokens: bool = option(False, "Read control tokens that are typed in a chat, as TGI does.", ROUTERS)
+    separate_reasoning: bool = option(False, "Give a model's thinking as `reasoning_content` by default.",
+        ROUTERS)
     otlp_endpoint: str | None = option(None, "The collector that the router sends traces to.",
         ROUTERS, ignored_by=_SERVE)
     otlp_service_name: str = option("text-generation-inference.router", "The service's name in those traces.",

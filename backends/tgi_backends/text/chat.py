@@ -102,7 +102,8 @@ class Chat:
             raise TemplateError("the messages or tools are nested too deeply") from None
         renderer = self._renderers.get("tool_use" if tools and "tool_use" in self._renderers else "default")
         if renderer is None:
-            return self._render_role_ids(chat)
+            continued = variables.get("continue_final_message", chat[-1].get("role") == "assistant")
+            return self._render_role_ids(chat, variables.get("add_generation_prompt", not continued))
 
         last = chat[-1]
         unfinished = last.get("role") == "assistant" and "content" in last and not last.get("tool_calls")
@@ -127,12 +128,12 @@ class Chat:
         prose = ("content", *_REASONING_KEYS) if message.get("role") in _ROLES_WITH_TAGS else ()
         return {self.quote(key): self.quote(value, keep_tags=key in prose) for key, value in message.items()}
 
-    def _render_role_ids(self, chat: list[dict[str, Any]]) -> Prompt:
+    def _render_role_ids(self, chat: list[dict[str, Any]], add_generation_prompt: bool) -> Prompt:
         if not self.role_ids:
             raise TemplateError(
                 "this model has no chat template. Send a plain prompt, or give one with --tokenizer-config-path"
             )
-        if chat[-1].get("role") != "assistant":
+        if add_generation_prompt:
             chat = [*chat, {"role": "assistant"}]
         turns: list[tuple[list[int], str]] = []
         for message in chat:

@@ -78,7 +78,7 @@ class GrammarCompiler:
 
     def _compile(self, kind: str, source: str) -> LLMatcher:
         try:
-            grammar = LLMatcher.grammar_from_lark(_as_lark(kind, source) + _NO_FORCING)
+            grammar = LLMatcher.grammar_from_lark(as_lark(kind, source) + _NO_FORCING)
         except (ValueError, RecursionError) as error:
             raise GrammarError(f"the {kind} grammar is invalid: {str(error)[:_LONGEST_MESSAGE]}") from None
         if len(source) > _LONGEST_UNTRIED and not survives_trial(grammar):
@@ -120,17 +120,18 @@ class _Tokens:
         return [self._single_bytes[byte] for byte in data if byte in self._single_bytes]
 
 
-def _as_lark(kind: str, source: str) -> str:
+def as_lark(kind: str, source: str, name: str = "start") -> str:
+    """`name` is for the top rule of a regex or a schema."""
     if kind == "lark":
         return source
     if kind == "regex":
-        return f"start: /{regex_to_lark(source, 'd')}/"  # \d means 0 to 9, not every script's digits
+        return f"{name}: /{regex_to_lark(source, 'd')}/"  # \d means 0 to 9, not every script's digits
     if kind != "json":
         raise ValueError("the kinds are regex, json and lark")
     schema = json.loads(source)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    return schema_rules("start", schema)
+    return schema_rules(name, schema)
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -1,5 +1,7 @@
 """Errors and the ends of streams, as each API writes them."""
 
+from typing import NotRequired
+
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
@@ -13,6 +15,7 @@ _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 424: "ser
 class ErrorResponse(TypedDict):
     error: str
     error_type: str
+    hint: NotRequired[str]
 
 
 class OpenAIError(TypedDict):
@@ -29,7 +32,11 @@ class OpenAIErrorResponse(TypedDict):
 
 
 def _tgi_error(error: ApiError) -> ErrorResponse:
-    return {"error": str(error), "error_type": error.error_type}
+    """`error` has TGI's exact words, which clients may compare."""
+    body = ErrorResponse(error=error.words, error_type=error.error_type)
+    if error.hint:
+        body["hint"] = error.hint
+    return body
 
 
 def _tgi_refusal(error: ApiError) -> Response:

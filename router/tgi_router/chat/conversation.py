@@ -44,3 +44,19 @@ class Conversation(NamedTuple):
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None  # None continues an assistant's message
     add_generation_prompt: bool | None = None  # None adds one unless a message is continued
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """All that the template is told besides the messages and the tools."""
+        names = ("reasoning_effort", "continue_final_message", "add_generation_prompt")
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        # Most templates know no degrees of effort, but have this switch.
+        implied = {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
+        return {**implied, **self.template_variables, **given}
+
+    @property
+    def continued_text(self) -> str:
+        """The beginning that the client gave the reply, if any."""
+        variables, last = self.variables, self.messages[-1]
+        continued = variables.get("continue_final_message", not variables.get("add_generation_prompt"))
+        return last.text if continued and last.role == "assistant" and not last.calls else ""

@@ -8,6 +8,7 @@ from typing import Any
 from tgi_backends.text.chat import Chat, Prompt, TemplateError
 from tgi_backends.text.controls import Quoted
 from tgi_router.chat.conversation import Conversation, Message, Tool
+from tgi_router.chat.reasoning.formats import with_past_reasoning
 from tgi_router.chat.tools import TAGGED, ToolPlan, format_of_template
 from tgi_router.http.errors import TemplateFailed
 from tgi_router.inputs.validation import require
@@ -18,7 +19,11 @@ _RESERVED_VARIABLES = ("messages", "tools")
 def render_conversation(chat: Chat, conversation: Conversation, plan: ToolPlan | None) -> Prompt:
     """`chat.quote` keeps control tokens that a client typed as text. `Quoted` marks our own text, where they count."""
     require(conversation.messages, "`messages` cannot be empty")
-    variables = conversation.template_variables
+    variables = conversation.variables
+    require(
+        not (conversation.continue_final_message and conversation.add_generation_prompt),
+        "`continue_final_message` and `add_generation_prompt` cannot both be true",
+    )
     for name in _RESERVED_VARIABLES:
         require(name not in variables, f"`chat_template_kwargs` cannot set `{name}`")
     source = "".join(chat.templates.values())
@@ -72,7 +77,7 @@ def _write_message(chat: Chat, message: Message, source: str) -> dict[str, Any]:
     elif calls:  # as the model was told to write them
         lines = [TAGGED.write(call["function"]["name"], call["function"]["arguments"]) for call in chat.quote(calls)]
         written["content"] = Quoted("\n".join([chat.quote(text, role == "assistant"), *lines] if text else lines))
-    return written
+    return with_past_reasoning(written, message.reasoning, source)
 
 
 def _write_tool(tool: Tool) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """A conversation becomes a job for the shard, and each of the job's sequences a reply."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tgi_router.backend.jobs import Job
+from tgi_backends.text.tokenizer import Tokenizer
+from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.chat.conversation import Conversation
-from tgi_router.chat.events import Text, Update
+from tgi_router.chat.events import Event, Reasoning, Text, Update
+from tgi_router.chat.reasoning.parser import Part, ReasoningParser
+from tgi_router.chat.reasoning.plan import ReasoningPlan, plan_reasoning
 from tgi_router.chat.rendering import render_conversation
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
 from tgi_router.inputs.prompts import refuse_if_huge
@@ -15,10 +20,27 @@ from tgi_router.service import Service
 
 
 class Reply:
-    def __init__(self, reader: PieceReader, plan: ToolPlan | None) -> None:
-        self._reader = reader
-        self._parser = CallParser(plan) if plan else None
-        self.reasoning_tokens = 0  # of those read so far
+    """Thinking is split off first, so that a call's tag inside it is no call."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sequence: Sequence,
+        logprobs: bool,
+        plan: ToolPlan | None,
+        reasoning: ReasoningPlan | None,
+    ) -> None:
+        stand_ins = reasoning.markers.stand_ins if reasoning else {}
+        self._reader = PieceReader(tokenizer, sequence, logprobs, stand_ins)
+        self._hidden = dict.fromkeys(map(ord, stand_ins.values()))  # for `str.translate`
+        self._calls = CallParser(plan) if plan else None
+        self._thinking = ReasoningParser(reasoning) if reasoning else None
+        self._separates = bool(reasoning and reasoning.separate)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Of those read so far."""
+        return self._thinking.tokens if self._thinking else 0
 
     @property
     def stop_sequence(self) -> str | None:
@@ -27,18 +49,37 @@ class Reply:
 
     def whole(self) -> Update:
         """All of a finished reply."""
-        return self._parse(self._reader.whole())
+        return self._parse(self._reader.take() if self._thinking else [self._reader.whole()])
 
     def take(self) -> list[Update]:
         """One for each token that has come since the last call."""
-        return [self._parse(piece) for piece in self._reader.take()]
+        return [self._parse([piece]) for piece in self._reader.take()]
 
-    def _parse(self, piece: Piece) -> Update:
-        text, scored, reason = piece
-        if not self._parser:
-            return Update([Text(text)], scored, reason)
-        events = self._parser.push(text, last=reason is not None)
-        return Update(events, scored, "tool_calls" if self._parser.calls and reason not in (None, "length") else reason)
+    def _parse(self, pieces: list[Piece]) -> Update:
+        reason = pieces[-1].finish_reason
+        events: list[Event] = []
+        for kind, text in self._split(pieces):
+            if kind == "answer" and self._calls:
+                events += self._calls.push(text, last=False)
+            elif kind == "answer" or not self._separates:
+                events.append(Text(text))
+            elif kind == "thinking":
+                events.append(Reasoning(text))
+        if self._calls and reason:
+            events += self._calls.push("", last=True)
+            reason = "tool_calls" if self._calls.calls and reason != "length" else reason
+        if not (events or self._calls or self._separates):
+            events.append(Text(""))  # so that every chunk of a plain stream has content
+        return Update(events, [one for piece in pieces for one in piece.scored], reason)
+
+    def _split(self, pieces: list[Piece]) -> Iterator[Part]:
+        if not self._thinking:
+            yield from (Part("answer", piece.text) for piece in pieces)
+            return
+        parts = [part for text, _, reason in pieces for part in self._thinking.push(text, last=reason is not None)]
+        for kind, run in itertools.groupby(parts, lambda part: part.kind):
+            if text := "".join(part.text for part in run).translate(self._hidden):
+                yield Part(kind, text)
 
 
 class PreparedChat(NamedTuple):
@@ -57,14 +98,18 @@ def prepare_chat(
 ) -> PreparedChat:
     plan = plan_tools(service.chat, conversation)
     grammar = plan.grammar() if plan else conversation.answer_grammar
+    prompt = render_conversation(service.chat, conversation, plan)
+    only_calls = bool(plan and plan.required)
+    reasoning = plan_reasoning(service, conversation, prompt.text, free=not (only_calls or conversation.answer_grammar))
+    if grammar and reasoning:
+        grammar = reasoning.wrap(grammar, only_calls)
     options = replace(options, sampling={**options.sampling, "grammar": grammar})
     template = build_template(service, options)
-    if plan and plan.required:  # stop strings end plain text, never a call
+    if only_calls:  # stop strings end plain text, never a call
         template.stopping_parameters.ClearField("stop_sequences")
     elif plan:
         template.stopping_parameters.stop_until = plan.format.beginning
-    prompt = render_conversation(service.chat, conversation, plan)
     refuse_if_huge(service, prompt)
     job = Job(build_requests(service, template, options, prompt.ids, choices))
-    replies = [Reply(PieceReader(service.tokenizer, sequence, logprobs), plan) for sequence in job.sequences]
+    replies = [Reply(service.tokenizer, sequence, logprobs, plan, reasoning) for sequence in job.sequences]
     return PreparedChat(job, replies, len(prompt.text))

@@ -76,7 +76,9 @@ async def read_body(headers: Headers, receive: Receive, limit: int, grown: Calla
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (media_type == "application/json" or (media_type.startswith("application/") and media_type[-5:] == "+json")):
         raise BodyError(415, "Expected request with `Content-Type: application/json`")
-    too_large = BodyError(413, f"Failed to buffer the request body: length limit exceeded ({limit} bytes)")
+    too_large = BodyError(
+        413, f"Failed to buffer the request body: length limit exceeded ({limit} bytes)", flag="--payload-limit"
+    )
     if int(headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()

@@ -9,11 +9,15 @@ class ApiError(Exception):
     error_type = "validation"
     prefix = ""
     metric = "validation"  # the `err` label of tgi_request_failure
+    flag: str | None = None  # the one that sets the limit which the request is past
 
-    def __init__(self, detail: str = "", *, code: str | None = None) -> None:
+    def __init__(self, detail: str = "", *, code: str | None = None, flag: str | None = None) -> None:
         if len(detail) > MAX_ERROR_CHARACTERS:  # templates and grammar compilers quote their input
             detail = f"{detail[: MAX_ERROR_CHARACTERS // 2]} ... {detail[-MAX_ERROR_CHARACTERS // 2 :]}"
-        super().__init__(self.prefix + detail)
+        flag = flag or self.flag
+        self.words = self.prefix + detail  # TGI's, where it has such an error
+        self.hint = f"the server's {flag} sets this limit" if flag else None
+        super().__init__(f"{self.words} ({self.hint})" if flag else self.words)
         self.code = code  # OpenAI's, where it has one
         self._detail = detail
 
@@ -25,8 +29,8 @@ class ApiError(Exception):
 class BodyError(ApiError):
     """The request was not read. TGI answers these in plain text."""
 
-    def __init__(self, status: int, detail: str, *, code: str | None = None) -> None:
-        super().__init__(detail, code=code)
+    def __init__(self, status: int, detail: str, *, code: str | None = None, flag: str | None = None) -> None:
+        super().__init__(detail, code=code, flag=flag)
         self.status = status
 
 
@@ -38,6 +42,7 @@ class Overloaded(ApiError):
     status = 429
     error_type = metric = "overloaded"
     prefix = "Model is overloaded"
+    flag = "--max-concurrent-requests"
 
 
 class GenerationFailed(ApiError):
@@ -65,6 +70,7 @@ class SuffixGiven(ApiError):
 class TooManyPrompts(ApiError):
     error_type = "batch size exceeded"
     prefix = "Number of prompts exceeds the maximum allowed batch size of "
+    flag = "--max-client-batch-size"
 
 
 class NoInstances(ApiError):

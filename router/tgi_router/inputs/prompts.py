@@ -28,10 +28,10 @@ def locate_tokens(service: Service, prompt: str | Prompt) -> list[Span]:
     limit = max(MAX_LISTED_TOKENS, service.model.max_input_tokens)
     too_many = f"up to {limit} tokens are listed at once: send the text in parts. Given:"
     if count := _count_past(service, prompt, limit):
-        raise InvalidInput(f"{too_many} more than {count}")
+        raise InvalidInput(f"{too_many} more than {count}", flag="--max-input-tokens")
     spans = service.tokenizer.encode_with_offsets(prompt) if isinstance(prompt, str) else prompt.spans()
     if len(spans) > limit:
-        raise InvalidInput(f"{too_many} {len(spans)}")
+        raise InvalidInput(f"{too_many} {len(spans)}", flag="--max-input-tokens")
     return spans
 
 
@@ -52,7 +52,8 @@ def _count_past(service: Service, prompt: str | Prompt, limit: int) -> int | Non
         return None
     most = max(MAX_TEXT_CHARACTERS, service.settings.payload_limit)
     if len(text) > most:
-        raise InvalidInput(f"a prompt has up to {most} characters. Given: {len(text)}", code="context_length_exceeded")
+        problem = f"a prompt has up to {most} characters. Given: {len(text)}"
+        raise InvalidInput(problem, code="context_length_exceeded", flag="--payload-limit")
     windows = (text[start : start + _FIRST_WINDOW] for start in range(0, len(text), _FIRST_WINDOW))
     plain = (len(service.tokenizer.encode(window, False)) for window in windows)
     count = 0
@@ -71,13 +72,15 @@ def prompt_texts(service: Service, prompts: list[str | list[int]], repeats: int)
     if size * repeats > most:
         raise InvalidInput(
             f"an answer repeats up to {most} characters of its prompts: lower `n` or `best_of`, "
-            f"or turn off `echo` or `return_full_text`. Given: {size} times {repeats}"
+            f"or turn off `echo` or `return_full_text`. Given: {size} times {repeats}",
+            flag="--payload-limit",
         )
     return [one if isinstance(one, str) else tokenizer.decode(one) for one in prompts]
 
 
 def too_long(limit: int, given: int | str) -> InvalidInput:
-    return InvalidInput(f"`inputs` must have less than {limit} tokens. Given: {given}", code="context_length_exceeded")
+    problem = f"`inputs` must have less than {limit} tokens. Given: {given}"
+    return InvalidInput(problem, code="context_length_exceeded", flag="--max-input-tokens")
 
 
 def encode_prompt(service: Service, prompt: str | list[int], truncate: int | None = None) -> list[int]:

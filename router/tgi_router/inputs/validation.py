@@ -19,6 +19,8 @@ from tgi_router.settings import (
     MAX_MODEL_CHARACTERS,
     MAX_REPEATED_GRAMMAR_CHARACTERS,
     MAX_STOP_CHARACTERS,
+    MAX_STOP_TOKEN_IDS,
+    OPENAI_TOP_N_TOKENS,
 )
 
 # TGI checks no more of `max_new_tokens` than this, so its clients send large values to mean "all that fits".
@@ -33,6 +35,7 @@ class RequestOptions:
     adapter_id: str | None = None
     model: str | None = None  # OpenAI's: an adapter's id, or any other name for the base model
     priority: int | None = None
+    most_top_n: int = OPENAI_TOP_N_TOKENS  # the API's own limit, which --max-top-n-tokens replaces
 
 
 def sampling_fields(body: Body) -> dict[str, Any]:
@@ -40,22 +43,27 @@ def sampling_fields(body: Body) -> dict[str, Any]:
     return {name: value for name, value in body if name in FIELDS}
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: str, flag: str | None = None) -> None:
+    """`flag` is the one that sets the limit, if the condition is such a limit."""
     if not condition:
-        raise InvalidInput(message)
+        raise InvalidInput(message, flag=flag)
 
 
 def check_alternatives(service: Service, field: str, given: int | None) -> None:
     """For OpenAI's names of `top_n_tokens`."""
-    most = service.settings.max_top_n_tokens
+    most = _most_top_n(service, OPENAI_TOP_N_TOKENS)
     require((given or 0) <= most, f"`{field}` must be <= {most}, the server's --max-top-n-tokens. Given: {given}")
+
+
+def _most_top_n(service: Service, unless_set: int) -> int:
+    return unless_set if service.settings.max_top_n_tokens is None else service.settings.max_top_n_tokens
 
 
 def build_template(service: Service, options: RequestOptions) -> pb.Request:
     """A request that lacks only its prompt, its length and its seed."""
     settings = service.settings
     require(not service.model.embeds, f"{settings.model_id} is an embedding model: use /embed or /v1/embeddings")
-    template = to_wire(vars(_read_sampling(service, options.sampling)))
+    template = to_wire(vars(_read_sampling(service, options.sampling, options.most_top_n)))
     if options.model and options.model not in (settings.model_id, *service.model.adapter_ids):
         size = len(options.model)  # every chunk of a chat repeats it
         require(size <= MAX_MODEL_CHARACTERS, f"`model` has up to {MAX_MODEL_CHARACTERS} characters. Given: {size}")
@@ -116,30 +124,44 @@ def _fit_length(service: Service, prompt: int, wanted: int) -> int:
             f"`inputs` tokens + `max_new_tokens` must be <= {total}. "
             f"Given: {prompt} `inputs` tokens and {checked} `max_new_tokens`",
             code="context_length_exceeded",
+            flag="--max-total-tokens",
         )
     if prompt > service.model.max_input_tokens:
         raise too_long(service.model.max_input_tokens, prompt)
     return min(wanted or total, total - prompt)
 
 
-def _read_sampling(service: Service, given: Mapping[str, Any]) -> SamplingParams:
+def _read_sampling(service: Service, given: Mapping[str, Any], most_top_n: int) -> SamplingParams:
     """The parameters' own ranges come first, and then this server's limits."""
     if problem := http_problem(given):
         raise InvalidInput(problem)
     settings, stops = service.settings, given.get("stop") or ()
     most_stops = settings.max_stop_sequences
-    require(len(stops) <= most_stops, f"`stop` supports up to {most_stops} stop sequences. Given: {len(stops)}")
+    require(
+        len(stops) <= most_stops,
+        f"`stop` supports up to {most_stops} stop sequences. Given: {len(stops)}",
+        "--max-stop-sequences",
+    )
     longest = max(map(len, stops), default=0)
     require(
         longest <= MAX_STOP_CHARACTERS, f"a stop sequence has up to {MAX_STOP_CHARACTERS} characters. Given: {longest}"
     )
-    top_n, most_top_n = given.get("top_n_tokens") or 0, settings.max_top_n_tokens
-    require(top_n <= most_top_n, f"`top_n_tokens` must be >= 0 and <= {most_top_n}. Given: {top_n}")
+    top_n, most_top_n = given.get("top_n_tokens") or 0, _most_top_n(service, most_top_n)
+    require(
+        top_n <= most_top_n, f"`top_n_tokens` must be >= 0 and <= {most_top_n}. Given: {top_n}", "--max-top-n-tokens"
+    )
+    _check_stop_token_ids(given.get("stop_token_ids") or (), service.model.vocab_size)
     biases = _read_logit_bias(given.get("logit_bias") or {}, service.model.vocab_size)
     if grammar := given.get("grammar"):
-        require(not settings.disable_grammar_support, "grammar is not supported")
+        require(not settings.disable_grammar_support, "grammar is not supported", "--disable-grammar-support")
         check_length(grammar.source)
     return SamplingParams(**{**given, "logit_bias": biases})
+
+
+def _check_stop_token_ids(ids: Sequence[int], vocab_size: int) -> None:
+    require(len(ids) <= MAX_STOP_TOKEN_IDS, f"`stop_token_ids` has up to {MAX_STOP_TOKEN_IDS} ids. Given: {len(ids)}")
+    largest = max(ids, default=0)
+    require(largest < vocab_size, f"`stop_token_ids` must be token ids < {vocab_size}. Given: {largest}")
 
 
 def _read_logit_bias(biases: Mapping[str, float], vocab_size: int) -> dict[int, float]:

@@ -1,6 +1,6 @@
 """A sequence's tokens as pieces of text for a person to read: without special tokens, and cut before a stop string."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tgi_backends.text.tokenizer import Tokenizer
@@ -31,7 +31,11 @@ class Piece(NamedTuple):
 
 
 class PieceReader:
-    def __init__(self, tokenizer: Tokenizer, sequence: Sequence, logprobs: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, sequence: Sequence, logprobs: bool, shown: Mapping[int, str] | None = None
+    ) -> None:
+        """`shown` has texts for special tokens, by id. The others give none."""
+        self._shown = shown or {}
         self._tokenizer = tokenizer
         self._sequence = sequence
         stopping = sequence.request.stopping_parameters
@@ -45,6 +49,10 @@ class PieceReader:
 
     def whole(self) -> Piece:
         """All of a finished sequence."""
+        if self._shown:  # the shard's own text has no special tokens
+            pieces = self.take()
+            scored = [one for piece in pieces for one in piece.scored]
+            return Piece("".join(piece.text for piece in pieces), scored, pieces[-1].finish_reason)
         return self._last(self._score(self._sequence.tokens, self._sequence.top_tokens) if self._logprobs else [])
 
     def take(self) -> list[Piece]:
@@ -53,19 +61,19 @@ class PieceReader:
         scores = self._score(tokens, top_tokens) if self._logprobs else []
         ends = bool(tokens and self._sequence.end)
         pieces = []
-        for position, (_, _, text, special) in enumerate(tokens[:-1] if ends else tokens):
-            text = "" if special else text
-            self._characters += len(text)
+        for position, (token_id, _, text, special) in enumerate(tokens[:-1] if ends else tokens):
+            self._characters += 0 if special else len(text)
+            text = self._shown.get(token_id, "") if special else text
             text = self._filter.push(text, False) if self._filter else text
             pieces.append(Piece(text, scores[position : position + 1], None))
-        return [*pieces, self._last(scores[-1:])] if ends else pieces
+        return [*pieces, self._last(scores[-1:], self._shown.get(tokens[-1][0], ""))] if ends else pieces
 
     def score_prompt(self) -> list[Scored]:
         scores = self._sequence.prompt_scores
         return self._score(read_tokens(scores.prefill_tokens), scores.prefill_top_tokens)
 
-    def _last(self, scored: list[Scored]) -> Piece:
-        text, reason = self._sequence.result.text[self._characters :], self._sequence.finish_reason
+    def _last(self, scored: list[Scored], ending: str = "") -> Piece:
+        text, reason = self._sequence.result.text[self._characters :] + ending, self._sequence.finish_reason
         if self._filter:
             text = self._filter.push(text, True)
             reason = "stop_sequence" if self._filter.stopped else reason

@@ -80,6 +80,7 @@ class RequestContext(Response):
         value = await prepare(partial(parse_json, data))
         route = self._route = self._route.choose(service, value) if isinstance(self._route, Switch) else self._route
         body = await prepare(partial(read_as, route.body, value))
+        await prepare(partial(service.unknown_fields.report, body, value))
         if route.counted:
             self._counted = True
             service.metrics.request_count.inc()

@@ -25,7 +25,7 @@ NAMED_ALIKE = {
     "watermark": True,
     "logit_bias": {3: -2.0},
 }
-LENGTHS = {"max_new_tokens": 9, "min_new_tokens": 2, "stop_until": "<call>"}
+LENGTHS = {"max_new_tokens": 9, "min_new_tokens": 2, "stop_until": "<call>", "stop_token_ids": [0, 5]}
 
 
 def test_every_parameter_has_its_place_on_the_wire():

@@ -25,7 +25,7 @@ class LogitBias(LogitsProcessor):
 
 
 class MinLength(LogitsProcessor):
-    """Bans the EOS tokens until there are `min_new_tokens`. With a grammar, which may need them, its mask does so."""
+    """Bans EOS and stop tokens until `min_new_tokens`. With a grammar, which may need them, its mask does so."""
 
     @staticmethod
     def is_wanted(params: SamplingParams) -> bool:
@@ -33,6 +33,10 @@ class MinLength(LogitsProcessor):
 
     def apply(self, logits: Tensor, targets: list[Target]) -> None:
         vocab_size = logits.shape[1]
-        rows = [row for row, generation, length, _ in targets if is_too_short(generation, length)]
-        indices = [row * vocab_size + token for row in rows for token in self.workspace.eos_ids]
+        indices = [
+            row * vocab_size + token
+            for row, generation, length, _ in targets
+            if is_too_short(generation, length)
+            for token in (*self.workspace.eos_ids, *generation.params.stop_token_ids)
+        ]
         self.workspace.add(logits, indices, [-math.inf] * len(indices))

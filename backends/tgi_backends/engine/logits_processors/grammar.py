@@ -29,6 +29,8 @@ class GrammarMask(LogitsProcessor):
                 words[:] = -1
             if is_too_short(generation, length):
                 without_eos = words & self._all_but_eos
+                for token in generation.params.stop_token_ids:
+                    without_eos.view(np.uint8)[token // 8] &= 0xFF ^ (1 << token % 8)
                 if without_eos.any():  # a grammar that is complete allows nothing but EOS
                     words[:] = without_eos
         for target, banned in zip(targets, self.workspace.unpack(~allowed), strict=True):

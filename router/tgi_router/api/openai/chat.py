@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -19,8 +20,9 @@ from tgi_router.api.openai.answers import (
     Usage,
 )
 from tgi_router.api.openai.envelopes import FINISH_REASONS, EnvelopeWriter, new_usage, token_name
+from tgi_router.api.openai.functions import as_tools
 from tgi_router.chat.conversation import Conversation, Message, PastCall, Tool, ToolChoice
-from tgi_router.chat.events import CallStart, Text, Update
+from tgi_router.chat.events import CallStart, Reasoning, Text, Update
 from tgi_router.chat.replies import PreparedChat, prepare_chat
 from tgi_router.http.errors import InvalidInput
 from tgi_router.inputs.validation import check_alternatives
@@ -32,16 +34,18 @@ from tgi_router.slices import serialised
 
 def chat_completions(service: Service, body: wire.ChatRequest) -> Answer | Stream:
     """Answer a conversation."""
-    job, replies, characters = read_chat(service, body, body.count_choices())
+    prepared = read_chat(service, body, body.count_choices())
+    job, replies, characters = prepared
     model = body.model if body.model and body.model != "tgi" else service.settings.model_id
     envelope = EnvelopeWriter(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
-    unopened, logprobs, includes_usage = set(range(len(replies))), bool(body.logprobs), body.includes_usage
+    unopened, includes_usage = set(range(len(replies))), body.includes_usage
 
     def usage() -> Usage:
-        return new_usage(job.sequences[0].prompt_length, job.generated_tokens)
+        reasoning_tokens = sum(reply.reasoning_tokens for reply in replies)
+        return new_usage(job.sequences[0].prompt_length, job.generated_tokens, prepared.cached_tokens, reasoning_tokens)
 
     def whole() -> Written:
-        choices = [_write_choice(index, reply.whole(), logprobs) for index, reply in enumerate(replies)]
+        choices = [_write_choice(index, reply.whole(), body) for index, reply in enumerate(replies)]
         return envelope.whole(list(map(serialised, choices)), usage())
 
     def chunks() -> Iterator[bytes]:
@@ -53,7 +57,7 @@ def chat_completions(service: Service, body: wire.ChatRequest) -> Answer | Strea
                     opening: Delta = {"role": "assistant", "content": ""}
                     yield envelope.chunk([{"index": index, "delta": opening, "logprobs": None, "finish_reason": None}])
                 if update.events or update.scored or update.finish_reason:
-                    yield envelope.chunk([_write_delta(index, update, logprobs)])
+                    yield envelope.chunk([_write_delta(index, update, body)])
         if includes_usage and not job.unfinished:
             yield envelope.chunk([], usage())
 
@@ -71,34 +75,47 @@ def read_chat(service: Service, body: wire.ChatRequest, choices: int) -> Prepare
 
 
 def read_conversation(body: wire.ChatRequest) -> Conversation:
+    body = as_tools(body)
     return Conversation(
         messages=[_read_message(message) for message in body.messages],
         tools=[_read_tool(tool.function) for tool in body.tools or []],
         tool_choice=_read_tool_choice(body.tool_choice or "auto", body.parallel_tool_calls is not False),
-        answer_grammar=body.response_format.read() if body.response_format else None,
+        answer_grammar=body.read_grammar(),
         tool_prompt=body.tool_prompt,
         template_variables=body.chat_template_kwargs or {},
+        separate_reasoning=body.separate_reasoning,
+        reasoning_effort=body.reasoning_effort,
+        continue_final_message=body.continue_final_message,
+        add_generation_prompt=body.add_generation_prompt,
     )
 
 
 def _read_message(message: wire.Message) -> Message:
-    content = message.content or ""
+    extra = message.extra
+    content = message.content or _first_text(extra, "refusal")
     text = content if isinstance(content, str) else "".join(map(_read_part, content))
-    return Message(message.role, text, [_read_call(call) for call in message.tool_calls or []], message.extra)
+    calls = [_read_call(call) for call in message.tool_calls or []]
+    return Message(message.role, text, calls, extra, _first_text(extra, "reasoning_content", "thinking", "reasoning"))
+
+
+def _first_text(fields: dict[str, Any], *names: str) -> str:
+    return next((text for name in names if isinstance(text := fields.get(name), str)), "")
 
 
 def _read_part(part: wire.ContentPart) -> str:
+    if part.type == "refusal" and part.refusal is not None:
+        return part.refusal
     if part.type != "text" or part.text is None:
         raise InvalidInput(f"the model reads only `text` parts that have a `text`. Given: {part.type[:40]!r}")
     return part.text
 
 
 def _read_call(call: wire.PastToolCall) -> PastCall:
-    arguments = call.function.arguments or {}
+    arguments = call.function.arguments
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
-            arguments = from_json(arguments)
-    return PastCall(call.function.name, arguments, call.model_extra or {})
+            arguments = from_json(arguments.strip() or "{}")
+    return PastCall(call.function.name, arguments or {}, call.model_extra or {})
 
 
 def _read_tool(function: wire.FunctionDefinition) -> Tool:
@@ -115,22 +132,30 @@ def _read_tool_choice(choice: str | wire.NamedTool | wire.AllowedToolsChoice, se
     return ToolChoice("required", [choice if isinstance(choice, str) else choice.function.name], several=False)
 
 
-def _write_choice(index: int, whole: Update, logprobs: bool) -> ChatChoice:
-    chunk = _write_delta(index, whole, logprobs)
-    message: AssistantMessage = {"role": "assistant", "content": chunk["delta"].get("content", "")}
-    if calls := chunk["delta"].get("tool_calls"):
-        message["content"] = message["content"] or None
+def _write_choice(index: int, whole: Update, body: wire.ChatRequest) -> ChatChoice:
+    chunk = _write_delta(index, whole, body)
+    delta, reason = chunk["delta"], chunk["finish_reason"]
+    assert reason
+    calls, function = delta.get("tool_calls"), delta.get("function_call")
+    content = delta.get("content") or (None if calls or function else "")
+    message: AssistantMessage = {"role": "assistant", "content": content}
+    if reasoning := delta.get("reasoning_content"):
+        message["reasoning_content"] = reasoning
+    if function:
+        message["function_call"] = function
+    if calls:
         message["tool_calls"] = [{"id": call["id"], "type": "function", "function": call["function"]} for call in calls]
-    reason = FINISH_REASONS[whole.finish_reason]
     return {"index": index, "message": message, "logprobs": chunk["logprobs"], "finish_reason": reason}
 
 
-def _write_delta(index: int, update: Update, logprobs: bool) -> ChatChunkChoice:
+def _write_delta(index: int, update: Update, body: wire.ChatRequest) -> ChatChunkChoice:
     delta: Delta = {}
     calls: list[ToolCallDelta] = []
     for event in update.events:
         if isinstance(event, Text):
             delta["content"] = delta.get("content", "") + event.text
+        elif isinstance(event, Reasoning):
+            delta["reasoning_content"] = delta.get("reasoning_content", "") + event.text
         elif isinstance(event, CallStart):
             function = FunctionCall(name=event.name, arguments="")
             calls.append({"index": event.number, "id": event.id, "type": "function", "function": function})
@@ -138,9 +163,13 @@ def _write_delta(index: int, update: Update, logprobs: bool) -> ChatChunkChoice:
             calls[-1]["function"]["arguments"] += event.text
         else:
             calls.append({"index": event.number, "function": {"arguments": event.text}})
-    if calls:
+    if calls and body.functions:
+        delta["function_call"] = calls[0]["function"]
+    elif calls:
         delta["tool_calls"] = calls
-    scores, reason = _write_logprobs(update) if logprobs else None, FINISH_REASONS.get(update.finish_reason)
+    scores, reason = _write_logprobs(update) if body.logprobs else None, FINISH_REASONS.get(update.finish_reason)
+    if reason == "tool_calls" and body.functions:
+        reason = "function_call"
     return {"index": index, "delta": delta, "logprobs": scores, "finish_reason": reason}
 
 

@@ -5,7 +5,8 @@ from tgi_router.api.openai.answers import CompletionChoice, CompletionLogprobs, 
 from tgi_router.api.openai.envelopes import FINISH_REASONS, EnvelopeWriter, new_usage, token_name
 from tgi_router.api.openai.requests import CompletionRequest
 from tgi_router.backend.jobs import Job, Sequence
-from tgi_router.http.errors import SuffixGiven, TooManyPrompts
+from tgi_router.http.errors import TooManyPrompts
+from tgi_router.inputs.infill import plan_infill
 from tgi_router.inputs.prompts import as_list, encode_prompt, prompt_texts
 from tgi_router.inputs.validation import (
     build_requests,
@@ -23,9 +24,9 @@ from tgi_router.slices import serialised
 
 def completions(service: Service, body: CompletionRequest) -> Answer | Stream:
     """Continue one or more prompts."""
-    if body.suffix:
-        raise SuffixGiven
-    given = as_list(body.prompt)
+    infill = plan_infill(service, body.suffix) if body.suffix else None
+    require(not (infill and body.echo), "`suffix` cannot be combined with `echo`")
+    given = as_list([body.prompt] if infill and body.prompt == "" else body.prompt)  # a file may start with the gap
     if len(given) > service.settings.max_client_batch_size:
         raise TooManyPrompts(str(service.settings.max_client_batch_size))
     n = body.count_choices()
@@ -36,11 +37,15 @@ def completions(service: Service, body: CompletionRequest) -> Answer | Stream:
     top_n = int(body.logprobs or 0)
     check_alternatives(service, "logprobs", top_n)
     max_tokens = 1 if body.only_echoes else body.max_tokens  # the shard always generates, and that token is dropped
-    options = body.read_options(max_tokens, top_n, prompt_logprobs=body.scores_prompt)
+    end_ids = [*(body.stop_token_ids or ()), *(infill.end_ids if infill else ())]
+    options = body.read_options(
+        max_tokens, top_n, prompt_logprobs=body.scores_prompt, grammar=body.read_grammar(), stop_token_ids=end_ids
+    )
     template = build_template(service, options)
     requests = []
     for prompt in given:
-        requests += build_requests(service, template, options, encode_prompt(service, prompt), copies)
+        ids = infill.around(service, prompt) if infill else encode_prompt(service, prompt)
+        requests += build_requests(service, template, options, ids, copies)
     needs_texts = body.echo or body.has_logprobs
     texts = prompt_texts(service, given, n if body.echo else 1) if needs_texts else [""] * len(given)
     echoed_scores = count_echoed_scores(requests, n)
@@ -173,14 +178,16 @@ class _Writer:
 
     def _usage(self) -> Usage:
         prompt_tokens = sum(prompt.scorer.prompt_length for prompt in self._prompts)
-        return new_usage(prompt_tokens, 0 if self._body.only_echoes else self._job.generated_tokens)
+        cached_tokens = sum(prompt.scorer.cached_tokens for prompt in self._prompts)
+        return new_usage(prompt_tokens, 0 if self._body.only_echoes else self._job.generated_tokens, cached_tokens)
 
     def _own_usage(self, choice: _Choice, piece: Piece) -> Usage | None:
         """For a choice's last chunk, where TGI's clients look for it."""
         if not piece.finish_reason or self._body.includes_usage:
             return None
         sequence = choice.sequence
-        return new_usage(sequence.prompt_length, 0 if self._body.only_echoes else sequence.generated_tokens)
+        generated_tokens = 0 if self._body.only_echoes else sequence.generated_tokens
+        return new_usage(sequence.prompt_length, generated_tokens, sequence.cached_tokens)
 
 
 def _write_logprobs(scored: list[Scored], offsets: list[int]) -> CompletionLogprobs:

@@ -40,9 +40,14 @@ class EnvelopeWriter:
         return b'%b,"choices":%b,"usage":%b}\n\n' % (self._head, orjson.dumps(choices), orjson.dumps(usage))
 
 
-def new_usage(prompt_tokens: int, completion_tokens: int) -> Usage:
-    total = prompt_tokens + completion_tokens
-    return Usage(prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, total_tokens=total)
+def new_usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int, reasoning_tokens: int = 0) -> Usage:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
 
 
 def token_name(token: Candidate) -> str:

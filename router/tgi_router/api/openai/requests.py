@@ -4,10 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from tgi_backends.options.sampling import Grammar
-from tgi_router.api.grammars import NamedSchema, RegexGrammar
-from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Prompts, Strings
-from tgi_router.inputs.grammars import json_grammar
+from tgi_router.api.openai.formats import FormatFields
+from tgi_router.http.bodies import IN_SLICES, Biases, Body, Count, Priority, Prompts, Strings, TokenIds
 from tgi_router.inputs.validation import RequestOptions, require, sampling_fields
 from tgi_router.settings import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 
@@ -16,7 +14,7 @@ class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-class SamplingRequest(Body):
+class SamplingRequest(FormatFields):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -25,6 +23,7 @@ class SamplingRequest(Body):
     min_tokens: Count | None = None
     min_new_tokens: Count | None = Field(default=None, description="Another name for `min_tokens`")
     stop: str | Strings | None = None
+    stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: float | None = None
@@ -51,7 +50,8 @@ class SamplingRequest(Body):
         require(self.n is None or 0 < self.n <= MAX_CHOICES, f"`n` must be > 0 and <= {MAX_CHOICES}. Given: {self.n}")
         return self.n or 1
 
-    def read_options(self, max_tokens: int | None, top_n: int | None, prompt_logprobs: bool = False) -> RequestOptions:
+    def read_options(self, max_tokens: int | None, top_n: int | None, **others: Any) -> RequestOptions:
+        """`others` are further sampling parameters."""
         require(0 <= (self.top_p or 0) <= 1, "`top_p` must be >= 0.0 and <= 1.0")
         sampling = sampling_fields(self) | {
             "do_sample": self.temperature != 0 and self.top_p != 0,
@@ -63,7 +63,7 @@ class SamplingRequest(Body):
             "min_new_tokens": self.min_tokens or self.min_new_tokens,
             "stop": self.stops,
             "top_n_tokens": top_n,
-            "prompt_logprobs": prompt_logprobs,
+            **others,
         }
         if not sampling["do_sample"]:  # to the shard, any filter means sampling
             sampling |= dict.fromkeys(("temperature", "top_p", "top_k", "min_p"))
@@ -75,7 +75,7 @@ class CompletionRequest(SamplingRequest):
     echo: bool | None = None
     logprobs: Count | bool | None = None
     best_of: Count | None = None
-    suffix: str | None = Field(default=None, description="Refused")
+    suffix: str | None = Field(default=None, description="What follows the completion, for models that fill in")
 
     @property
     def has_logprobs(self) -> bool:
@@ -103,6 +103,7 @@ class OpenBody(Body):
 class ContentPart(OpenBody):
     type: str
     text: str | None = None
+    refusal: str | None = None
 
 
 class CalledFunction(OpenBody):
@@ -118,6 +119,7 @@ class Message(OpenBody):
     role: str
     content: str | Annotated[list[ContentPart], Field(fail_fast=True, max_length=MAX_MESSAGES)] | None = None
     tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True, max_length=MAX_MESSAGES)] | None = None
+    function_call: CalledFunction | None = None
 
 
 class FunctionDefinition(OpenBody):
@@ -149,33 +151,19 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools
 
 
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema", "json", "regex"]
-    json_schema: NamedSchema | None = None
-    value: Any = Field(default=None, description="TGI's form, as in `grammar`")
-
-    def read(self) -> Grammar | None:
-        if self.type == "text":
-            return None
-        if self.type == "regex":
-            require(isinstance(self.value, str), "`response_format.value` must be a regex")
-            return RegexGrammar(type="regex", value=self.value).read()
-        if self.type != "json_schema":
-            return json_grammar({"type": "object"} if self.value is None else self.value)
-        if self.json_schema:
-            return json_grammar(self.json_schema.schema_)
-        require(isinstance(self.value, dict) and "schema" in self.value, "`response_format.json_schema` is missing")
-        return json_grammar(self.value["schema"])
-
-
 class ChatRequest(SamplingRequest):
     messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
-    response_format: ResponseFormat | None = None
     tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
     tool_choice: str | NamedTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     tool_prompt: str | None = Field(default=None, description="Replaces the instruction that explains the tools")
+    functions: Annotated[list[FunctionDefinition], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
+    function_call: str | FunctionName | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    separate_reasoning: bool | None = Field(default=None, description="Puts thinking in `reasoning_content`")
+    reasoning_effort: str | None = None

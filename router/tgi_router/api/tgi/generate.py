@@ -22,6 +22,7 @@ from tgi_router.inputs.validation import (
 from tgi_router.pipeline.headers import stream_headers
 from tgi_router.pipeline.routes import Answer, Route, Stream, Written
 from tgi_router.service import Service
+from tgi_router.settings import TGI_TOP_N_TOKENS
 from tgi_router.slices import serialised
 
 
@@ -68,12 +69,15 @@ def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
         "prompt_logprobs": given.decoder_input_details,
         "grammar": given.grammar.read() if given.grammar else None,
     }
-    options = RequestOptions(sampling, adapter_id=given.adapter_id, priority=given.priority)
+    options = RequestOptions(
+        sampling, adapter_id=given.adapter_id, priority=given.priority, most_top_n=TGI_TOP_N_TOKENS
+    )
     template = build_template(service, options)
     limit = service.model.max_input_tokens
     require(
         given.truncate is None or 0 < given.truncate <= limit,
         f"`truncate` must be strictly positive and less than {limit}. Given: {given.truncate}",
+        "--max-input-tokens" if given.truncate else None,
     )
     requests = build_requests(service, template, options, encode_prompt(service, body.inputs, given.truncate), copies)
     count_echoed_scores(requests, copies)
@@ -84,8 +88,8 @@ def _read_best_of(service: Service, body: GenerateRequest) -> int:
     given, limit = body.parameters, service.settings.max_best_of
     if not given.best_of or given.best_of == 1:
         return 1
-    require(limit > 1, "`best_of` != 1 is not allowed for this endpoint")
-    require(given.best_of <= limit, f"`best_of` must be > 0 and <= {limit}. Given: {given.best_of}")
+    require(limit > 1, "`best_of` != 1 is not allowed for this endpoint", "--max-best-of")
+    require(given.best_of <= limit, f"`best_of` must be > 0 and <= {limit}. Given: {given.best_of}", "--max-best-of")
     filters = (given.temperature, given.top_k, given.top_p, given.typical_p, given.min_p)
     samples = given.do_sample or any(value is not None for value in filters)
     require(samples, "you must use sampling when `best_of` is > 1")
