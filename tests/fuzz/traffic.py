@@ -136,7 +136,7 @@ def stop_strings(dice, folder):
     )
     stream = TextStream(tokenizer(), [], stops)
     assert "".join(map(stream.push, tokenizer().encode(text, False))) == kept
-    assert stream.stopped == stop_filter.stopped == any(stop in text for stop in stops)
+    assert stream.stopped == bool(stop_filter.stopped) == any(stop in text for stop in stops)
 
 
 def tool_calls(dice, folder):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.router.conftest import serving
 from tests.router.in_process import InProcess
-from tests.support.scripted_model import tags_in
+from tests.support.scripted_model import make_scripted_model, tags_in
 
 TEMPLATES = Path(__file__).parents[3] / "shared" / "fixtures" / "chat-templates"
 TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.reasoning_content }}{{ m.content }}{% endfor %}<|assistant|>"
@@ -133,3 +134,24 @@ def test_past_thinking_reaches_the_template(tmp_path, name):
 def test_the_effort_reaches_the_template(tmp_path):
     assert "Reasoning: high" in serve(tmp_path, "gpt-oss").prompt(ASK)
     assert serve(tmp_path, "qwen").prompt(ASK | {"reasoning_effort": "none"}).endswith("</think>\n\n")
+
+
+@pytest.mark.slow
+def test_the_flag_separates_a_real_engines_thinking_for_the_openai_client(tmp_path):
+    texts = {"": reply("own", THOUGHT, '{"a": 1}'), "time?": reply("own", "A <tool_call> may help", CALL)}
+    model = make_scripted_model(tmp_path, OWN, texts, special=["<think>", "</think>"])
+    with serving(model, "--separate-reasoning", "--max-total-tokens", 1024) as server:
+
+        def ask(question, **options):
+            messages = [{"role": "user", "content": question}]
+            return server.openai.chat.completions.create(model="any", messages=messages, temperature=0, **options)
+
+        message = ask("Hello", response_format={"type": "json_object"}).choices[0].message
+        assert (message.reasoning_content, message.content) == (THOUGHT, '{"a": 1}')
+        chunks = ask("Hello", stream=True)
+        assert "".join(getattr(chunk.choices[0].delta, "reasoning_content", "") for chunk in chunks) == THOUGHT
+        for choice in ("auto", "required"):
+            answer = ask("The time?", tool_choice=choice, **TOOLS)
+            message = answer.choices[0].message
+            assert (message.reasoning_content, len(message.tool_calls)) == ("A <tool_call> may help", 1)
+        assert answer.usage.prompt_tokens_details.cached_tokens > 0
