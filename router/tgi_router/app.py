@@ -68,6 +68,7 @@ _POSTS = (
     _Post("/vertex", hosted.VERTEX, hosted.VertexResponse),
 )
 _BEARER = {"type": "http", "scheme": "bearer", "description": "The server's `--api-key`, if it has one"}
+_API_KEY = {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same key, in Anthropic's way"}
 _FAILURES = {
     "400": "The body is not JSON",
     "401": "The key is missing or wrong",
@@ -92,7 +93,7 @@ class _App(FastAPI):
             return self.openapi_schema
         document = super().openapi()
         components = document.setdefault("components", {}).setdefault("schemas", {})
-        document["components"]["securitySchemes"] = {"bearer": _BEARER}
+        document["components"]["securitySchemes"] = {"bearer": _BEARER, "x-api-key": _API_KEY}
 
         def describe(kind: Any) -> dict[str, Any]:
             schema = TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
@@ -102,6 +103,8 @@ class _App(FastAPI):
         for path, route, answer, event, body in _POSTS:
             operation = document["paths"][path]["post"]
             operation["security"] = [{"bearer": []}] if self.state.needs_key else [{"bearer": []}, {}]
+            if route.dialect.key_header:
+                operation["security"].append({route.dialect.key_header: []})
             body = route.body if isinstance(route, Route) else body
             operation["requestBody"] = {"required": True, "content": {"application/json": describe(body)}}
             kinds = {"application/json": answer, "text/event-stream": event}

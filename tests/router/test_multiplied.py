@@ -174,7 +174,8 @@ def test_a_large_value_in_every_field(request, path):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", BASES)
 def test_every_large_value_in_every_field(request, path):
-    try_every_field(request, path, len(LARGE))
+    # These have so many nested fields that every value would take minutes.
+    try_every_field(request, path, 3 if path.startswith(("/v1/responses", "/v1/messages")) else len(LARGE))
 
 
 REPEATED_VARIABLE = {"messages": HELLO * 8000, "chat_template_kwargs": {"eos_token": "e" * 1_000_000}}
