@@ -22,7 +22,9 @@ from tgi_router.api.openai.completions import COMPLETIONS
 from tgi_router.api.tgi.generate import GENERATE
 from tgi_router.api.tgi.tokenize import CHAT_TOKENIZE, TOKENIZE
 from tgi_router.chat.events import CallArguments, CallStart, Text
-from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
+from tgi_router.chat.tools import CallParser, ToolPlan
+from tgi_router.chat.tools.formats import BARE, TAGGED
+from tgi_router.chat.tools.markup import Markup
 from tgi_router.http.bodies import parse_json, read_as
 from tgi_router.http.errors import ApiError
 from tgi_router.outputs.markers import StopFilter
@@ -142,11 +144,13 @@ def stop_strings(dice, folder):
 def tool_calls(dice, folder):
     """Calls come back as they were written, however the text is cut up. Any other text raises nothing."""
     form, names = dice.pick([TAGGED, BARE]), ["f", "ff", 'é"}']
-    plan = ToolPlan(form, {name: {} for name in names}, required=False, several=True, answer=None)
+    plan = ToolPlan(
+        form, Markup(tokenizer(), [], {}), {name: {} for name in names}, required=False, several=True, answer=None
+    )
     pieces = ["a", "{", "}", '"', "\\", "\n", "<", "<tool_call", "é"]
     calls = [(dice.pick(names), {dice.text(pieces, 3): [{"a": dice.text(pieces, 5)}]}) for _ in range(dice.below(3))]
-    lead = dice.text(pieces, 4) if form.tag or not calls else ""
-    text = lead + "\n".join(form.write(*call) for call in calls)
+    lead = "a" + dice.text(pieces, 4) if form is TAGGED or not calls else ""
+    text = lead + (form.write(calls) if calls else "")
     parser = CallParser(plan)
     events = [event for piece in cut_up(dice, text) for event in parser.push(piece, False)] + parser.push("", True)
     texts = {event.number: "" for event in events if isinstance(event, CallStart)}

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.router.calling import read_events
 from tests.router.helpers import HELLO
 from tests.support.fixtures import FIXTURES
 from tgi_backends.text.chat import Chat
@@ -17,14 +18,17 @@ from tgi_backends.text.grammar import GrammarCompiler
 from tgi_backends.text.tokenizer import load_tokenizer
 from tgi_router.api.openai.chat import read_conversation
 from tgi_router.api.openai.requests import ChatRequest
-from tgi_router.chat.events import CallArguments, CallStart, Text
+from tgi_router.chat.events import Text
 from tgi_router.chat.rendering import render_conversation
-from tgi_router.chat.tools import BARE, TAGGED, CallParser, ToolPlan
+from tgi_router.chat.tools import CallParser, ToolPlan
+from tgi_router.chat.tools.formats import BARE, TAGGED
+from tgi_router.chat.tools.markup import Markup
 from tgi_router.inputs.grammars import json_grammar
 from tgi_router.outputs.markers import StopFilter
 
 TOKENIZER = load_tokenizer(FIXTURES / "llama3-tied")
 SCHEMAS = {"note": {"type": "object", "properties": {"text": {"type": "string"}}}, 'say "é"': {"type": "object"}}
+MARKUP = Markup(TOKENIZER, [], {})
 QUICK = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
 
@@ -33,16 +37,6 @@ class Tide(pydantic.BaseModel):
 
 
 TOOLS = [openai.pydantic_function_tool(Tide, name="tide"), {"type": "function", "function": {"name": "clock"}}]
-
-
-def read_events(events):
-    """A reply's text, and the name and arguments of each call."""
-
-    def arguments(number):
-        return "".join(one.text for one in events if isinstance(one, CallArguments) and one.number == number)
-
-    calls = [(one.name, json.loads(arguments(one.number))) for one in events if isinstance(one, CallStart)]
-    return "".join(one.text for one in events if isinstance(one, Text)), calls
 
 
 def cut(text, sizes):
@@ -74,8 +68,8 @@ def test_the_stop_filter_does_not_depend_on_how_text_is_cut(text, stops, sizes):
 def test_the_parser_recovers_calls_however_they_are_cut(start, calls, sizes):
     call_format, preamble = start
     calls = [(name, {"text": text, "inner": {}}) for name, text in calls]
-    parser = CallParser(ToolPlan(call_format, SCHEMAS, False, True, None))
-    written = preamble + "\n".join(call_format.write(*call) for call in calls)
+    parser = CallParser(ToolPlan(call_format, MARKUP, SCHEMAS, False, True, None))
+    written = preamble + call_format.write(calls)
     assert read_events([event for piece in cut(written, sizes) for event in parser.push(*piece)]) == (preamble, calls)
 
 
@@ -88,7 +82,7 @@ def test_a_stop_string_counts_until_the_opening_of_a_call_is_complete(stop, kept
 
 
 def test_a_json_answer_that_starts_like_a_call_is_text():
-    parser = CallParser(ToolPlan(BARE, SCHEMAS, False, True, json_grammar({})))
+    parser = CallParser(ToolPlan(BARE, MARKUP, SCHEMAS, False, True, json_grammar({})))
     text = '{"name": "not", "inner": {"name": "note", "parameters": {}}}'
     assert [parser.push(*piece) for piece in cut(text, [12, 5])] == [[], [Text(text[:17])], [Text(text[17:])]]
 
@@ -98,7 +92,9 @@ def test_the_grammar_allows_exactly_what_the_plan_does(call_format):
     compiler = GrammarCompiler(TOKENIZER, TOKENIZER.vocab_size)
 
     def allows(text, required=False, several=True, answer=None):
-        matcher = compiler.compile("lark", ToolPlan(call_format, SCHEMAS, required, several, answer).grammar().source)
+        matcher = compiler.compile(
+            "lark", ToolPlan(call_format, MARKUP, SCHEMAS, required, several, answer).grammar().source
+        )
         mask = np.zeros(TOKENIZER.vocab_size, np.int32)
         for token in [*TOKENIZER.encode(text, False), TOKENIZER.eos_id]:
             matcher.fill_mask(mask)
@@ -107,19 +103,19 @@ def test_the_grammar_allows_exactly_what_the_plan_does(call_format):
             matcher.advance(token)
         return True
 
-    call, other = call_format.write("note", {"text": "é"}), call_format.write('say "é"', {})
+    call, other = call_format.write([("note", {"text": "é"})]), call_format.write([('say "é"', {})])
     number = json_grammar({"type": "integer"})
     assert allows("Plain <words>\n") and allows(call) and allows(f"{call}\n{other}", required=True)
     assert allows("12", answer=number) and allows(call, answer=number)
     assert not allows("Plain words", required=True)
     assert not allows("Plain words", answer=number)
-    assert not allows(call_format.write("unknown", {}))
-    assert not allows(call_format.write("note", {"text": 1}))
-    assert not allows(call_format.write("note", {"surplus": 1}))
+    assert not allows(call_format.write([("unknown", {})]))
+    assert not allows(call_format.write([("note", {"text": 1})]))
+    assert not allows(call_format.write([("note", {"surplus": 1})]))
     assert not allows(f"{call}\n{other}", several=False)
-    if call_format.tag:
+    if call_format is TAGGED:
         assert allows(f"One moment. {call}")
-        assert not allows(f"One moment. {call_format.write('unknown', {})}")
+        assert not allows(f"One moment. {call_format.write([('unknown', {})])}")
 
 
 def ask(server, **options):

@@ -19,6 +19,7 @@ from tgi_backends.text.tokenizer import Tokenizer
 from tgi_backends.text.vocabulary import Span
 
 Message = Mapping[str, Any]
+NULL = object()  # a message's field that the template must see as none. One that is None is left out
 
 _GGUF_KEY = "tokenizer.chat_template"
 _BAICHUAN_ROLE_IDS = {"user": 195, "assistant": 196}
@@ -82,7 +83,7 @@ class Chat:
         self.templates = templates
         self.source = templates.get("default")
         self.role_ids = role_ids
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._renderers = {
             name: compile_template(templates[name]) for name in templates.keys() & {"default", "tool_use"}
         }
@@ -112,7 +113,7 @@ class Chat:
         mark = f"END{secrets.token_hex(8)}"
         if continued:
             last["content"] = _with_ending(last.get("content"), mark + " ")
-        context = {**self._tokenizer.vocabulary.named_tokens, "documents": None, "add_generation_prompt": not continued}
+        context = {**self.tokenizer.vocabulary.named_tokens, "documents": None, "add_generation_prompt": not continued}
         try:
             text = renderer({**context, **variables, "messages": chat, "tools": tools})
         except Exception as error:  # a template is a program, and can fail in any way
@@ -143,15 +144,15 @@ class Chat:
             if role not in self.role_ids and (role != "system" or turns):
                 raise TemplateError("this model takes one system message first, then user and assistant messages")
             turns.append(([self.role_ids[role]] if role in self.role_ids else [], content))
-        text = "".join(self._tokenizer.decode(opening) + content for opening, content in turns)
+        text = "".join(self.tokenizer.decode(opening) + content for opening, content in turns)
         return Prompt(text, self._encode, turns=turns)
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, False) if self._parses_control_tokens else self._controls.ids(text)
+        return self.tokenizer.encode(text, False) if self._parses_control_tokens else self._controls.ids(text)
 
     def _locate(self, text: str) -> list[Span]:
         if self._parses_control_tokens:
-            return self._tokenizer.encode_with_offsets(text, False)
+            return self.tokenizer.encode_with_offsets(text, False)
         return self._controls.spans(text)
 
 
@@ -182,7 +183,7 @@ def load_chat(
 
 
 def _as_templates_expect(message: Message) -> dict[str, Any]:
-    plain = {key: value for key, value in message.items() if value is not None}
+    plain = {key: None if value is NULL else value for key, value in message.items() if value is not None}
     reasoning = next((plain[key] for key in _REASONING_KEYS if key in plain), None)
     return plain if reasoning is None else {"thinking": reasoning} | plain | {"reasoning_content": reasoning}
 

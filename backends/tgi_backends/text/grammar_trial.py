@@ -4,6 +4,7 @@ llguidance follows references by recursion and cannot be interrupted, so a large
 the stack, which would end the shard, or compile for hours.
 """
 
+import re
 import resource
 import signal
 import subprocess
@@ -13,11 +14,13 @@ import threading
 from llguidance import LLMatcher, LLTokenizer
 
 _SECONDS = 10
+_TOKEN_ID = re.compile(r"<\[\d+\]>")
 _STACK_BYTES = 1 << 20  # well under that of the thread that will compile it again
 
 
 def survives_trial(grammar: str) -> bool:
     """Whether compiling ends in time, with or without an error."""
+    grammar = _TOKEN_ID.sub("<[0]>", grammar)  # an id that the trial's vocabulary lacks would end it early
     trial = subprocess.run([sys.executable, "-P", __file__], input=grammar.encode(), capture_output=True, check=False)
     return trial.returncode == 0
 

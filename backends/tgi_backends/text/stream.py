@@ -16,7 +16,7 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Iterable[str] = (), until: str = ""
     ) -> None:
-        """Once the output contains `until`, stop strings no longer apply."""
+        """Once the output contains `until`, as text or as one special token, stop strings no longer apply."""
         self._until = until
         self.stopped = False
         self._tokenizer = tokenizer
@@ -46,6 +46,8 @@ class TextStream:
         if token_id not in self._tokenizer.special_ids:
             return self._emit(self._decode(data, last))
         name = data.decode(errors="replace")
+        if name == self._until:
+            self._stops = ()
         self.stopped = any(stop in self._tail + name for stop in self._stops)
         if last or self.stopped:
             self._held = b""  # no token will follow to finish the character

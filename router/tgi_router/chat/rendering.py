@@ -9,7 +9,9 @@ from tgi_backends.text.chat import Chat, Prompt, TemplateError
 from tgi_backends.text.controls import Quoted
 from tgi_router.chat.conversation import Conversation, Message, Tool
 from tgi_router.chat.reasoning.formats import with_past_reasoning
-from tgi_router.chat.tools import TAGGED, ToolPlan, format_of_template
+from tgi_router.chat.tools import ToolPlan
+from tgi_router.chat.tools.history import fit_history, write_calls
+from tgi_router.chat.tools.probing import ToolSupport, tool_support
 from tgi_router.http.errors import TemplateFailed
 from tgi_router.inputs.validation import require
 
@@ -27,14 +29,20 @@ def render_conversation(chat: Chat, conversation: Conversation, plan: ToolPlan |
     for name in _RESERVED_VARIABLES:
         require(name not in variables, f"`chat_template_kwargs` cannot set `{name}`")
     source = "".join(chat.templates.values())
-    messages = [_write_message(chat, message, source) for message in conversation.messages]
-    tools = [_write_tool(tool) for tool in conversation.tools if plan and tool.name in plan.schemas]
-    explains_tools = format_of_template(chat) is not None
-    results = [message["content"].strip() for message in messages if message["role"] == "tool"]
+    support, history = tool_support(chat), conversation.messages
+    tools = [_write_tool(tool, support) for tool in conversation.tools if plan and tool.name in plan.schemas]
+    explains_tools = support.lists_tools
+    # A model's template for tools is used only with tools, and its other one may not know calls.
+    writes_calls = support.writes_calls and (bool(tools and explains_tools) or "tool_calls" in (chat.source or ""))
+    results = [message.text.strip() for message in history if message.role == "tool"]
+    if results or any(message.calls for message in history):
+        history = fit_history(history, support)
+    messages = [_write_message(chat, message, source, writes_calls) for message in history]
     instruction = chat.quote(conversation.tool_prompt, keep_tags=True)
     if plan and (note := instruction if explains_tools else _explain(chat.quote(tools), plan, instruction)):
         asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
-        asker["content"] = Quoted(f"{note}\n\n{chat.quote(asker['content'])}")
+        text = asker["content"] if isinstance(asker["content"], str) else ""
+        asker["content"] = Quoted(f"{note}\n\n{chat.quote(text)}")
 
     def render(turns: list[dict[str, Any]]) -> Prompt:
         try:
@@ -42,7 +50,7 @@ def render_conversation(chat: Chat, conversation: Conversation, plan: ToolPlan |
         except TemplateError as error:
             raise TemplateFailed(str(error)) from None
 
-    if not results or "tool_calls" in source:
+    if not results or writes_calls:
         return render(messages)
     # A template that has never heard of tools may print their role, drop it or refuse it.
     with contextlib.suppress(TemplateFailed):
@@ -62,33 +70,32 @@ def _results_as_user_turns(chat: Chat, messages: list[dict[str, Any]]) -> list[d
     return turns
 
 
-def _write_message(chat: Chat, message: Message, source: str) -> dict[str, Any]:
+def _write_message(chat: Chat, message: Message, source: str, writes_calls: bool) -> dict[str, Any]:
     """`source` is the template's, which shows the roles and fields that it knows."""
-    role, text = message.role, message.text
-    if role == "developer" and role not in source:
-        role = "system"
-    written = {**message.extra, "role": role, "content": text}
-    calls: list[dict[str, Any]] = [
-        {"type": "function", **call.extra, "function": {"name": call.name, "arguments": call.arguments}}
-        for call in message.calls
-    ]
-    if calls and "tool_calls" in source:
-        written["tool_calls"] = calls
-    elif calls:  # as the model was told to write them
-        lines = [TAGGED.write(call["function"]["name"], call["function"]["arguments"]) for call in chat.quote(calls)]
-        written["content"] = Quoted("\n".join([chat.quote(text, role == "assistant"), *lines] if text else lines))
+    role = "system" if message.role == "developer" and message.role not in source else message.role
+    written = {**message.extra, "role": role, "content": message.text}
+    if message.calls:
+        written |= write_calls(chat, message, tool_support(chat), as_field=writes_calls)
     return with_past_reasoning(written, message.reasoning, source)
 
 
-def _write_tool(tool: Tool) -> dict[str, Any]:
+def _write_tool(tool: Tool, support: ToolSupport) -> dict[str, Any]:
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters, **tool.extra}
+    if support.whole_tools or support.described_arguments:
+        fields["description"] = tool.description or ""
+        schema: dict[str, Any] = {"type": "object", "properties": {}, **(tool.parameters or {})}
+        fields["parameters"] = schema
+        if support.described_arguments and isinstance(members := schema["properties"], dict):
+            schema["properties"] = {
+                key: {"description": ""} | one if isinstance(one, dict) else one for key, one in members.items()
+            }
     return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
 
 
 def _explain(tools: list[dict[str, Any]], plan: ToolPlan, instruction: str | None) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     if instruction is None:
-        example = TAGGED.write("TOOL_NAME", {"PARAMETER": "VALUE"})
+        example = plan.format.write([("TOOL_NAME", {"PARAMETER": "VALUE"})])
         optional = (
             "Most requests need no tool: answer those directly. Call a tool when it has the information asked for."
         )

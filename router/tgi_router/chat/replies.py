@@ -30,7 +30,7 @@ class Reply:
         plan: ToolPlan | None,
         reasoning: ReasoningPlan | None,
     ) -> None:
-        stand_ins = reasoning.markers.stand_ins if reasoning else {}
+        stand_ins = (reasoning.markers.stand_ins if reasoning else {}) | (plan.markup.stand_ins if plan else {})
         self._reader = PieceReader(tokenizer, sequence, logprobs, stand_ins)
         self._hidden = dict.fromkeys(map(ord, stand_ins.values()))  # for `str.translate`
         self._calls = CallParser(plan) if plan else None
@@ -78,7 +78,8 @@ class Reply:
             return
         parts = [part for text, _, reason in pieces for part in self._thinking.push(text, last=reason is not None)]
         for kind, run in itertools.groupby(parts, lambda part: part.kind):
-            if text := "".join(part.text for part in run).translate(self._hidden):
+            text = "".join(part.text for part in run)
+            if text := text if kind == "answer" and self._calls else text.translate(self._hidden):
                 yield Part(kind, text)
 
 

@@ -39,7 +39,9 @@ class PieceReader:
         self._tokenizer = tokenizer
         self._sequence = sequence
         stopping = sequence.request.stopping_parameters
-        self._filter = StopFilter(stopping.stop_sequences[:], stopping.stop_until) if stopping.stop_sequences else None
+        until = stopping.stop_until
+        until = next((text for token, text in self._shown.items() if tokenizer.token_text(token) == until), until)
+        self._filter = StopFilter(stopping.stop_sequences[:], until) if stopping.stop_sequences else None
         self._logprobs = logprobs
         self._characters = 0  # read so far
 

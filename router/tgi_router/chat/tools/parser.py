@@ -1,0 +1,109 @@
+"""Splits an answer, as it arrives, into plain text and calls. The grammar has already held the calls to their form."""
+
+import re
+import secrets
+import string
+from collections.abc import Iterable
+from functools import cached_property
+
+from tgi_router.chat.events import CallArguments, CallStart, Event, Text
+from tgi_router.chat.tools.argument_readers import JsonReader, KeyedReader
+from tgi_router.chat.tools.formats import NAME, PATTERNS, PLACEHOLDER
+from tgi_router.chat.tools.markup import STAND_IN
+from tgi_router.chat.tools.plan import ToolPlan
+from tgi_router.outputs.markers import find_first, safe_length
+
+_ID_LENGTH = 9  # letters and digits, which Mistral's templates insist on
+_MOST_SPACE = 16  # characters of white space that are held back for a call that may follow
+
+
+class CallParser:
+    """Reads text in which the special tokens of `plan.markup.stand_ins` are those stand-ins."""
+
+    def __init__(self, plan: ToolPlan) -> None:
+        self._plan = plan
+        self._names = {plan.spoken.spell(name): name for name in plan.schemas}
+        self._tags = {tag for tag in plan.tags.values() if tag}
+        self._held = ""
+        self._at_start = True
+        self._in_calls = plan.required
+        self._arguments: JsonReader | KeyedReader | None = None
+        self.calls = 0
+
+    def push(self, text: str, last: bool) -> list[Event]:
+        self._held += text
+        events: list[Event] = []
+        if not self._in_calls:
+            self._read_text(events, last)
+        while self._in_calls and (self._arguments or self._read_name(events)):
+            assert self._arguments
+            part, self._held = self._arguments.read(self._held)
+            events += [CallArguments(self.calls - 1, part)] if part else []
+            if not self._arguments.done:
+                break
+            self._arguments = None
+        if last and not self.calls and not self._plan.required:  # it was cut short before it named a tool
+            self._give_text(events, len(self._held))
+        return events
+
+    def _read_text(self, events: list[Event], last: bool) -> None:
+        held = self._held
+        if self._at_start:
+            begun = held.lstrip()
+            self._in_calls = (begun if self._plan.answer else held).startswith(self._untagged_starts)
+            may_start = any(start.startswith(begun) for start in (*self._untagged_starts, *self._tags))
+            if self._in_calls or (may_start and not last and len(held) - len(begun) <= _MOST_SPACE):
+                return
+        found = find_first(held, self._tags)
+        length = found[0] if found else len(held) if last else safe_length(held, self._tags)
+        if found and self._at_start and held[:length].isspace():
+            length = 0
+        self._in_calls, self._at_start = bool(found), False
+        self._give_text(events, length)
+
+    def _give_text(self, events: list[Event], length: int) -> None:
+        text, self._held = STAND_IN.sub("", self._held[:length]), self._held[length:]
+        events += [Text(text)] if text else []
+
+    def _read_name(self, events: list[Event]) -> bool:
+        if not (found := (self._next_head if self.calls else self._first_head).match(self._held)):
+            return False
+        name, spoken = self._names[found["name"]], self._plan.spoken
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+        events.append(CallStart(self.calls, call_id, name))
+        self.calls += 1
+        self._held = self._held[found.end() :]
+        if spoken.keyed:
+            closers = "".join(text[:1] for text in spoken.betweens + spoken.closings)
+            self._arguments = KeyedReader(spoken.keyed, self._plan.argument_types(name), closers)
+        else:
+            self._arguments = JsonReader()
+        return True
+
+    @cached_property
+    def _untagged_starts(self) -> tuple[str, ...]:
+        """All that can be foreseen of a first call. An answer in JSON can begin like one and go another way."""
+        openings, middles = [one for one, tag in self._plan.tags.items() if not tag], self._plan.spoken.middles
+        heads = (opening + name + middle for opening in openings for name in self._names for middle in middles)
+        return tuple({PLACEHOLDER.split(head)[0] for head in heads})
+
+    @cached_property
+    def _first_head(self) -> re.Pattern[str]:
+        return self._head(r"\s*", self._plan.tags)
+
+    @cached_property
+    def _next_head(self) -> re.Pattern[str]:
+        return self._head("", self._plan.spoken.betweens)
+
+    def _head(self, space: str, leads: Iterable[str]) -> re.Pattern[str]:
+        """Matches all that comes before a call's arguments."""
+        names = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
+        middles = self._plan.spoken.middles
+        name_end = "" if all(middles) else r"(?=[^\w.:/ -])"  # or one name could be taken for the start of another
+        return re.compile(f"{space}{_pattern(leads)}(?P<name>{names}){name_end}{_pattern(middles)}")
+
+
+def _pattern(texts: Iterable[str]) -> str:
+    patterns = PATTERNS | {NAME: "(?P=name)"}
+    choices = ["".join(patterns.get(part) or re.escape(part) for part in PLACEHOLDER.split(text)) for text in texts]
+    return f"(?:{'|'.join(choices)})" if choices else "(?!)"
