@@ -20,6 +20,8 @@ from tgi_adapter.outbound import failed_start, write_generation, write_generatio
 from tgi_adapter.stream import STREAMING_INTERVAL, GenerateCall
 from tgi_adapter.timings import Timings
 from tgi_adapter.warmup import BLOCK_SIZE, RouterTraits, answer_warmup
+from tgi_backends.checkpoints.adapter_dir import AdapterNotFound
+from tgi_backends.common.errors import LoadError
 from tgi_backends.engine.requests import EngineStopped, Finish, Output, RequestError, Token
 from tgi_proto import PROBE_ID
 from tgi_proto.errors import headline
@@ -54,6 +56,8 @@ class ShardService:
         self._instance = secrets.randbits(64)  # by which a router notices a restart
         self._timings = Timings(engine)
         self._lists_steps = False  # the router understands the `steps` of an answer
+        self._adapter_keys: set[str] = set()  # of those that LoadAdapter has loaded
+        self._adapter_names: pb.AdapterNames | None = None
 
     def ServiceDiscovery(self, request: pb.ServiceDiscoveryRequest, version: int) -> pb.ServiceDiscoveryResponse:
         return pb.ServiceDiscoveryResponse(urls=[self._url])
@@ -77,6 +81,8 @@ class ShardService:
             kernel_fallbacks=dict(info.kernel_fallbacks),
             adapter_ids=info.adapter_ids,
             instance=self._instance,
+            loads_adapters=info.loads_adapters,
+            adapter_names=self._adapter_names,
         )
 
     def Stats(self, request: pb.StatsRequest, version: int) -> pb.StatsResponse:
@@ -88,6 +94,24 @@ class ShardService:
     def Embed(self, request: pb.EmbedRequest, version: int) -> pb.EmbedResponse:
         vectors = self._engine.embed([list(tokens.ids) for tokens in request.inputs])
         return pb.EmbedResponse(embeddings=[pb.Embedding(values=vector.tolist()) for vector in vectors])
+
+    def LoadAdapter(self, request: pb.LoadAdapterRequest, version: int) -> pb.LoadAdapterResponse:
+        try:
+            reading = self._engine.adapters.load(request.key, request.path, request.digest)
+        except LoadError as error:
+            problem = str(error).encode(errors="replace").decode()  # it may quote a file's name that is not UTF-8
+            return pb.LoadAdapterResponse(problem=problem, not_found=isinstance(error, AdapterNotFound))
+        self._adapter_keys.add(request.key)
+        return pb.LoadAdapterResponse(path=reading.path, digest=reading.digest)
+
+    def UnloadAdapter(self, request: pb.UnloadAdapterRequest, version: int) -> pb.UnloadAdapterResponse:
+        self._engine.adapters.unload(request.key)
+        self._adapter_keys.discard(request.key)
+        return pb.UnloadAdapterResponse()
+
+    def NameAdapters(self, request: pb.AdapterNames, version: int) -> pb.NameAdaptersResponse:
+        self._adapter_names = request
+        return pb.NameAdaptersResponse()
 
     def Warmup(self, request: pb.WarmupRequest, version: int) -> pb.WarmupResponse:
         samples = request.batch.requests
@@ -105,6 +129,9 @@ class ShardService:
             self._batches.clear(request.id)
         else:  # a router is starting
             self._batches.clear(None)
+            named = self._adapter_names.adapters if self._adapter_names else ()
+            for key in self._adapter_keys - {one.source.key for one in named}:
+                self.UnloadAdapter(pb.UnloadAdapterRequest(key=key), version)
             self._router.warmed_up = False
             self._router.keep()
         return pb.ClearCacheResponse()

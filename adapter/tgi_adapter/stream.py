@@ -75,7 +75,8 @@ class GenerateCall:
         self._open[engine_id] = wire.streamed
         try:
             prompt = read_prompt(wire, self._engine.tokenizer, says_special_tokens=True)
-            self._engine.add(read_request(wire, engine_id, prompt, wire.prefill_logprobs, wire.adapter_id or None))
+            adapter_id = wire.adapter_key or wire.adapter_id or None
+            self._engine.add(read_request(wire, engine_id, prompt, wire.prefill_logprobs, adapter_id))
         except Exception as error:
             self._engine.refuse(engine_id, failed_start(wire.id, error))
 

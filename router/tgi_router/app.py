@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_router.api import hosted
+from tgi_router.api.adapters import LOAD_ADAPTER, UNLOAD_ADAPTER
 from tgi_router.api.anthropic import errors as anthropic_errors
 from tgi_router.api.anthropic.answers import AnthropicMessage, MessageEvent, TokenCount
 from tgi_router.api.anthropic.routes import COUNT_TOKENS, MESSAGES
@@ -65,6 +66,8 @@ _POSTS = (
         tgi.StreamResponse | answers.ChatCompletionChunk | answers.Completion,
         tgi.CompatGenerateRequest | ChatRequest | CompletionRequest,
     ),
+    _Post("/v1/load_lora_adapter", LOAD_ADAPTER, str),
+    _Post("/v1/unload_lora_adapter", UNLOAD_ADAPTER, str),
     _Post("/vertex", hosted.VERTEX, hosted.VertexResponse),
 )
 _BEARER = {"type": "http", "scheme": "bearer", "description": "The server's `--api-key`, if it has one"}
@@ -107,7 +110,7 @@ class _App(FastAPI):
                 operation["security"].append({route.dialect.key_header: []})
             body = route.body if isinstance(route, Route) else body
             operation["requestBody"] = {"required": True, "content": {"application/json": describe(body)}}
-            kinds = {"application/json": answer, "text/event-stream": event}
+            kinds = {"text/plain" if answer is str else "application/json": answer, "text/event-stream": event}
             operation["responses"]["200"]["content"] = {media: describe(kind) for media, kind in kinds.items() if kind}
             shape, statuses = _JSON_ERRORS.get(route.dialect, (None, {}))
             if shape:

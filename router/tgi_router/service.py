@@ -9,6 +9,7 @@ from tgi_backends.options.schema import Options
 from tgi_backends.text.chat import Chat
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.backend.adapters import Adapters
 from tgi_router.backend.dispatcher import Dispatcher
 from tgi_router.backend.embedder import Embedder
 from tgi_router.backend.outages import Outages
@@ -43,6 +44,7 @@ class Service:
         self._stub = Stub(channel)
         self.outages = Outages(channel, model)
         self.dispatcher = Dispatcher(self._stub, self.outages, self.metrics, settings.max_batch_size)
+        self.adapters = Adapters(self._stub, self.outages, model)
         self.embedder = Embedder(self._stub, self.outages)
         self.free_places = settings.max_concurrent_requests  # each sequence in flight takes one
         self.body_budget = BodyBudget(settings.max_concurrent_requests * settings.payload_limit)

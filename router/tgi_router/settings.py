@@ -8,6 +8,7 @@ MAX_ECHOED_SCORES = 2_000_000  # prompt logprobs in all of an answer's choices, 
 MAX_TEXT_CHARACTERS = 4_000_000  # given to the tokenizer, unless --payload-limit is more
 MAX_LISTED_TOKENS = 500_000  # by /tokenize, unless --max-input-tokens is more
 MAX_MODEL_CHARACTERS = 512
+MAX_PATH_CHARACTERS = 4096
 MAX_ERROR_CHARACTERS = 2000
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKEN_IDS = 256

@@ -40,6 +40,7 @@ class ScriptedEngine:
             max_seq_length=1000,
             speculate=0,
             adapter_ids=(),
+            loads_adapters=False,
             model_path="model",
         )
         self.tokenizer = SimpleNamespace(eos_id=EOS, encode=self._encode)

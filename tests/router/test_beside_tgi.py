@@ -57,6 +57,7 @@ OTHERS = [
 # Values that belong to one run or one release. TGI names the model after the folder of its tokenizer.
 OWN = {"created", "system_fingerprint", "version", "sha", "model_pipeline_tag", "model", "model_id", "owned_by"}
 OWN |= {"kernels", "kernel_fallbacks", "hint", "prompt_tokens_details", "completion_tokens_details"}
+OWN |= {"lora_adapters"}
 
 
 @pytest.fixture(scope="module", params=programs("TGI_ROUTER"))

@@ -12,6 +12,7 @@ import numpy as np
 from tgi_backends.architectures.parts.names import best_match
 from tgi_backends.architectures.parts.rope import override_rope
 from tgi_backends.architectures.registry import FAMILIES, describe
+from tgi_backends.checkpoints.adapter_dir import check_adapter_dir
 from tgi_backends.checkpoints.adapters import Adapter, Factors, read_shared_adapter
 from tgi_backends.checkpoints.baichuan import settle_generation
 from tgi_backends.checkpoints.gguf_model import gguf_spec, gguf_tensors, gguf_weights
@@ -123,6 +124,8 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | No
         checkpoint = replace(checkpoint, own_adapter=read_saved_adapter((path / OWN_ADAPTER).resolve()))
     if checkpoint.no_family:
         return _settle_types(checkpoint, kvargs)
+    if kvargs.lora_adapter_dir:
+        check_adapter_dir(kvargs.lora_adapter_dir, checkpoint.spec)
     checkpoint = replace(_settle_types(_settle_head(checkpoint, quick), kvargs), adapter_folders=kvargs.lora_adapters)
     if not checkpoint.own_adapter:
         return checkpoint

@@ -154,6 +154,7 @@ def _refuse_options(settings: Settings, kvargs: Kvargs) -> None:
     given = {
         "--quantize or a weight --mode": kvargs.quantize or kvargs.scheme,
         "--lora-adapters": kvargs.lora_adapters,
+        "--lora-adapter-dir": kvargs.lora_adapter_dir,
         "--rope-scaling or --rope-factor": kvargs.rope_scaling or kvargs.rope_factor,
         "weight_dict": kvargs.weight_dict,
         "more than one shard": kvargs.world_size > 1,

@@ -13,16 +13,14 @@ from tgi_backends.specs.cache import peak_cache_length
 def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     if model.spec.task != "generate":
         raise RequestError("This model computes embeddings and cannot generate text. Use /embed or /v1/embeddings.")
-    if request.adapter_id and request.adapter_id not in model.adapter_ids:
-        choices = f"choose from {', '.join(model.adapter_ids)}" if model.adapter_ids else "load it with --lora-adapters"
-        raise RequestError(f"No adapter named {request.adapter_id[:100]!r} is loaded. Leave it out or {choices}.")
+    adapter = find_adapter(model, request.adapter_id)
     params = request.sampling
     if params.max_new_tokens and params.max_new_tokens <= len(request.generated_ids):
         raise RequestError("`max_new_tokens` must be more than the tokens generated so far.")
     _check_ids(model, list(params.logit_bias or ()), "`logit_bias`")
     _check_ids(model, params.stop_token_ids, "`stop_token_ids`")
     _check_ids(model, request.generated_ids, "The output so far")
-    sequence = _sequence(model, request.id, request.prompt_ids, model.limits.max_seq_length, request.adapter_id)
+    sequence = _sequence(model, request.id, request.prompt_ids, model.limits.max_seq_length, adapter)
     sequence.tokens += request.generated_ids
     _check_room(sequence)
     if params.max_new_tokens:
@@ -35,14 +33,26 @@ def sequence_for_embedding(model: TpPartModel, key: Hashable, tokens: Tokens[int
     if model.spec.task != "embed":
         raise RequestError("This model generates text and cannot compute embeddings. Serve an embedding model.")
     # The embedding counts as one generated token, but needs no position, hence the one extra.
-    sequence = _sequence(model, key, tokens, model.limits.max_seq_length + 1, adapter_id=None)
+    sequence = _sequence(model, key, tokens, model.limits.max_seq_length + 1, find_adapter(model, None))
     _check_room(sequence)
     sequence.max_length = len(tokens) + 1
     return sequence
 
 
+def find_adapter(model: TpPartModel, adapter_id: str | None) -> tuple[int, int]:
+    """Its number, and what tells it from earlier adapters that had that number."""
+    if not adapter_id:
+        return 0, 0
+    if adapter_id in model.adapter_ids:
+        return model.adapter_ids.index(adapter_id) + 1, 0
+    if model.loaded_adapters and (loaded := model.loaded_adapters.by_id.get(adapter_id)):
+        return loaded.number, loaded.serial
+    choices = f"choose from {', '.join(model.adapter_ids)}" if model.adapter_ids else "load it with --lora-adapters"
+    raise RequestError(f"No adapter named {adapter_id[:100]!r} is loaded. Leave it out or {choices}.")
+
+
 def _sequence(
-    model: TpPartModel, key: Hashable, prompt: Tokens[int], max_length: int, adapter_id: str | None
+    model: TpPartModel, key: Hashable, prompt: Tokens[int], max_length: int, adapter: tuple[int, int]
 ) -> Sequence:
     if not prompt:
         raise RequestError("The prompt has no tokens. Send some text.")
@@ -51,9 +61,8 @@ def _sequence(
     # The last token needs no slot. Mild compression may fill the pool before the longest sequence is reached.
     max_length = bisect_right(range(max_length), model.limits.slots, key=lambda length: peak_cache_length(length, rate))
     stretched = len(prompt) > model.spec.stable_length
-    adapter = model.adapter_ids.index(adapter_id) + 1 if adapter_id else 0
     scope = (adapter, len(prompt) if stretched else 0)
-    return Sequence(key, list(prompt), len(prompt), max_length, rate, scope, adapter)
+    return Sequence(key, list(prompt), len(prompt), max_length, rate, scope, adapter[0])
 
 
 def _check_room(sequence: Sequence) -> None:

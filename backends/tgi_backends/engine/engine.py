@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from loguru import logger
 
+from tgi_backends.engine.adapters import AdapterControl
 from tgi_backends.engine.admission import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.grammars import GrammarQueue
@@ -39,6 +40,7 @@ class EngineInfo:
     adapter_ids: tuple[str, ...] = ()
     model_path: str = ""
     kernel_fallbacks: tuple[tuple[str, str], ...] = ()  # each kernel that failed, and what runs instead
+    loads_adapters: bool = False  # more than `adapter_ids`, while it runs
 
 
 class Engine:
@@ -51,6 +53,7 @@ class Engine:
         self._model = model
         self._mailbox = Mailbox()
         self._loop = StepLoop(model, tokenizer.eos_ids, self._mailbox)
+        self.adapters = AdapterControl(model, self._loop, self._between_steps)
         self._grammars = GrammarQueue(tokenizer, self.info.vocab_size, self._on_compiled)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._stopped: Future[Any] = Future()
@@ -106,11 +109,7 @@ class Engine:
         sequences = [sequence_for_embedding(self._model, object(), tokens) for tokens in inputs]
         results: list[Future[np.ndarray]] = [Future() for _ in sequences]
         self._commands.put(lambda: list(map(self._loop.add_embedding, sequences, results)))
-        for result in results:
-            wait([result, self._stopped], return_when="FIRST_COMPLETED")
-            if not result.done():
-                raise EngineStopped(self._why_stopped())
-        return [result.result() for result in results]
+        return [self._wait_for(result) for result in results]
 
     def stats(self) -> EngineStats:
         scheduler, pool = self._loop.scheduler, self._loop.scheduler.pool
@@ -134,6 +133,17 @@ class Engine:
         self._grammars.close()
         self._commands.put(None)
         self._thread.join()
+
+    def _between_steps(self, work: Callable[[], Any]) -> Any:
+        result: Future[Any] = Future()
+        self._commands.put(lambda: result.set_result(work()))
+        return self._wait_for(result)
+
+    def _wait_for(self, result: Future[Any]) -> Any:
+        wait([result, self._stopped], return_when="FIRST_COMPLETED")
+        if not result.done():
+            raise EngineStopped(self._why_stopped())
+        return result.result()
 
     def _on_compiled(self, generation: Generation) -> None:
         self._commands.put(partial(self._start_compiled, generation))
@@ -204,4 +214,5 @@ def _describe(model: TpPartModel) -> EngineInfo:
         adapter_ids=model.adapter_ids,
         model_path=model.kvargs.weight_dir,
         kernel_fallbacks=tuple(ops.fallbacks.items()),
+        loads_adapters=bool(model.loaded_adapters),
     )

@@ -75,6 +75,7 @@ class StepLoop:
         if generation.needs_host:
             self._need_host.add(generation.request.id)
         self._enqueue(generation.sequence)
+        self._end_if_unloaded(generation)
 
     def add_embedding(self, sequence: Sequence, result: Future[np.ndarray]) -> None:
         self._embeddings[sequence.id] = result
@@ -84,6 +85,19 @@ class StepLoop:
         self._need_host.discard(request_id)
         if generation := self._generations.pop(request_id, None):
             self.scheduler.remove(generation.sequence)
+
+    def end_unloaded(self) -> None:
+        """End the requests whose adapter has gone, which would otherwise go on with the base model."""
+        for generation in list(self._generations.values()):
+            self._end_if_unloaded(generation)
+
+    def _end_if_unloaded(self, generation: Generation) -> None:
+        request, adapters = generation.request, self._model.loaded_adapters
+        if adapters and generation.sequence.adapter > len(self._model.adapter_ids):
+            loaded = adapters.by_id.get(request.adapter_id or "")
+            if not loaded or loaded.number != generation.sequence.adapter:
+                self.remove(request.id)
+                self._mailbox.post({request.id: Output(finish=generation.fail("The request's adapter was unloaded."))})
 
     @property
     def has_paused(self) -> bool:
@@ -106,10 +120,10 @@ class StepLoop:
         busy = bool(had_queued or queued) or running != len(self.scheduler.running)
         if not busy and not self.scheduler.running:
             self.scheduler.queues.most_running = None
-        self._read_queued()
+        self.read_queued()
         self._queued = queued
         if not self._overlaps:
-            self._read_queued()
+            self.read_queued()
         return busy
 
     def _enqueue(self, sequence: Sequence) -> None:
@@ -190,7 +204,7 @@ class StepLoop:
             raise _StepFailed from error
         # Only sampling needs the last step's tokens on the host, so the GPU runs the model while they are read.
         if self._need_host:
-            self._read_queued()
+            self.read_queued()
         try:
             results = self._request_results(outputs, works)
             return QueuedStep(works, results, self.scheduler.prompt_chunks, self.scheduler.prompt_cost, started)
@@ -204,7 +218,7 @@ class StepLoop:
             return self._runner.downloads.start([outputs])
         return self._sampler.sample(rows, works, self._generations)
 
-    def _read_queued(self) -> None:
+    def read_queued(self) -> None:
         if not self._queued:
             return
         (works, results, prompts, prompt_cost, started), self._queued = self._queued, None

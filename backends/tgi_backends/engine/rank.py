@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tgi_backends.common.channel import report_fatal
+from tgi_backends.engine.adapters import ORDER, obey
 from tgi_backends.engine.engine import Engine
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.families import load_model
@@ -31,7 +32,10 @@ class Rank:
             ACTIVITY.count_this_threads_time()
         try:
             while len(words := self._group.receive()):
-                self.model.step(StepPlan.decode(words))
+                if words[0] == ORDER:
+                    obey(self.model, words)
+                else:
+                    self.model.step(StepPlan.decode(words))
                 ACTIVITY.steps += 1
         except RuntimeError as error:  # which is all that a collective says of a lost peer
             report_fatal(f"Stopping, after a failed step or the loss of another shard: {error}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,19 +17,27 @@ from tgi_backends.ops.rounding import rounded
 from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.model import Activation, NormSpec
 
+if TYPE_CHECKING:
+    from tgi_backends.layers.adapters import AdaptedMatrix
+
+MOST_LOADED_ADAPTERS = 256  # at once, besides those that the model started with
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Builder:
     """Weights are asked for by role, such as "layers.0.q"; the checkpoint knows their names and their split."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops[Any, Any], group: Group, step_tokens: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Ops[Any, Any], group: Group, step_tokens: int, loads_adapters: bool = False
+    ) -> None:
         self.spec = checkpoint.spec
         self.shares = [share_of(checkpoint, rank, group.size) for rank in range(group.size)]
         self.share = self.shares[group.rank]
         self.ops = ops
         self.group = group
         self.adapters = checkpoint.adapters
+        self.loads_adapters = loads_adapters  # more may come later, so every matrix must be ready for them
+        self.adapted_matrices: list[AdaptedMatrix] = []  # where those will go
         self.unmerged = checkpoint.unmerged
         self._checkpoint = checkpoint
         self.is_first = group.rank == 0

@@ -37,7 +37,8 @@ class Decoder(Network):
         self.ops = builder.ops
         self.group = group
         self.ropes = spec.ropes
-        self.adapter_count = len(builder.adapters)
+        self.takes_adapters = bool(builder.adapters) or builder.loads_adapters
+        self.adapted_matrices = builder.adapted_matrices
         self._embedding = Embedding(builder, group)
         self.layers = [_load_layer(builder, index, layer) for index, layer in enumerate(spec.layers)]
         self.cached_heads = [layer.attention.heads for layer in self.layers]

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_backends.layers.adapters import load_updates, pack_updates, read_updates
+from tgi_backends.layers.adapters import AdaptedMatrix, load_updates
 from tgi_backends.layers.attention import BaseAttention
 from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.positions import Angles
@@ -89,12 +89,7 @@ class _ByHead:
             up = update.up.chunk(heads)[head]
             return replace(update, down=up.T, up=update.down.T) if transposed else replace(update, up=up)
 
-        shared, own = read_updates(builder, role)
-        packed = (
-            pack_updates(builder, [of_head(one, head) for one in shared], [of_head(one, head) for one in own])
-            for head in range(heads)
-        )
-        self._updates = list(filter(None, packed))  # for every head or for none
+        self._updates = AdaptedMatrix(builder, [role], heads, of_head).updates  # for every head or for none
 
     def forward(self, x: Tensor, adapters: Tensor | None, out: Tensor) -> None:
         self._ops.linear_by_head(x, self._matrices, out)

@@ -19,7 +19,7 @@ class Network(ABC):
     group: Group
     cached_heads: list[Heads]  # of each KV cache that `forward` takes
     ropes: Sequence[Rope] = ()  # whose angles `forward` takes
-    adapter_count: int = 0
+    takes_adapters: bool = False
     outputs: Tensor  # what `forward` leaves for each output row: logits, or for an embedding model the final state
 
     @abstractmethod

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_backends.checkpoints.adapters import Adapter
-from tgi_backends.layers.builder import Builder, merged, read_floats
+from tgi_backends.layers.builder import MOST_LOADED_ADAPTERS, Builder, merged, read_floats
 from tgi_backends.ops.interface import Norm, Ops, WeightRows
 from tgi_backends.ops.reference import as_floats
 from tgi_backends.specs.model import NormSpec
@@ -89,7 +89,8 @@ def load_head_differences(builder: Builder, rows: int) -> Differences | None:
 
 def _gate_table(builder: Builder, number: int) -> Any:
     """An embedding of adapters' numbers, which gives each token the logit of its gate."""
-    logits = torch.full((len(builder.adapters) + 1, 1), -_OPEN)
+    later = MOST_LOADED_ADAPTERS if builder.loads_adapters else 0
+    logits = torch.full((1 + len(builder.adapters) + later, 1), -_OPEN)
     logits[number] = _OPEN
     return builder.ops.pack([WeightRows(len(logits), 1, lambda start, stop: logits[start:stop])])
 

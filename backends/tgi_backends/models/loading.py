@@ -50,7 +50,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
 
         decoder = load_network(checkpoint, kvargs, ops, group, output_rows)
     else:
-        builder = Builder(checkpoint, ops, group, step_tokens)
+        builder = Builder(checkpoint, ops, group, step_tokens, bool(kvargs.lora_adapter_dir))
         decoder = Decoder(builder, group, output_rows)
         if isinstance(policy := checkpoint.spec.cache_policy, BeaconPolicy):
             compressor = BeaconCompressor(policy, builder, decoder)

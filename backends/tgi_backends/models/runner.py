@@ -1,12 +1,14 @@
 """Runs step plans through the decoder, from fixed buffers, so that a pass can be captured and replayed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.positions import StepAngles
@@ -63,7 +65,7 @@ class Runner:
         self.downloads = Downloads(device, capacity.output_rows * result_words)
         self.sampler = DeviceSampler(self._ops, self.uploads, decoder.outputs[: capacity.output_rows], self.last_tokens)
         self._samples = generates and decoder.group.rank == 0
-        self._inputs = StepInputs(capacity, self.uploads, self.slot_table, bool(decoder.adapter_count))
+        self._inputs = StepInputs(capacity, self.uploads, self.slot_table, decoder.takes_adapters)
         self._adapters = Mirror(self.uploads, capacity.sequences + 1)  # by table row
         self._angles = StepAngles(
             decoder.ropes, spec.attention.head_dim, self._ops, capacity.step_tokens, capacity.cache_length
@@ -82,7 +84,7 @@ class Runner:
             self.uploads.copy(slots, self.slot_table[table_row])
         if self._inputs.windows:
             self._inputs.windows.store_prefixes(plan)
-        if self.decoder.adapter_count and plan.adapters:
+        if self.decoder.takes_adapters and plan.adapters:
             self._adapters.host[list(plan.adapters)] = list(plan.adapters.values())
             self._adapters.send(min(plan.adapters), max(plan.adapters) + 1)
         for compression in plan.compressions:
@@ -100,6 +102,21 @@ class Runner:
             for build, shape in self._each_part():
                 self._graph(build, shape)
         self.run(self._filler([1]))
+
+    @contextmanager
+    def changing_layers(self) -> Iterator[None]:
+        """Around a change to the ops that a pass calls, between two steps. The captured passes are made anew."""
+        is_gpu = self._ops.device.type == "cuda"
+        if is_gpu:
+            torch.cuda.synchronize(self._ops.device)
+        self.replay.cache_clear()
+        self._graph.cache_clear()
+        yield
+        if is_gpu:  # now, since capturing a graph runs its pass, and a real step must run only once
+            torch.cuda.empty_cache()
+            for build, shape in self._each_part():
+                self._graph(build, shape)
+                ACTIVITY.steps += 1  # or all the captures together could pass for a stall
 
     def rehearse(self) -> None:
         """Run each size of step without capturing it: kernels compile, take scratch memory and note their shapes."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tgi_backends.common.errors import LoadError
+from tgi_backends.models.adapters import LoadedAdapters
 from tgi_backends.models.loading import load_runner
 from tgi_backends.models.managers import MemoryManager, RequestManager
 from tgi_backends.models.plan import StepPlan
@@ -41,6 +42,9 @@ class TpPartModel:
         self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
         self.runner, self.limits = load_runner(checkpoint, self.kvargs, frees_windows)
+        self.loaded_adapters: LoadedAdapters | None = None
+        if self.kvargs.lora_adapter_dir:
+            self.loaded_adapters = LoadedAdapters(checkpoint, self.kvargs, self.runner)
         if not self.runner.caches:  # transformers keeps the KV cache, which we can neither share nor roll back
             self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)
         buffers = [cache.data for cache in self.runner.caches]

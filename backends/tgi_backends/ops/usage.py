@@ -68,7 +68,7 @@ class Usage:
             kvargs.kv_format,
             matrices,
             embedding_rows=frozenset(part.rows for role, part in parts.items() if role.endswith("embed")),
-            lora=bool(kvargs.lora_adapters or checkpoint.unmerged),
+            lora=bool(kvargs.lora_adapters or kvargs.lora_adapter_dir or checkpoint.unmerged),
         )
 
     @property

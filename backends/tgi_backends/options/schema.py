@@ -62,6 +62,8 @@ class _FileOptions:
 class ModelOptions:
     """Each is also a kvargs key, and an attribute of `Kvargs`, of the same name."""
 
+    lora_adapter_dir: str | None = option(None, "The only folder that `/v1/load_lora_adapter` may read. Unset: off.",
+        SHARDS, same_on_all_nodes=True)
     trust_remote_code: bool = option(False, "Run the code of a model that has no family here.",
         SHARDS_AND_DOWNLOAD, other_variable="HF_MODEL_TRUST_REMOTE_CODE")
     quantize: str | None = option(None, "Quantise while loading, such as `eetq` or `bitsandbytes-nf4`.",

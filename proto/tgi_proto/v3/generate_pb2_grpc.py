@@ -94,6 +94,21 @@ class TextGenerationServiceStub(object):
                 request_serializer=tgi__proto_dot_v3_dot_generate__pb2.Commands.SerializeToString,
                 response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.Outputs.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/generate.v3.TextGenerationService/LoadAdapter',
+                request_serializer=tgi__proto_dot_v3_dot_generate__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/generate.v3.TextGenerationService/UnloadAdapter',
+                request_serializer=tgi__proto_dot_v3_dot_generate__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+        self.NameAdapters = channel.unary_unary(
+                '/generate.v3.TextGenerationService/NameAdapters',
+                request_serializer=tgi__proto_dot_v3_dot_generate__pb2.AdapterNames.SerializeToString,
+                response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.NameAdaptersResponse.FromString,
+                _registered_method=True)
 
 
 class TextGenerationServiceServicer(object):
@@ -175,6 +190,26 @@ class TextGenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """On every rank or on none. Both need --lora-adapter-dir, and a restart forgets what they did.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NameAdapters(self, request, context):
+        """The shard keeps the names for the next router, whose first ClearCache unloads the adapters that have none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TextGenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -237,6 +272,21 @@ def add_TextGenerationServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.Commands.FromString,
                     response_serializer=tgi__proto_dot_v3_dot_generate__pb2.Outputs.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=tgi__proto_dot_v3_dot_generate__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=tgi__proto_dot_v3_dot_generate__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'NameAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.NameAdapters,
+                    request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.AdapterNames.FromString,
+                    response_serializer=tgi__proto_dot_v3_dot_generate__pb2.NameAdaptersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -563,6 +613,87 @@ class TextGenerationService(object):
             '/generate.v3.TextGenerationService/Generate',
             tgi__proto_dot_v3_dot_generate__pb2.Commands.SerializeToString,
             tgi__proto_dot_v3_dot_generate__pb2.Outputs.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/generate.v3.TextGenerationService/LoadAdapter',
+            tgi__proto_dot_v3_dot_generate__pb2.LoadAdapterRequest.SerializeToString,
+            tgi__proto_dot_v3_dot_generate__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/generate.v3.TextGenerationService/UnloadAdapter',
+            tgi__proto_dot_v3_dot_generate__pb2.UnloadAdapterRequest.SerializeToString,
+            tgi__proto_dot_v3_dot_generate__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NameAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/generate.v3.TextGenerationService/NameAdapters',
+            tgi__proto_dot_v3_dot_generate__pb2.AdapterNames.SerializeToString,
+            tgi__proto_dot_v3_dot_generate__pb2.NameAdaptersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -29,6 +29,7 @@ class Info(TypedDict):
     docker_label: str | None
     kernels: str
     kernel_fallbacks: dict[str, str]
+    lora_adapters: list[str]
 
 
 class ModelInfo(TypedDict):
@@ -45,10 +46,9 @@ class ModelList(TypedDict):
 
 def status_routes(service: Service) -> APIRouter:
     routes, settings = APIRouter(), service.settings
-    served = {
-        name: ModelInfo(id=name, object="model", created=0, owned_by=settings.model_id)
-        for name in (settings.model_id, *service.model.adapter_ids)
-    }
+
+    def describe(name: str) -> ModelInfo:
+        return ModelInfo(id=name, object="model", created=0, owned_by=settings.model_id)
 
     async def health() -> Response:
         """200 while the model can serve."""
@@ -80,17 +80,20 @@ def status_routes(service: Service) -> APIRouter:
             docker_label=settings.docker_label,
             kernels=service.model.kernels,
             kernel_fallbacks=service.model.kernel_fallbacks,
+            lora_adapters=service.adapters.names,
         )
 
     @routes.get("/v1/models")
     async def models() -> ModelList:
         """The model, then its adapters."""
-        return ModelList(object="list", data=list(served.values()))
+        return ModelList(
+            object="list", data=list(map(describe, dict.fromkeys([settings.model_id, *service.adapters.names])))
+        )
 
     @routes.get("/v1/models/{name:path}")
     async def one_model(name: str) -> ModelInfo:
         """An adapter, or else the model, which answers to any other name."""
-        return served.get(name, served[settings.model_id])
+        return describe(name if name in service.adapters.names else settings.model_id)
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

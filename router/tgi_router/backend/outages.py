@@ -20,6 +20,7 @@ _MOST_CRASHES = 2  # a request that has seen this many may be their cause
 class Outages:
     def __init__(self, channel: grpc.aio.Channel, model: Model) -> None:
         self.on_change: Callable[[], None] = lambda: None  # called when an outage begins, ends or becomes final
+        self.restore: Callable[[], Awaitable[None]] | None = None  # prepares new shards, before any request goes on
         self.is_final = False
         self._channel = channel
         self._model = model
@@ -77,6 +78,8 @@ class Outages:
         async def greet() -> None:
             await self._stub.Health(pb.HealthRequest(), wait_for_ready=True)  # fails on a shard that is ending
             self._model.update(await self._stub.Info(pb.InfoRequest()))
+            if self.restore:
+                await self.restore()
 
         with contextlib.suppress(grpc.aio.AioRpcError):  # requests then meet the same error, and report it
             await retry_while_lost(greet)

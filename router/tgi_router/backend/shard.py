@@ -31,7 +31,12 @@ class Model:
 
     def __init__(self, info: pb.InfoResponse, limits: pb.WarmupResponse) -> None:
         self.embeds = info.task == "embed"  # and so does not generate
-        self.vocab_size, self.device_type, self.adapter_ids = info.vocab_size, info.device_type, info.adapter_ids[:]
+        self.vocab_size, self.device_type = info.vocab_size, info.device_type
+        self.loads_adapters = info.loads_adapters
+        # As the router before this one left them, if the shards have outlived one.
+        at_start = [pb.NamedAdapter(name=name) for name in info.adapter_ids]
+        self.first_adapters = info.adapter_names.adapters[:] if info.HasField("adapter_names") else at_start
+        self.adapter_ids = [one.name for one in self.first_adapters]
         self.max_input_tokens, self.max_total_tokens = limits.max_input_tokens, limits.max_total_tokens
         self.capacity = limits.max_supported_total_tokens  # of the KV cache, in tokens
         self.restarts, self._instance = 0, info.instance

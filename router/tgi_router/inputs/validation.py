@@ -3,7 +3,10 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
+
+from loguru import logger
 
 from tgi_backends.options.sampling import FIELDS, SamplingParams, http_problem
 from tgi_proto.sampling import to_wire
@@ -67,10 +70,18 @@ def build_template(service: Service, options: RequestOptions) -> pb.Request:
     if options.model and options.model not in (settings.model_id, *service.model.adapter_ids):
         size = len(options.model)  # every chunk of a chat repeats it
         require(size <= MAX_MODEL_CHARACTERS, f"`model` has up to {MAX_MODEL_CHARACTERS} characters. Given: {size}")
+        if service.model.adapter_ids:
+            _warn_of_unknown_model(options.model)
     template.MergeFrom(
         pb.Request(adapter_id=_read_adapter(options, service.model.adapter_ids), priority=options.priority)
     )
     return template
+
+
+@lru_cache(256)
+def _warn_of_unknown_model(name: str) -> None:
+    """Once for each name, since it may as well be a client's placeholder as a misspelt adapter."""
+    logger.warning("`model` {!r:.100} names no loaded adapter, so the base model answers", name)
 
 
 def _read_adapter(options: RequestOptions, loaded: Sequence[str]) -> str | None:

@@ -18,7 +18,7 @@ from tgi_router.http.errors import ApiError, BodyError, Overloaded
 from tgi_router.http.responses import json_response
 from tgi_router.pipeline.events import EventStream
 from tgi_router.pipeline.headers import answer_headers
-from tgi_router.pipeline.routes import BYTES_PER_TOKEN, Answer, Deferred, Route, Stream, Switch, Vectors, Work
+from tgi_router.pipeline.routes import BYTES_PER_TOKEN, Answer, Command, Deferred, Route, Stream, Switch, Vectors, Work
 from tgi_router.service import Service
 from tgi_router.telemetry.request_log import job_fields, log_fields
 
@@ -115,11 +115,14 @@ class RequestContext(Response):
                 self._log_fields["prompt_tokens"] = work.prompt_tokens
                 headers = {"x-compute-type": service.compute_type, "x-prompt-tokens": str(work.prompt_tokens)}
                 return json_response(content, headers=headers)
+            case Command():
+                return await work.run()
             case Deferred():
                 return await service.input_workers.run(*work)
 
     def _submit(self, job: Job, streams: bool) -> None:
         self._hold_places(len(job.sequences))
+        self._service.adapters.pin(job)
         self._job = job
         self._service.metrics.count_arrival(job)
         self._service.dispatcher.submit(job, streams)
@@ -164,6 +167,7 @@ class RequestContext(Response):
         service.body_budget.free += self._held_bytes
         if job:
             service.dispatcher.cancel(job)
+            service.adapters.release(job)
             if self._failure == "dropped" and not job.unfinished:  # clients hang up at the last token
                 self._failure = None
             self._log_fields.update(job_fields(job, self._arrived_at))

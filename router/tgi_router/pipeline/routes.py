@@ -3,7 +3,7 @@
 A route is one plain function: it takes a typed body, and returns the work to do with the way to write its result.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -65,7 +65,13 @@ class Vectors(NamedTuple):
         return sum(len(tokens.ids) for tokens in self.inputs)
 
 
-Work = Answer | Stream | Vectors | Deferred[Response]  # the last needs no model
+class Command(NamedTuple):
+    """Change what the server serves."""
+
+    run: Callable[[], Awaitable[Response]]
+
+
+Work = Answer | Stream | Vectors | Command | Deferred[Response]  # the last needs no model
 
 
 class Dialect(NamedTuple):

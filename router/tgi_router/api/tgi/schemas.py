@@ -34,7 +34,7 @@ class GenerateParameters(Body):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: Count | None = None
-    adapter_id: str | None = Field(default=None, description="One of the server's `--lora-adapters`")
+    adapter_id: str | None = Field(default=None, description="One of the server's LoRA adapters")
     priority: Priority | None = None
 
 
