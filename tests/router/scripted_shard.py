@@ -36,7 +36,12 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
 
     def Info(self, request, context):
         return pb.InfoResponse(
-            task="generate", vocab_size=576, device_type="cpu", instance=self.instance, **self.kernels
+            task="generate",
+            vocab_size=576,
+            device_type="cpu",
+            instance=self.instance,
+            loads_adapters=True,
+            **self.kernels,
         )
 
     def Warmup(self, request, context):
@@ -52,6 +57,15 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
 
     def ClearCache(self, request, context):
         return pb.ClearCacheResponse()
+
+    def LoadAdapter(self, request, context):
+        return pb.LoadAdapterResponse(path=request.path)
+
+    def UnloadAdapter(self, request, context):
+        return pb.UnloadAdapterResponse()
+
+    def NameAdapters(self, request, context):
+        return pb.NameAdaptersResponse()
 
     def Generate(self, commands, context):
         script, begun = queue.SimpleQueue(), set()

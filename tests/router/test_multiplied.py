@@ -62,6 +62,7 @@ MANY = {"n": 100, "stream": True, "max_tokens": 1}
 TALK = {"messages": [{"role": "user", "content": ""}] * 10}
 PAST_TURN = {"messages": [{"role": "assistant", "content": ""}, *TALK["messages"]]}
 NATIVE = {"inputs": "a", "parameters": {"do_sample": True, "best_of": 2, "return_full_text": True, "truncate": 5}}
+LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 BASES = {
     "/": NATIVE,
     "/generate": NATIVE,
@@ -76,6 +77,8 @@ BASES = {
     "/v1/messages": PAST_TURN | {"stream": True, "max_tokens": 1},
     "/v1/messages/count_tokens": PAST_TURN,
     "/invocations": TALK | MANY,
+    LOAD: {"lora_name": "lora", "lora_path": "a", "load_inplace": True},
+    UNLOAD: {"lora_name": "lora"},
     "/vertex": {"instances": [TALK]},
 }
 
@@ -149,6 +152,9 @@ def least(schema, components):
 
 def try_every_field(request, path, values):
     router = request.getfixturevalue("embedding_router" if "embed" in path else "router")
+    if path == UNLOAD:
+        router.http.post(LOAD, json=BASES[LOAD])
+    statuses = (200, 400, 413, 422, 404) if path == UNLOAD else (200, 400, 413, 422)
     assert router.http.post(path, json=BASES[path]).status_code == 200
     document = router.http.get("/api-doc/openapi.json").json()
     assert {name for name, route in document["paths"].items() if "post" in route} == BASES.keys()
@@ -159,7 +165,7 @@ def try_every_field(request, path, values):
     for body in bodies:
         for value in chance.sample(LARGE_JSON, values):
             answer = send(router, path, body.replace(f'"{HOLE}"', value))
-            assert answer.status_code in (200, 400, 413, 422), (body, value[:50], answer.text[:200])
+            assert answer.status_code in statuses, (body, value[:50], answer.text[:200])
             most = 40_000_000 if "tokenize" in path else 200_000
             most += len(value) * ("return_full_text" in body)
             most += 3 * len(value) * (path == "/v1/responses")  # three of its events repeat the request's settings
