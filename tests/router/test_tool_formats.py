@@ -12,6 +12,8 @@ from tests.support.fixtures import FIXTURES
 from tests.support.scripted_model import make_scripted_model, tags_in
 from tgi_backends.text import grammar
 from tgi_router.chat.events import CallArguments
+from tgi_router.chat.tools import schemas as tool_schemas
+from tgi_router.chat.tools.markup import Markup
 
 REAL = FIXTURES.parents[2] / "shared" / "fixtures" / "chat-templates"
 
@@ -207,6 +209,28 @@ def test_the_grammar_grows_in_step_with_the_arguments(tmp_path):
         assert model.says("Hi", tools=tools_of(f=members(**dict(list(MANY.items())[:count]))))
         sizes.append(len(model.grammar.source))
     assert sizes[1] < 4 * sizes[0]
+
+
+DOUBLING = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(20)} | {"d20": {"type": "null"}}
+WORDS = {"enum": [f"{number}" for number in range(1000)]}
+MULTIPLYING = {
+    "key": {"f": members(**{"k" * 5000: {"anyOf": [{"type": "null"}] * 500}})},
+    "branches": {"f": members(a={"allOf": [WORDS, {"anyOf": [{"type": "string"}] * 200}]})},
+    "types": {"f": members(a=WORDS | {"type": ["string"] * 200})},
+    "tools": {f"f{n}": members(a={"$ref": "#/$defs/d0"}) | {"$defs": DOUBLING} for n in range(40)},
+}
+
+
+@pytest.mark.parametrize("name", MULTIPLYING)
+def test_a_schema_that_multiplies_is_cut_short(tmp_path, monkeypatch, name):
+    model, merged, written = own_model(tmp_path, "xml"), [], []
+    merge, lark = tool_schemas.merge, Markup.lark
+    monkeypatch.setattr(tool_schemas, "_MOST_READ", 100_000)
+    monkeypatch.setattr(tool_schemas, "merge", lambda parts: merged.append(len(str(parts))) or merge(parts))
+    monkeypatch.setattr(Markup, "lark", lambda *given: written.append(len(str(given[1:]))) or lark(*given))
+    assert model.says("Hi", tools=tools_of(**MULTIPLYING[name])) == ("Hi", [])
+    assert sum(merged) + sum(written) < 300_000
+    assert len(written) < (2000 if name == "tools" else 200)
 
 
 def test_a_template_that_writes_calls_only_for_null_content(tmp_path):

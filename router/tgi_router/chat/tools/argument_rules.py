@@ -34,7 +34,8 @@ class ArgumentRules:
         self._markup = markup
         self._indent = _INDENT if call_format.indented else ""
         self._comma = f"/,( |{self._indent})/" if self._indent else "/, ?/"
-        self._budget = Budget()
+        self._budget = self._whole_budget = Budget()
+        self._outline_budget = Budget()  # what is left once the other is spent
         self._names: dict[str, str] = {}  # by their bodies, so that tools share rules
         self._count = self._written = 0
         self._root: Node = {}
@@ -43,6 +44,7 @@ class ArgumentRules:
 
     def add_tool(self, schema: Node) -> tuple[str, ArgumentTypes]:
         """The rule for a tool's arguments, and for a keyed format their types. Raises ValueError."""
+        self._budget = self._whole_budget
         schema = loosened(schema, self._budget)
         before = len(self.rules), dict(self._names), self._written
         try:
@@ -52,7 +54,7 @@ class ArgumentRules:
             self._names, self._written = before[1:]
         if not self._keyed:  # llguidance's own rules keep the members in the schema's order
             return self.add_json(schema), {}
-        self._budget = Budget()
+        self._budget = self._outline_budget
         try:
             return self._arguments(outline(schema))
         except Unwritable as error:
@@ -219,9 +221,11 @@ class ArgumentRules:
             return f"{lark(lead)} {name} {lark(trail)} {value}"
 
         choices = []
+        barred = opening_brackets(nodes) if keyed.string == keyed.other else ""
+        key_size = sum(map(len, listed)) if key is None else len(key)
         for node in nodes:
+            self._budget.read(key_size)  # each alternative repeats the key
             if node["type"] == "string" and keyed.string:
-                barred = opening_brackets(nodes) if keyed.string == keyed.other else ""
                 frame, value = keyed.string, self._raw(node, Frame("", keyed.string.after), barred)
             else:
                 frame, value = keyed.other, self._add(self._typed(node, is_argument=True))

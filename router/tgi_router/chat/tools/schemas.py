@@ -115,7 +115,7 @@ def alternatives(root: Node, schema: Any, budget: Budget) -> list[Node]:
     found = []
     for node in _merged(root, [schema], [], budget):
         kinds = node.get("type", [kind for kind in TYPES.values() if kind != "integer"])
-        for kind in kinds:
+        for kind in dict.fromkeys(kinds):
             own = {"type": kind} | {key: node[key] for key in KEYWORDS.get(kind, ()) if key in node}
             if "enum" not in node:
                 found.append(own)
@@ -126,7 +126,10 @@ def alternatives(root: Node, schema: Any, budget: Budget) -> list[Node]:
 
 def _merged(root: Node, waiting: list[Any], parts: list[Node], budget: Budget) -> Iterator[Node]:
     if not waiting:
-        yield merge(parts)
+        merged = merge(parts)
+        if len(parts) > 1:  # every branch repeats the parts that came before it
+            budget.read(len(json.dumps(merged)))
+        yield merged
         return
     schema, *rest = waiting
     if schema is False:
