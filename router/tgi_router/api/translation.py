@@ -51,7 +51,7 @@ class TranslatedRequest(Body):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def read_options(self, max_tokens: int | None, stop: list[str] | None = None) -> RequestOptions:
-        fields = sampling_fields(self) | {"model": self.model, "priority": self.priority, "stop": stop}
+        fields: dict[str, Any] = {**sampling_fields(self), "model": self.model, "priority": self.priority, "stop": stop}
         return SamplingRequest.model_construct(**fields).read_options(max_tokens, None)
 
     def model_name(self, service: Service) -> str:

@@ -73,7 +73,7 @@ def read_conversation(body: wire.CountTokensRequest) -> Conversation:
 def _read_message(message: wire.MessageParam) -> Iterator[Message]:
     role = message.role
     if isinstance(message.content, str) or not message.content:
-        yield Message(role, message.content or "", [], {})
+        yield Message(role, message.content if isinstance(message.content, str) else "", [], {})
         return
     for block in message.content:
         match block, role:

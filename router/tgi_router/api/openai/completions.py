@@ -26,7 +26,8 @@ def completions(service: Service, body: CompletionRequest) -> Answer | Stream:
     """Continue one or more prompts."""
     infill = plan_infill(service, body.suffix) if body.suffix else None
     require(not (infill and body.echo), "`suffix` cannot be combined with `echo`")
-    given = as_list([body.prompt] if infill and body.prompt == "" else body.prompt)  # a file may start with the gap
+    starts_with_gap = infill and body.prompt == ""
+    given: list[str | list[int]] = [""] if starts_with_gap else as_list(body.prompt)
     if len(given) > service.settings.max_client_batch_size:
         raise TooManyPrompts(str(service.settings.max_client_batch_size))
     n = body.count_choices()
