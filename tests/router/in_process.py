@@ -73,6 +73,13 @@ class InProcess:
             assert streamed == choice["message"].get("function_call", {}).get(key, "")
         return answer
 
+    def whole(self, body, text, route):
+        """The answer of any route, not streamed."""
+        assert self.allows(body, text, route)
+        work = self.work(body, route)
+        list(self._generate(work.job, text, 0))
+        return json.loads(orjson.dumps(work.write().content))
+
     def _ids(self, text):
         return [*self.reference.encode(text).ids, self.tokenizer.eos_id]
 
@@ -80,7 +87,8 @@ class InProcess:
         """Yields after each token."""
         (sequence,), ids = job.sequences, self._ids(text)
         sequence.cached_tokens = cached_tokens
-        stream = TextStream(self.tokenizer, [], sequence.request.stopping_parameters.stop_sequences)
+        stopping = sequence.request.stopping_parameters
+        stream = TextStream(self.tokenizer, [], stopping.stop_sequences, stopping.stop_until)
         for count, token in enumerate(ids, start=1):
             sequence.tokens.append((token, 0.0, stream.push(token), token in self.tokenizer.special_ids))
             if count == len(ids) or stream.stopped:

@@ -9,6 +9,8 @@ import pytest
 from tests.router.conftest import serving
 from tests.router.in_process import InProcess
 from tests.support.scripted_model import make_scripted_model, tags_in
+from tgi_router.api.anthropic.routes import MESSAGES
+from tgi_router.api.responses.route import RESPONSES
 
 TEMPLATES = Path(__file__).parents[3] / "shared" / "fixtures" / "chat-templates"
 TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.reasoning_content }}{{ m.content }}{% endfor %}<|assistant|>"
@@ -84,6 +86,54 @@ def test_a_call_begins_only_after_the_thinking(tmp_path, special, choice, ending
     if choice == "auto":
         message = server.chat(body | {"separate_reasoning": False}, text)["choices"][0]["message"]
         assert thought in message["content"] and len(message["tool_calls"]) == 1
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>", "<tool_call>", "</tool_call>"]])
+def test_a_calls_tag_in_the_thinking_leaves_stop_on(tmp_path, special):
+    server, body = InProcess(tmp_path, OWN + "{# <tool_call> #}", special), SEPARATE | TOOLS | {"stop": ["clock"]}
+    (choice,) = server.chat(body, reply("own", "No <tool_call> now", "The clock says noon"))["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("The ", "stop")
+    (choice,) = server.chat(body, reply("own", "A <tool_call> now", CALL))["choices"]
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "clock", "arguments": "{}"}
+
+
+_DEEPSEEK = "<\uff5ctool▁calls▁begin\uff5c><\uff5ctool▁call▁begin\uff5c>{}<\uff5ctool▁call▁end\uff5c><\uff5ctool▁calls▁end\uff5c>"  # noqa: E501
+THOUGHT_AND_CALL = {
+    "qwen": reply("qwen", "Hm", CALL.replace("{}", '{"a": 1}')),
+    "glm": reply("glm", "Hm", "<tool_call>clock\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"),
+    "v3.1": reply("v3.1", "Hm", _DEEPSEEK.format('clock<\uff5ctool▁sep\uff5c>{"a": 1}')),
+    "granite": '<think>Hm</think><|tool_call|>[{"name": "clock", "arguments": {"a": 1}}]',
+    "ministral": reply("ministral", "Hm", '[TOOL_CALLS]clock[ARGS]{"a": 1}'),
+    "r7b": '<|START_THINKING|>Hm<|END_THINKING|><|START_ACTION|>[\n    {"tool_call_id": "0", "tool_name": "clock", '
+    '"parameters": {"a": 1}}\n]<|END_ACTION|>',
+    "gemma": reply("gemma", "Hm", "<|tool_call>call:clock{a:1}<tool_call|>"),
+    "gpt-oss": "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+    '<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{"a": 1}',
+}
+
+
+@pytest.mark.parametrize("name", THOUGHT_AND_CALL)
+def test_a_call_after_thinking_in_responses_and_messages(tmp_path, name):
+    server, text = serve(tmp_path, name), THOUGHT_AND_CALL[name]
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    body = {"messages": ASK["messages"], "max_tokens": 900, "thinking": {"type": "enabled"}}
+    body |= {"tools": [{"name": "clock", "input_schema": schema}]}
+    thinking, call = server.whole(body, text, MESSAGES)["content"]
+    assert (thinking["thinking"], call["name"], call["input"]) == ("Hm", "clock", {"a": 1})
+    result = {"type": "tool_result", "tool_use_id": call["id"], "content": "Noon"}
+    turns = [
+        *ASK["messages"],
+        {"role": "assistant", "content": [thinking, call]},
+        {"role": "user", "content": [result]},
+    ]
+    assert "Noon" in server.prompt(body | {"messages": turns}, MESSAGES)
+
+    body = {"input": ASK["messages"], "reasoning": {"effort": "high"}, "tool_choice": "required"}
+    body |= {"tools": [{"type": "function", "name": "clock", "parameters": schema}]}
+    thinking, call = server.whole(body, text, RESPONSES)["output"]
+    assert (thinking["content"][0]["text"], call["name"], json.loads(call["arguments"])) == ("Hm", "clock", {"a": 1})
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Noon"}
+    assert "Noon" in server.prompt(body | {"input": [*ASK["messages"], thinking, call, result]}, RESPONSES)
 
 
 def test_a_format_begins_at_once_if_thinking_is_off_or_not_separated(tmp_path):

@@ -31,7 +31,9 @@ class Reply:
         reasoning: ReasoningPlan | None,
     ) -> None:
         stand_ins = (reasoning.markers.stand_ins if reasoning else {}) | (plan.markup.stand_ins if plan else {})
-        self._reader = PieceReader(tokenizer, sequence, logprobs, stand_ins)
+        # A parser of its own, since stop strings are looked for before the text reaches the other.
+        is_thinking = ReasoningParser(reasoning).is_thinking_after if reasoning else None
+        self._reader = PieceReader(tokenizer, sequence, logprobs, stand_ins, is_thinking)
         self._hidden = dict.fromkeys(map(ord, stand_ins.values()))  # for `str.translate`
         self._calls = CallParser(plan) if plan else None
         self._thinking = ReasoningParser(reasoning) if reasoning else None

@@ -1,6 +1,6 @@
 """Finding markers, such as stop strings and the openings of tool calls, in text that arrives in pieces."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 
 def find_first(text: str, markers: Collection[str]) -> tuple[int, str] | None:
@@ -24,11 +24,15 @@ def safe_length(text: str, markers: Collection[str]) -> int:
 class StopFilter:
     """Passes on the text before the first stop string, holding back what may be the start of one.
 
-    Once the text holds `until`, all of it passes.
+    Once the text holds `until`, all of it passes. `is_thinking` is given each piece, and says whether the text then
+    ends inside a model's thinking, where `until` does not count.
     """
 
-    def __init__(self, stops: Collection[str], until: str = "") -> None:
-        self._stops = [*stops, until] if until else stops
+    def __init__(
+        self, stops: Collection[str], until: str = "", is_thinking: Callable[[str], bool] | None = None
+    ) -> None:
+        self._stops = stops
+        self._is_thinking = is_thinking
         self._until = until
         self._held = ""
         self.stopped: str | None = None  # the stop string, once one is found
@@ -36,13 +40,14 @@ class StopFilter:
     def push(self, text: str, last: bool) -> str:
         if self.stopped:
             return ""
-        text = self._held + text
-        found = find_first(text, self._stops)
-        if found and self._until and self._until in text[: found[0] + len(found[1])]:
-            self._stops, found = (), None
+        until = "" if self._until and self._is_thinking and self._is_thinking(text) else self._until
+        text, markers = self._held + text, [*self._stops, until] if until else self._stops
+        found = find_first(text, markers)
+        if found and until and until in text[: found[0] + len(found[1])]:
+            self._stops, self._until, markers, found = (), "", (), None
         if found:
             self.stopped = found[1]
             return text[: found[0]]
-        safe = len(text) if last else safe_length(text, self._stops)
+        safe = len(text) if last else safe_length(text, markers)
         self._held = text[safe:]
         return text[:safe]

@@ -1,6 +1,6 @@
 """A sequence's tokens as pieces of text for a person to read: without special tokens, and cut before a stop string."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from tgi_backends.text.tokenizer import Tokenizer
@@ -32,16 +32,21 @@ class Piece(NamedTuple):
 
 class PieceReader:
     def __init__(
-        self, tokenizer: Tokenizer, sequence: Sequence, logprobs: bool, shown: Mapping[int, str] | None = None
+        self,
+        tokenizer: Tokenizer,
+        sequence: Sequence,
+        logprobs: bool,
+        shown: Mapping[int, str] | None = None,
+        is_thinking: Callable[[str], bool] | None = None,
     ) -> None:
-        """`shown` has texts for special tokens, by id. The others give none."""
+        """`shown` has texts for special tokens, by id. The others give none. `is_thinking` is for `StopFilter`."""
         self._shown = shown or {}
         self._tokenizer = tokenizer
         self._sequence = sequence
         stopping = sequence.request.stopping_parameters
         until = stopping.stop_until
         until = next((text for token, text in self._shown.items() if tokenizer.token_text(token) == until), until)
-        self._filter = StopFilter(stopping.stop_sequences[:], until) if stopping.stop_sequences else None
+        self._filter = StopFilter(stopping.stop_sequences[:], until, is_thinking) if stopping.stop_sequences else None
         self._logprobs = logprobs
         self._characters = 0  # read so far
 

@@ -51,6 +51,10 @@ class ReasoningParser:
                 break
         return parts
 
+    def is_thinking_after(self, text: str) -> bool:
+        self.push(text, last=False)
+        return self._phase is _Phase.THINKING or (self._phase, self._otherwise) == (_Phase.BETWEEN, _Phase.THINKING)
+
     def _advance(self, parts: list[Part], last: bool) -> None:
         if self._after_marker and self._phase is not _Phase.FRAMED_ANSWER:
             self._give(parts, "framing", len(self._held) - len(self._held.lstrip("\n")))
