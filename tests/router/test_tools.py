@@ -1,6 +1,7 @@
 """Tool calls: the grammar and the parser alone, then with a model whose choices are steered by `logit_bias`."""
 
 import json
+import re
 from typing import Literal
 
 import numpy as np
@@ -172,6 +173,16 @@ def test_several_calls_have_their_own_ids(tiny):
     assert (answer.finish_reason, calls[0].function.arguments) == ("length", "{}")
 
 
+def test_reading_calls_compiles_no_names_on_the_event_loop(monkeypatch):
+    name = "f" * 1024
+    parser = CallParser(ToolPlan(TAGGED, MARKUP, {name: {"type": "object"}}, False, True, None))
+    text = TAGGED.write([(name, {})] * 2)
+    with monkeypatch.context() as patch:
+        patch.delattr(re, "compile")
+        parser.push(text, True)
+    assert parser.calls == 2
+
+
 @pytest.mark.parametrize("choice", ["auto", "none"])
 def test_a_plain_answer_is_still_possible(tiny, choice):
     (letter,) = TOKENIZER.encode("a", False)
@@ -185,6 +196,7 @@ def test_a_plain_answer_is_still_possible(tiny, choice):
         ({"tool_choice": "sonar"}, "Tool error: Tool with name sonar not found"),
         ({"tool_choice": "required", "tools": []}, "needs at least one tool"),
         ({"tools": TOOLS * 2}, "same name"),
+        ({"tools": [{"type": "function", "function": {"name": "f" * 1025}}]}, "up to 1024 characters. Given: 1025"),
         ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}]}, "`object`"),
         ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"$ref": "#/no"}}}]}, "grammar"),
     ],

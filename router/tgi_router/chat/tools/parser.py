@@ -1,14 +1,10 @@
 """Splits an answer, as it arrives, into plain text and calls. The grammar has already held the calls to their form."""
 
-import re
 import secrets
 import string
-from collections.abc import Iterable
-from functools import cached_property
 
 from tgi_router.chat.events import CallArguments, CallStart, Event, Text
 from tgi_router.chat.tools.argument_readers import JsonReader, KeyedReader
-from tgi_router.chat.tools.formats import NAME, PATTERNS, PLACEHOLDER
 from tgi_router.chat.tools.markup import STAND_IN
 from tgi_router.chat.tools.plan import ToolPlan
 from tgi_router.outputs.markers import find_first, safe_length
@@ -22,7 +18,7 @@ class CallParser:
 
     def __init__(self, plan: ToolPlan) -> None:
         self._plan = plan
-        self._names = {plan.spoken.spell(name): name for name in plan.schemas}
+        self._heads = plan.heads
         self._tags = {tag for tag in plan.tags.values() if tag}
         self._held = ""
         self._at_start = True
@@ -50,8 +46,8 @@ class CallParser:
         held = self._held
         if self._at_start:
             begun = held.lstrip()
-            self._in_calls = (begun if self._plan.answer else held).startswith(self._untagged_starts)
-            may_start = any(start.startswith(begun) for start in (*self._untagged_starts, *self._tags))
+            self._in_calls = (begun if self._plan.answer else held).startswith(self._heads.untagged_starts)
+            may_start = any(start.startswith(begun) for start in (*self._heads.untagged_starts, *self._tags))
             if self._in_calls or (may_start and not last and len(held) - len(begun) <= _MOST_SPACE):
                 return
         found = find_first(held, self._tags)
@@ -66,9 +62,9 @@ class CallParser:
         events += [Text(text)] if text else []
 
     def _read_name(self, events: list[Event]) -> bool:
-        if not (found := (self._next_head if self.calls else self._first_head).match(self._held)):
+        if not (found := (self._heads.next if self.calls else self._heads.first).match(self._held)):
             return False
-        name, spoken = self._names[found["name"]], self._plan.spoken
+        name, spoken = self._heads.names[found["name"]], self._plan.spoken
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
         events.append(CallStart(self.calls, call_id, name))
         self.calls += 1
@@ -79,31 +75,3 @@ class CallParser:
         else:
             self._arguments = JsonReader()
         return True
-
-    @cached_property
-    def _untagged_starts(self) -> tuple[str, ...]:
-        """All that can be foreseen of a first call. An answer in JSON can begin like one and go another way."""
-        openings, middles = [one for one, tag in self._plan.tags.items() if not tag], self._plan.spoken.middles
-        heads = (opening + name + middle for opening in openings for name in self._names for middle in middles)
-        return tuple({PLACEHOLDER.split(head)[0] for head in heads})
-
-    @cached_property
-    def _first_head(self) -> re.Pattern[str]:
-        return self._head(r"\s*", self._plan.tags)
-
-    @cached_property
-    def _next_head(self) -> re.Pattern[str]:
-        return self._head("", self._plan.spoken.betweens)
-
-    def _head(self, space: str, leads: Iterable[str]) -> re.Pattern[str]:
-        """Matches all that comes before a call's arguments."""
-        names = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-        middles = self._plan.spoken.middles
-        name_end = "" if all(middles) else r"(?=[^\w.:/ -])"  # or one name could be taken for the start of another
-        return re.compile(f"{space}{_pattern(leads)}(?P<name>{names}){name_end}{_pattern(middles)}")
-
-
-def _pattern(texts: Iterable[str]) -> str:
-    patterns = PATTERNS | {NAME: "(?P=name)"}
-    choices = ["".join(patterns.get(part) or re.escape(part) for part in PLACEHOLDER.split(text)) for text in texts]
-    return f"(?:{'|'.join(choices)})" if choices else "(?!)"

@@ -11,11 +11,13 @@ from tgi_backends.text.chat import Chat
 from tgi_router.chat.conversation import Conversation, Tool
 from tgi_router.chat.tools.argument_rules import ArgumentRules, ArgumentTypes
 from tgi_router.chat.tools.formats import NAME, CallFormat, quote, tag_of
+from tgi_router.chat.tools.heads import Heads
 from tgi_router.chat.tools.markup import STAND_IN, Markup, literal, split_first
 from tgi_router.chat.tools.probing import tool_support
 from tgi_router.chat.tools.raw_strings import ANY_TEXT
 from tgi_router.http.errors import ToolError
 from tgi_router.inputs.grammars import check_length
+from tgi_router.settings import MAX_TOOL_NAME_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class ToolPlan:
             opening: opening[0] if tag and STAND_IN.match(opening) else split_first(tag)[0]
             for opening, tag in spoken.items()
         }
+
+    @cached_property
+    def heads(self) -> Heads:
+        return Heads(self.spoken, self.tags, self.schemas)
 
     def argument_types(self, name: str) -> ArgumentTypes:
         return self._compiled[1][name]
@@ -93,6 +99,8 @@ def _either(choices: Iterable[str]) -> str:
 
 def plan_tools(chat: Chat, conversation: Conversation) -> ToolPlan | None:
     """None if the model may call nothing."""
+    if (longest := max((len(tool.name) for tool in conversation.tools), default=0)) > MAX_TOOL_NAME_CHARACTERS:
+        raise ToolError(f"a tool's name has up to {MAX_TOOL_NAME_CHARACTERS} characters. Given: {longest}")
     schemas = {tool.name: _read_schema(tool) for tool in conversation.tools}
     if len(schemas) < len(conversation.tools):
         raise ToolError("two tools have the same name")
