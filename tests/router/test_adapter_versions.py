@@ -10,7 +10,7 @@ from tgi_router.api.adapters import LoadAdapterRequest, load_lora_adapter
 from tgi_router.backend.adapters import Adapters
 from tgi_router.backend.jobs import Job
 from tgi_router.backend.shard import Model
-from tgi_router.http.errors import BodyError, InvalidInput
+from tgi_router.http.errors import BodyError, GenerationFailed, InvalidInput
 
 
 class Shard:
@@ -25,6 +25,7 @@ class Shard:
         del self.paths[request.key]
 
     async def NameAdapters(self, request):
+        self.kept = request
         self.names = [one.name for one in request.adapters]
 
 
@@ -50,6 +51,26 @@ def test_a_job_keeps_its_version_through_a_replacement_a_restart_and_an_unload()
             await asyncio.sleep(0)
             assert list(shard.paths.values()) == left
         assert shard.names == ["first"]
+
+    asyncio.run(scenario())
+
+
+def test_a_lost_adapter_still_fails_under_the_next_router():
+    async def refuse(request):
+        return pb.LoadAdapterResponse(problem="Its files have gone.")
+
+    async def scenario():
+        shard, outages = Shard(), SimpleNamespace(repeat=lambda call: call())
+        first = Adapters(shard, outages, Model(pb.InfoResponse(loads_adapters=True), pb.WarmupResponse()))
+        await first.load("a", "old", replaces=False)
+        shard.LoadAdapter = refuse
+        await outages.restore()
+        model = Model(pb.InfoResponse(loads_adapters=True, adapter_names=shard.kept), pb.WarmupResponse())
+        second = Adapters(shard, outages, model)
+        assert model.adapter_ids == ["a"]  # or the base model would answer a chat with this `model`
+        assert second.names == []
+        with pytest.raises(GenerationFailed, match="files have gone"):
+            second.pin(Job([pb.Request(adapter_id="a")]))
 
     asyncio.run(scenario())
 

@@ -500,12 +500,14 @@ class UnloadAdapterResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class NamedAdapter(_message.Message):
-    __slots__ = ("name", "source")
+    __slots__ = ("name", "source", "lost")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: LoadAdapterRequest
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[_Union[LoadAdapterRequest, _Mapping]] = ...) -> None: ...
+    lost: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[_Union[LoadAdapterRequest, _Mapping]] = ..., lost: _Optional[str] = ...) -> None: ...
 
 class AdapterNames(_message.Message):
     __slots__ = ("adapters",)

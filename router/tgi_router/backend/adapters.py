@@ -38,7 +38,8 @@ class Adapters:
         if model.loads_adapters:
             outages.restore = self._restore
         self._current = {
-            one.name: _Version(one.name, one.source if one.HasField("source") else None) for one in model.first_adapters
+            one.name: _Version(one.name, one.source if one.HasField("source") else None, lost=one.lost)
+            for one in model.first_adapters
         }
         self._retired: set[_Version] = set()  # replaced or unloaded, and still in use
         self._by_job: dict[Job, set[_Version]] = {}
@@ -121,7 +122,7 @@ class Adapters:
 
     async def _send_names(self) -> None:
         """So that they outlive this router too."""
-        named = [pb.NamedAdapter(name=name, source=self._current[name].source) for name in self.names]
+        named = [pb.NamedAdapter(name=one.name, source=one.source, lost=one.lost) for one in self._current.values()]
         await self._stub.NameAdapters(pb.AdapterNames(adapters=named))
 
     def _free_if_unused(self, version: _Version) -> None:
