@@ -40,7 +40,7 @@ test: dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m 'slow and not exhaustive' $(ARGS)
 
 test-all: dev
 	$(PYTEST) $(ARGS)

@@ -149,6 +149,7 @@ def test_a_prompt_that_fails_ends_alone(tmp_path):
 
 
 def test_ctrl_c_cancels_and_leaves_the_model_usable(llm, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     step, once = TpPartModel.step, iter([True])
 
     def interrupted_step(model, plan):

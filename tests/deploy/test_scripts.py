@@ -26,7 +26,7 @@ def test_a_cpu_or_cuda_build_of_torch_is_trimmed_and_sees_no_gpu(tmp_path, for_g
 
 
 @pytest.mark.parametrize(
-    ("changed", "last_line"),
+    ("changed", "line"),
     [
         ({}, "make test-containers"),
         ({"docker": "exit 1"}, "Skipped make test-containers: no Docker engine answers."),
@@ -35,11 +35,11 @@ def test_a_cpu_or_cuda_build_of_torch_is_trimmed_and_sees_no_gpu(tmp_path, for_g
         ({"docker-compose": "exit 127"}, "Skipped make test-containers: it needs docker-compose 2 or later."),
     ],
 )
-def test_ci_says_why_it_skips_the_containers(tmp_path, changed, last_line):
+def test_ci_says_why_it_skips_the_containers(tmp_path, changed, line):
     programs = {"make": "echo make $*", "id": "echo 0", "docker-compose": "echo 2.40.0"}
     for name, script in (dict.fromkeys(["docker", "dpkg", "micromamba"], "") | programs | changed).items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o755)
     shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
     output = subprocess.check_output(tmp_path / ".ci/run", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, text=True)
-    assert output.splitlines()[-1] == last_line
+    assert [each for each in output.splitlines() if "test-containers" in each] == [line]

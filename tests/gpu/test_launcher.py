@@ -30,6 +30,7 @@ def ask(model, case, shards, *flags):
         return client.post("/generate", json=body).raise_for_status().json()["details"]["tokens"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 def test_fixture_on_one_and_two_shards(name):
     plain = sorted((case for case in cases(name) if "messages" not in case), key=lambda case: len(case["input_ids"]))
@@ -50,6 +51,7 @@ def test_baichuan_13b_on_two_shards_with_an_empty_mode():
     assert [token["id"] for token in answer] == case["generated_ids"][:TOKENS]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(2 * PATIENCE)
 def test_smollm_gives_the_tokens_of_transformers():
     from transformers import AutoModelForCausalLM, AutoTokenizer
