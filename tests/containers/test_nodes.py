@@ -7,7 +7,7 @@ import signal
 import httpx
 import pytest
 
-from tests.containers.engine import docker
+from tests.containers.engine import docker, wait_for
 from tests.containers.model import assert_answers, stream, whole_text
 
 TOKENS = 600
@@ -37,7 +37,7 @@ def test_the_stack_heals_after_kills_and_a_cut(shipped):
         events = begun_stream(stack)
         docker("network", "disconnect", f"{stack.name}_shards", worker.id)
         worker.wait_for_log("Lost the link to node 0")
-        assert not stack.is_healthy()
+        wait_for(lambda: not stack.is_healthy(), "/health to fail")  # the head may notice a moment later
         docker("network", "connect", f"{stack.name}_shards", worker.id)
         assert whole_text(events) == undisturbed
         assert head.log.count("Ready at") == 3
