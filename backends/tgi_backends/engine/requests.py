@@ -21,6 +21,7 @@ class Request:
     generated_ids: tuple[int, ...] = ()  # output that the sender already has; generation goes on after it
     adapter_id: str | None = None
     priority: int = 0  # lower goes first
+    images: tuple[bytes, ...] = ()  # files, in the order of their tokens in the prompt
 
 
 class Token(NamedTuple):

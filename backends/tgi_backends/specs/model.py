@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tgi_backends.specs.cache import CachePolicy, CacheSpec
 from tgi_backends.specs.positions import Learned, Positions, Rope
+from tgi_backends.specs.vision import VisionSpec
 
 DtypeName = Literal["float32", "float16", "bfloat16"]
 Task = Literal["generate", "embed"]
@@ -143,6 +144,7 @@ class ModelSpec:
     logit_soft_cap: float | None = None
     unused_layers: int = 0  # that a checkpoint may store after the last, for multi-token prediction
     cache_policy: CachePolicy = field(default_factory=CachePolicy)
+    vision: VisionSpec | None = None
 
     @property
     def attention(self) -> AttentionSpec:
