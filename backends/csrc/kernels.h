@@ -37,6 +37,7 @@ struct Span {
   const std::int32_t* slots;  // by position
   Index first_token, tokens;  // among the step's
   Index first_position;
+  Index begin, end;  // the positions that its tokens may see
 };
 
 // Spans whose first `shared_length` positions have the same slots, for the query heads that read one KV head.

@@ -199,6 +199,10 @@ struct Attend {
   const float *slopes, *sinks;
   Index window, chunk, temperature_period;  // 0 for none
   double temperature_rate;
+  const float* relative_bias;
+  Index reach;
+  const std::int32_t* visible;  // null for the causal mask
+  Index visible_stride;
 };
 
 struct Sample {

@@ -40,7 +40,7 @@ class Attention {
     float reference;  // a key's weight is 2 ^ (score - reference)
     float slope;
     std::int32_t position, token, head;
-    std::int32_t earliest;  // the first position that it sees
+    std::int32_t earliest, latest;  // of the positions that it sees
   };
   using HalfHead = CachedHead<CacheFormat::F16>;
   // Moving the reference rescales the query's sums, so that waits until the best score is this far above it.
@@ -79,7 +79,7 @@ class Attention {
       add_block(0, count_);
     }
     for (Index query = 0; span <= last; query += span->tokens * task_.heads, ++span) {
-      const Index end = span->first_position + span->tokens;
+      const Index end = span->end;
       for (Index first = greater(shared, first_block(*span)); first < end; first += kKeys) {
         locate(block_, task_, *span, first);
         if (first + kKeys < end) {
@@ -100,7 +100,9 @@ class Attention {
     return op_.window ? greater(position - op_.window + 1, 0) : 0;
   }
 
-  Index first_block(const Span& span) const { return first_visible(span.first_position) / kKeys * kKeys; }
+  Index first_key(const Span& span) const { return greater(first_visible(span.first_position), span.begin); }
+
+  Index first_block(const Span& span) const { return first_key(span) / kKeys * kKeys; }
 
   float temperature(Index position) const {
     if (!op_.temperature_period) return 1;
@@ -108,8 +110,7 @@ class Attention {
   }
 
   void locate(KeyBlock& block, const AttentionTask& task, const Span& span, Index first) const {
-    const Index position = span.first_position;
-    block.locate(task.kv_head, span.slots, first, first_visible(position), position + span.tokens);
+    block.locate(task.kv_head, span.slots, first, first_key(span), span.end);
   }
 
   void read_queries() {
@@ -119,7 +120,11 @@ class Attention {
         for (Index head = task_.first_head; head < task_.first_head + task_.heads; ++head, ++state) {
           state->reference = -1e30f, state->slope = op_.slopes ? op_.slopes[head] * kLog2E : 0;
           state->position = span->first_position + token, state->token = span->first_token + token, state->head = head;
-          state->earliest = first_visible(state->position);
+          state->earliest = first_visible(state->position), state->latest = state->position;
+          if (op_.visible) {
+            const std::int32_t* range = op_.visible + state->token * op_.visible_stride;
+            state->earliest = lesser(greater(state->earliest, range[0]), range[1]), state->latest = range[1] - 1;
+          }
         }
       }
     }
@@ -153,7 +158,8 @@ class Attention {
   void write_outputs() const {
     for (Index query = 0; query < count_; ++query) {
       float* to = op_.out[states_[query].token] + states_[query].head * size_;
-      const float inverse = 1 / sum_lanes(load(totals_ + query * kLanes));
+      const float total = sum_lanes(load(totals_ + query * kLanes));
+      const float inverse = states_[query].latest < states_[query].earliest ? 0 : 1 / total;
       for (Index i = 0; i < size_; i += kLanes) {
         store_some(to + i, size_ - i, load(outputs_ + query * padded_ + i) * inverse);
       }
@@ -174,19 +180,22 @@ class Attention {
     });
     for (Index query = first_query; query < end_query; query += kQueries) {
       const Index last = lesser(query + kQueries, end_query) - 1;
-      if (states_[last].position < block_.first || states_[query].earliest >= block_.first + kKeys) continue;
-      add_tile<kQueries>(query, last - query + 1);
+      Index earliest = states_[query].earliest, latest = states_[last].latest;
+      for (Index each = query; op_.visible && each <= last; ++each) {
+        earliest = lesser(earliest, states_[each].earliest), latest = greater(latest, states_[each].latest);
+      }
+      if (latest < block_.first || earliest >= block_.first + kKeys) continue;
+      add_tile<kQueries>(query, last - query + 1, lesser(kKeys, latest - block_.first + 1));
     }
   }
 
   template <int R>
-  void add_tile(Index query, Index count) const {
+  void add_tile(Index query, Index count, Index depth) const {
     if constexpr (R > 1) {
-      if (count < R) return add_tile<R - 1>(query, count);
+      if (count < R) return add_tile<R - 1>(query, count, depth);
     }
     score<R>(query);
     for (int r = 0; r < R; ++r) weigh(query + r, weights_ + r * kKeys);
-    const Index depth = lesser(kKeys, states_[query + R - 1].position - block_.first + 1);
     if (reads_cache_) return add_cached_values<R>(query, depth);
     Index channel = 0;
     const auto read = [&, values = values_, stride = padded_](Index key, auto& columns) {
@@ -209,6 +218,16 @@ class Attention {
     UNROLL for (int i = 0; i < R * kKeyVectors; ++i) store(to + i * kLanes, scores[i / kKeyVectors][i % kKeyVectors]);
   }
 
+  __attribute__((noinline)) void read_relative_bias(const Query& state, float* row) const {
+    const Index reach = op_.reach, first = block_.first - state.position;
+    const float* by_distance = op_.relative_bias + state.head * (2 * reach + 1) + reach;
+    if (first >= -reach && first + kKeys - 1 <= reach) {
+      std::memcpy(row, by_distance + first, kKeys * sizeof(float));
+    } else {
+      for (Index key = 0; key < kKeys; ++key) row[key] = by_distance[greater(lesser(first + key, reach), -reach)];
+    }
+  }
+
   // Turns one query's scores into weights, in place.
   INLINE void weigh(Index query, float* row) const {
     Query& state = states_[query];
@@ -217,7 +236,12 @@ class Attention {
     if constexpr (Capped) {
       UNROLL for (F32& score : scores) score = soft_capped(score, op_.soft_cap * kLog2E);
     }
-    const std::int32_t furthest = state.position - block_.first, window = state.position - state.earliest + 1;
+    if (op_.relative_bias) {
+      read_relative_bias(state, row);
+      UNROLL for (int v = 0; v < kKeyVectors; ++v) scores[v] = fma(load(row + v * kLanes), splat(kLog2E), scores[v]);
+    }
+    // ALiBi too counts from the latest key. That shifts all of a query's scores alike, which changes no weight.
+    const std::int32_t furthest = state.latest - block_.first, window = state.latest - state.earliest + 1;
     if (op_.slopes || furthest < kKeys - 1 || furthest >= window) {
       UNROLL for (int v = 0; v < kKeyVectors; ++v) {
         const I32 distance = furthest - v * kLanes - lane_numbers();

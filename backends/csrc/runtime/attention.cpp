@@ -11,6 +11,15 @@ constexpr Index kQueriesPerTask = 192;
 constexpr Index kLeastSharedLength = 64;
 constexpr Index kTasksPerThread = 4;
 
+void narrow_to_visible(const Attend& op, Index length, Span& span) {
+  span.begin = length, span.end = 0;
+  for (Index token = span.first_token; token < span.first_token + span.tokens; ++token) {
+    const std::int32_t* range = op.visible + token * op.visible_stride;
+    require(range[0] >= 0 && range[0] <= range[1] && range[1] <= length, "a token sees past its sequence");
+    span.begin = std::min<Index>(span.begin, range[0]), span.end = std::max<Index>(span.end, range[1]);
+  }
+}
+
 std::vector<Span> cut_into_spans(const Attend& op, Index most_tokens) {
   std::vector<Span> spans;
   for (Index sequence = 0; sequence < op.sequences; ++sequence) {
@@ -20,8 +29,10 @@ std::vector<Span> cut_into_spans(const Attend& op, Index most_tokens) {
     require(length <= op.table_width && table_row >= 0 && table_row < op.table_height,
             "a sequence is outside the slot table");
     for (Index token = begin; token < end; token += most_tokens) {
-      spans.push_back({op.slot_table + table_row * op.table_width, token, std::min(most_tokens, end - token),
-                       length - (end - token)});
+      const Index tokens = std::min(most_tokens, end - token), position = length - (end - token);
+      Span span{op.slot_table + table_row * op.table_width, token, tokens, position, 0, position + tokens};
+      if (op.visible) narrow_to_visible(op, length, span);
+      spans.push_back(span);
     }
   }
   return spans;
@@ -62,7 +73,7 @@ void run(Context& context, const Attend& op) {
   const Index most_heads = divide_up(std::min(heads.group, heads.query), pieces);
   const Index most_tokens = divide_up(kQueriesPerTask, most_heads);
   std::vector<Span> spans = cut_into_spans(op, most_tokens);
-  const bool sees_prefix = !op.window && !op.chunk;
+  const bool sees_prefix = !op.window && !op.chunk && !op.visible;
   const Index most_spans = sees_prefix ? spans.size() * heads.kv / (kTasksPerThread * context.pool.size()) : 1;
   const std::vector<AttentionTask> groups = group_spans(spans, most_spans, most_tokens);
 
@@ -82,7 +93,7 @@ void run(Context& context, const Attend& op) {
 
   Index work = 0;
   for (const Span& span : spans) {
-    work += (span.tokens * heads.query + 16 * heads.kv) * (span.first_position + span.tokens) * heads.size / 2;
+    work += (span.tokens * heads.query + 16 * heads.kv) * (span.end - span.begin) * heads.size / 2;
   }
   const PerThread scratch =
       context.per_thread(context.kernels.attention_scratch_floats(heads.size + heads.rotary, most_tokens * most_heads));

@@ -6,11 +6,12 @@ from collections.abc import Sequence as Tokens
 
 from tgi_backends.engine.requests import Request, RequestError
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.models.layout import EncodedImage, Layout, lay_out
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.specs.cache import peak_cache_length
 
 
-def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
+def sequence_for_request(model: TpPartModel, request: Request, images: Tokens[EncodedImage] = ()) -> Sequence:
     if model.spec.task != "generate":
         raise RequestError("This model computes embeddings and cannot generate text. Use /embed or /v1/embeddings.")
     adapter = find_adapter(model, request.adapter_id)
@@ -21,6 +22,8 @@ def sequence_for_request(model: TpPartModel, request: Request) -> Sequence:
     _check_ids(model, params.stop_token_ids, "`stop_token_ids`")
     _check_ids(model, request.generated_ids, "The output so far")
     sequence = _sequence(model, request.id, request.prompt_ids, model.limits.max_seq_length, adapter)
+    if layout := lay_out(model.spec, request.prompt_ids, images):
+        _apply_layout(sequence, layout, model.limits.slots)
     sequence.tokens += request.generated_ids
     _check_room(sequence)
     if params.max_new_tokens:
@@ -63,6 +66,18 @@ def _sequence(
     stretched = len(prompt) > model.spec.stable_length
     scope = (adapter, len(prompt) if stretched else 0)
     return Sequence(key, list(prompt), len(prompt), max_length, rate, scope, adapter[0])
+
+
+def _apply_layout(sequence: Sequence, layout: Layout, slots: int) -> None:
+    """Images' memory and a decoder's start token take slots, but do not count against the longest sequence."""
+    if len(layout.tokens) >= slots:
+        raise RequestError(
+            f"The input takes {len(layout.tokens)} tokens of KV cache, which has {slots}. "
+            "Send less, or raise --max-batch-total-tokens."
+        )
+    _check_room(sequence)
+    sequence.max_length = min(sequence.max_length + len(layout.tokens) - sequence.prompt_length, slots)
+    sequence.layout, sequence.tokens, sequence.prompt_length = layout, layout.tokens[:], len(layout.tokens)
 
 
 def _check_room(sequence: Sequence) -> None:

@@ -39,19 +39,20 @@ class Generation:
         self._matched = sequence.prompt_length  # the grammar has been advanced past this many tokens
         self._tokenizer = tokenizer
         self._eos_ids = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)))
-        self._stream = TextStream(tokenizer, request.prompt_ids, params.stop, params.stop_until)
+        self._prompt = sequence.tokens[sequence.memory : sequence.prompt_length]  # as the decoder reads it
+        self._stream = TextStream(tokenizer, self._prompt, params.stop, params.stop_until)
         for token_id in request.generated_ids:
             self._stream.push(token_id)
-        self._prompt_tokens = (
-            [self._describe_token(request.prompt_ids[0], math.nan)] if params.prompt_logprobs else None
-        )
+        self._prompt_tokens = [self._describe_token(self._prompt[0], math.nan)] if params.prompt_logprobs else None
         self._arrived_at = perf_counter()
         self._began: tuple[float, int] | None = None  # when its first step began, and its prefix cache hits
         self._has_output = False
 
     def begin(self, now: float) -> None:
         """Called whenever it is admitted. Only the first time counts, not those after pre-emption."""
-        self._began = self._began or (now, min(self.sequence.cached_tokens, self.sequence.prompt_length))
+        unseen = max(self.sequence.prompt_length - len(self.request.prompt_ids), 0)  # by the request's sender
+        cached = min(self.sequence.cached_tokens, self.sequence.prompt_length)
+        self._began = self._began or (now, max(cached - unseen, 0))
 
     def fill_mask(self, words: np.ndarray) -> None:
         """Set the bits of the tokens that the grammar allows after the output so far."""
@@ -63,8 +64,15 @@ class Generation:
 
     def add_prompt_logprob(self, index: int, logprob: float, top: TopTokens) -> None:
         """Record the logprob of a token of the prompt. After pre-emption, some come a second time."""
-        if self._prompt_tokens and len(self._prompt_tokens) == index < self.sequence.prompt_length:
-            self._prompt_tokens.append(self._describe_token(self.sequence.tokens[index], logprob, top))
+        index -= self.sequence.memory
+        self._list_unscored(index)
+        if self._prompt_tokens and len(self._prompt_tokens) == index < len(self._prompt):
+            self._prompt_tokens.append(self._describe_token(self._prompt[index], logprob, top))
+
+    def _list_unscored(self, stop: int) -> None:
+        """Tokens that follow one which sees ahead, as inside an image, have no logprob."""
+        if listed := self._prompt_tokens:
+            listed += [self._describe_token(token_id, math.nan) for token_id in self._prompt[len(listed) : stop]]
 
     def accept(self, sampled: SampledToken, output: Output) -> None:
         """Append a sampled token to the sequence and to `output`, and finish the request if it ends there."""
@@ -90,6 +98,7 @@ class Generation:
         output.tokens.append(tuple.__new__(Token, fields))  # twice as fast as calling `Token`
         if not self._has_output:
             self._has_output = True
+            self._list_unscored(len(self._prompt))
             output.prompt_tokens, self._prompt_tokens = self._prompt_tokens, None
             began_at, cached_tokens = self._began or (self._arrived_at, 0)
             output.prefill = Prefill(max(began_at - self._arrived_at, 0), perf_counter() - began_at, cached_tokens)

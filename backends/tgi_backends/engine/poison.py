@@ -20,6 +20,7 @@ def after_nan(pool: SlotPool, sequence: Sequence) -> Sequence | None:
         sequence.max_length,
         cache_scope=object(),  # equal to no other, so that it shares nothing
         adapter=sequence.adapter,
+        layout=sequence.layout,
         priority=sequence.priority,
         arrival=sequence.arrival,
         first_try=sequence,

@@ -1,7 +1,5 @@
 """The KV cache's slots. Each is free, held by the prefix cache, or private to one sequence."""
 
-from collections.abc import Hashable
-
 from tgi_backends.engine.prefix_cache import PrefixCache
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.windows import WindowPool
@@ -36,11 +34,15 @@ class SlotPool:
     def attach(self, sequence: Sequence, reusable: int) -> None:
         """Start a sequence with whatever the cache holds of its first `reusable` tokens."""
         if self._shares_prefixes:
-            sequence.node, sequence.slots = self.cache.match(self.cache.root, _keys(sequence, 0, reusable))
-            if self.windows and (hit := self.windows.longest_hit(sequence.slots)) < len(sequence.slots):
+            sequence.node, sequence.slots = self.cache.match(self.cache.root, sequence.cache_keys(0, reusable))
+            while (hit := self._usable_hit(sequence)) < len(sequence.slots):
                 self.cache.release(sequence.node)
-                sequence.node, sequence.slots = self.cache.match(self.cache.root, _keys(sequence, 0, hit))
+                sequence.node, sequence.slots = self.cache.match(self.cache.root, sequence.cache_keys(0, hit))
             sequence.computed = sequence.cache_length = sequence.shared = len(sequence.slots)
+
+    def _usable_hit(self, sequence: Sequence) -> int:
+        hit = self.windows.longest_hit(sequence.slots) if self.windows else len(sequence.slots)
+        return sequence.layout.last_cut(hit) if sequence.layout else hit
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Make sure that the sequence has `length` slots. Returns False if the pool has too few."""
@@ -68,7 +70,7 @@ class SlotPool:
         """
         start, stop = sequence.shared, min(sequence.computed, len(sequence.tokens))
         if sequence.node and stop > start:
-            keys, slots = _keys(sequence, start, stop), sequence.slots[start:stop]
+            keys, slots = sequence.cache_keys(start, stop), sequence.slots[start:stop]
             sequence.node, known = self.cache.insert(sequence.node, keys, slots)
             sequence.duplicates += slots[: len(known)]
             if self.windows:
@@ -90,7 +92,7 @@ class SlotPool:
     def invalidate(self, sequence: Sequence, start: int) -> None:
         """Stop the prefix cache from matching the sequence's tokens from `start` on."""
         if start < len(sequence.tokens):
-            self.cache.invalidate(_keys(sequence, 0, start + 1))
+            self.cache.invalidate(sequence.cache_keys(0, start + 1))
 
     def _take(self, count: int) -> list[int]:
         reused = min(count, len(self._returned))
@@ -100,11 +102,3 @@ class SlotPool:
         slots += range(self._never_used, self._never_used + fresh)
         self._never_used += fresh
         return slots + self.cache.evict(count - len(slots))
-
-
-def _keys(sequence: Sequence, start: int, stop: int) -> list[Hashable]:
-    """The prefix cache's keys for the tokens. The first carries `cache_scope`, so adapters and the like never share."""
-    keys: list[Hashable] = [*sequence.tokens[start:stop]]
-    if start == 0 and keys:
-        keys[0] = (sequence.cache_scope, keys[0])
-    return keys

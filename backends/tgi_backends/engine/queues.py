@@ -153,6 +153,5 @@ def _computes_next_token(other: Sequence, sequence: Sequence) -> bool:
         and other.shared <= at < len(sequence.tokens) - 1
         and other.priority <= sequence.priority
         and other.tokens_left <= 2 * sequence.tokens_left
-        and other.cache_scope == sequence.cache_scope
-        and other.tokens[: at + 1] == sequence.tokens[: at + 1]
+        and other.cache_keys(0, at + 1) == sequence.cache_keys(0, at + 1)
     )

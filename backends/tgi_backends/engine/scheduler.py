@@ -14,6 +14,7 @@ from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.queues import Queues
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.telemetry import Counts
+from tgi_backends.models.layout import Layout
 from tgi_backends.models.plan import LAST_SAMPLED, CachedPrefix, Compression, StepPlan, WindowPrefix
 
 _FIRST_SHARE = 0.25  # of a step's prompt tokens, kept for the prompt that is first in line
@@ -88,7 +89,7 @@ class Scheduler:
             known = len(sequence.tokens)
             if sequence.paused or known + sequence.in_flight >= sequence.max_length:
                 continue
-            is_plain = not (sequence.compression or sequence.drafter or sequence.scores_prompt)
+            is_plain = not (sequence.compression or sequence.drafter or sequence.scores_prompt or sequence.layout)
             if (
                 is_plain
                 and sequence.prompt_length <= sequence.computed >= known - 1
@@ -106,7 +107,8 @@ class Scheduler:
         for sequence, _, tokens, position, scored, sampled in self._works:
             assert sequence.table_row is not None
             slots = sequence.slots[position : position + len(tokens)]
-            self._plan.add(sequence.table_row, tokens, position, slots, sequence.prompt_length, scored + sampled)
+            prompt, outputs = sequence.prompt_length, scored + sampled
+            self._plan.add(sequence.table_row, tokens, position, slots, prompt, outputs, sequence.layout)
         works = decode_works + self._works
         if self.pool.windows:
             for sequence, _, tokens, position, _, _ in works:
@@ -137,6 +139,7 @@ class Scheduler:
         kept_tokens, kept_allowance = 0, 0.0
         if first:
             kept_tokens = min(int(_FIRST_SHARE * self._token_budget), first.tokens_left - 1)
+            kept_tokens = max(kept_tokens, _span_left(first) - 1)
             kept_allowance = min(_FIRST_SHARE * self._allowance, kept_tokens * self._pacer.cost(first.cache_length))
         self._token_budget -= kept_tokens
         self._allowance -= kept_allowance
@@ -169,7 +172,7 @@ class Scheduler:
                 self._token_budget -= 1
                 self._output_budget -= 1
                 room -= self.queues.slots_needed(sequence)
-            self._advance(sequence)
+            self._advance(sequence, is_first=sequence is first)
 
     def _begin(self, sequence: Sequence) -> None:
         assert sequence.table_row is not None
@@ -199,15 +202,22 @@ class Scheduler:
         """Compress its cache if that is due. False if it was pre-empted instead."""
         return self._window_room(sequence) > 0 or self._compress(sequence)
 
-    def _advance(self, sequence: Sequence) -> None:
+    def _advance(self, sequence: Sequence, is_first: bool = False) -> None:
         """Schedule its next token, and as many more of its prompt or of a draft as the budget allows."""
         if not self._open_window(sequence):
             return
         start, known = sequence.computed, len(sequence.tokens)
         cost = self._pacer.cost(sequence.cache_length)
         extra_tokens = int(min(self._token_budget, self._allowance / cost, self._window_room(sequence) - 1))
-        if sequence.scores_prompt:
+        scores = sequence.scores_prompt and not (_span_left(sequence) or start < sequence.memory)
+        if scores:
             extra_tokens = min(extra_tokens, self._output_budget)
+        if sequence.layout and start < sequence.prompt_length:
+            if is_first:  # the budget was kept for it, and it may take longer than the pacer likes
+                extra_tokens = max(extra_tokens, _span_left(sequence) - 1)
+            extra_tokens = _chunk_end(sequence, sequence.layout, start + 1 + extra_tokens) - start - 1
+            if extra_tokens < 0:
+                return
         tokens = sequence.tokens[start : start + 1 + extra_tokens] or [LAST_SAMPLED]
         sampled = int(start + len(tokens) >= known)
         if sequence.drafter and start == known - 1:
@@ -216,12 +226,12 @@ class Scheduler:
             sampled = len(tokens)
         if not self.queues.grow(sequence, sequence.cache_length + len(tokens)):
             return
-        scored = len(tokens) - sampled if sequence.scores_prompt else 0
+        scored = len(tokens) - sampled if scores else 0
         self._works.append(Work(sequence, start, tokens, sequence.cache_length, scored, sampled))
         self._token_budget -= len(tokens) - 1
         self._allowance -= (len(tokens) - 1) * cost
         self.prompt_chunks += sequence.is_prefilling
-        if start < known - 1:
+        if sequence.memory <= start < known - 1:
             self.prompt_cost += (len(tokens) - 1) * self._pacer.cost(sequence.cache_length + len(tokens) // 2)
         self._output_budget -= max(scored + sampled - 1, 0)
         sequence.computed += len(tokens)
@@ -245,3 +255,17 @@ class Scheduler:
         self.pool.drop(sequence, sequence.compressed, sequence.cache_length)
         sequence.cache_length = sequence.compressed = sequence.compressed + kept
         return True
+
+
+def _span_left(sequence: Sequence) -> int:
+    """How many tokens must be computed together next, if more than one."""
+    span = sequence.layout.span_at(sequence.computed) if sequence.layout else None
+    return span.stop - sequence.computed if span else 0
+
+
+def _chunk_end(sequence: Sequence, layout: Layout, most: int) -> int:
+    """A chunk holds whole spans. Those and the memory get no logprobs, so a chunk that is scored holds neither."""
+    if sequence.scores_prompt:
+        edges = (layout.memory, *(edge for span in layout.spans for edge in (span.start, span.stop)))
+        most = min([most, *(edge for edge in edges if edge > sequence.computed)])
+    return layout.last_cut(most)

@@ -6,6 +6,7 @@ from itertools import count
 
 from tgi_backends.engine.prefix_cache import Node
 from tgi_backends.engine.speculation import Drafter
+from tgi_backends.models.layout import Layout
 from tgi_backends.specs.cache import CompressionRate
 
 
@@ -19,6 +20,7 @@ class Sequence:
     # What its keys and values depend on besides the tokens, such as the adapter. Only equal scopes share a prefix.
     cache_scope: Hashable = None
     adapter: int = 0  # 0 is the base model
+    layout: Layout | None = None  # if it has images, or the model an encoder
     scores_prompt: bool = False  # its prompt's logprobs are wanted, and not yet computed
     drafter: Drafter | None = None
     paused: bool = False  # its reader is far behind
@@ -41,6 +43,21 @@ class Sequence:
     # Slots on that path that stay its own, because it computed tokens that the prefix cache had already.
     duplicates: list[int] = field(default_factory=list)
     window_slots: list[int] = field(default_factory=list)  # one for each of its last `slots`; see windows.py
+
+    @property
+    def memory(self) -> int:
+        """How many of its first tokens only cross-attention reads."""
+        return self.layout.memory if self.layout else 0
+
+    def cache_keys(self, start: int, stop: int) -> list[Hashable]:
+        """What the prefix cache matches. The first carries `cache_scope`, so adapters and the like never share."""
+        keys: list[Hashable] = [*self.tokens[start:stop]]
+        for position, mark in self.layout.marks.items() if self.layout else ():
+            if 0 <= position - start < len(keys):
+                keys[position - start] = (mark, keys[position - start])
+        if start == 0 and keys:
+            keys[0] = (self.cache_scope, keys[0])
+        return keys
 
     @property
     def window_start(self) -> int:

@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
 from tgi_backends.layers.adapters import load_updates
 from tgi_backends.layers.builder import Builder
-from tgi_backends.layers.positions import Angles, alibi_slopes
+from tgi_backends.layers.positions import Angles, alibi_slopes, bias_by_distance
 from tgi_backends.layers.qk_norm import AllHeadsNorm, load_head_norm
 from tgi_backends.ops.interface import KvCache, Scores, Step
 from tgi_backends.ops.usage import rank_heads
 from tgi_backends.specs.model import AttentionSpec
-from tgi_backends.specs.positions import Alibi, Rope
+from tgi_backends.specs.positions import Alibi, RelativeBuckets, Rope
 
 
 class BaseAttention(ABC):
@@ -68,7 +69,8 @@ class Attention(BaseAttention):
             step = step.windowed
         self._store(step, angles, cache)
         if attends:
-            ops.attend(qkv, step, cache, self.heads, self._scores, self._own_mixed[:tokens])
+            scores = self._scores if step.visible is None else replace(self._scores, visible=step.visible)
+            ops.attend(qkv, step, cache, self.heads, scores, self._own_mixed[:tokens])
 
     def _store(self, step: Step, angles: Angles, cache: KvCache) -> None:
         rotation, interleaved = (angles[self._rope], self._rope.interleaved) if self._rope else (None, False)
@@ -81,4 +83,8 @@ def _load_scores(builder: Builder, spec: AttentionSpec, role: Callable[[str], st
     if isinstance(spec.positions, Alibi):
         slopes = alibi_slopes(spec.heads, spec.positions)[own].to(builder.ops.device)
     sinks = builder.vector(role("sinks"))[own].clone() if spec.sinks else None
-    return Scores(spec.scale, spec.soft_cap, slopes, spec.window, spec.chunk, sinks, spec.temperature)
+    bias = None
+    if isinstance(spec.positions, RelativeBuckets):
+        by_bucket = builder.vector("encoder.relative_bias" if spec.positions.bidirectional else "relative_bias")
+        bias = bias_by_distance(by_bucket.view(-1, spec.heads), spec.positions)[own].contiguous()
+    return Scores(spec.scale, spec.soft_cap, slopes, spec.window, spec.chunk, sinks, spec.temperature, bias)

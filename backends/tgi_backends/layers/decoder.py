@@ -1,32 +1,19 @@
 """The one decoder, composed from a model's spec."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from tgi_backends.layers.attention import Attention, BaseAttention
 from tgi_backends.layers.builder import Builder
-from tgi_backends.layers.latent_attention import LatentAttention
-from tgi_backends.layers.mlp import Mlp, SparseMlp
+from tgi_backends.layers.cross_attention import CrossAttention
+from tgi_backends.layers.layer import Layer, load_layers
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
 from tgi_backends.layers.positions import Angles
 from tgi_backends.layers.replacements import add_norm, load_norm
 from tgi_backends.layers.vocabulary import Embedding, Head
 from tgi_backends.ops.interface import KvCache, Norm, Step
-from tgi_backends.specs.model import LayerSpec, MoeSpec
-
-
-@dataclass(frozen=True)
-class Layer:
-    spec: LayerSpec
-    attention_norm: Norm | None
-    attention: BaseAttention
-    attention_output_norm: Norm | None
-    mlp_norm: Norm | None
-    mlp: Mlp | SparseMlp
-    mlp_output_norm: Norm | None
 
 
 class Decoder(Network):
@@ -40,8 +27,11 @@ class Decoder(Network):
         self.takes_adapters = bool(builder.adapters) or builder.loads_adapters
         self.adapted_matrices = builder.adapted_matrices
         self._embedding = Embedding(builder, group)
-        self.layers = [_load_layer(builder, index, layer) for index, layer in enumerate(spec.layers)]
-        self.cached_heads = [layer.attention.heads for layer in self.layers]
+        self.layers = load_layers(builder, "layers", spec.layers)
+        self.cached_heads = [layer.attention.heads for layer in self.layers if layer.mlp]
+        if spec.encoder:
+            self._encoder = load_layers(builder, "encoder.layers", spec.encoder.layers)
+            self._encoder_norm = load_norm(builder, "encoder.norm", spec.final_norm)
         self._norm = load_norm(builder, "norm", spec.final_norm)
         self._head = Head(builder, group, self._embedding, output_rows) if spec.task == "generate" else None
         self.residual, self._wanted, self._normed, self._delta = (
@@ -49,12 +39,33 @@ class Decoder(Network):
         )
         if any(layer.parallel for layer in spec.layers):
             self._beside = builder.buffer("parallel delta", spec.hidden_size)
+        self._wanted_gates = builder.buffer("wanted gates", 1, torch.float32)
         self.outputs = self._head.logits if self._head else self._normed
 
     def forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
         self.forward_body(step, angles, caches)
         if outputs := step.output_rows.shape[0]:
             self.forward_head(step, narrows=outputs < step.token_ids.shape[0])
+
+    def forward_memory(self, step: Step, caches: Sequence[KvCache]) -> None:
+        """For images' features or an encoder's input: store the keys and values that cross-attention reads."""
+        memory = self._encode(step, caches[0]) if self.spec.encoder else step.features
+        assert memory is not None
+        for layer in self.layers:
+            if isinstance(layer.attention, CrossAttention):
+                layer.attention.store(memory, step, caches[layer.cache_index])
+
+    def _encode(self, step: Step, scratch: KvCache) -> Tensor:
+        """A layer's keys and values are needed only within that layer, so all use the same cache."""
+        residual, normed, delta = (each[: len(step.slots)] for each in (self.residual, self._normed, self._delta))
+        pending = self._embedding.forward(step, residual, delta)
+        for layer in self._encoder:
+            x = self._input(residual, pending, layer.attention_norm, step.adapters, normed)
+            layer.attention.mix(x, step, {}, scratch)
+            layer.attention.project(None, step.adapters, delta)
+            self._feed_forward(layer, step.adapters, None, residual, normed, delta)
+            pending = delta
+        return self._input(residual, pending, self._encoder_norm, step.adapters, normed)
 
     def forward_body(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
         """Up to the last layer's attention. From there on, only the tokens whose outputs are wanted matter."""
@@ -70,7 +81,10 @@ class Decoder(Network):
         if narrows:
             ops.take_rows(self.residual, step.output_rows, residual)
         last.attention.project(step.output_rows if narrows else None, step.output_adapters, delta)
-        self._feed_forward(last, step.output_adapters, residual, normed, delta)
+        gates = step.reads_memory
+        if narrows and gates is not None and last.spec.mlp_needs_memory:
+            ops.take_rows(gates, step.output_rows, gates := self._wanted_gates[:outputs])
+        self._feed_forward(last, step.output_adapters, gates, residual, normed, delta)
         add_norm(ops, residual, delta, self._norm, step.output_adapters, normed)
         if self._head:
             self._head.forward(normed, step.output_adapters)
@@ -81,7 +95,8 @@ class Decoder(Network):
         """From `residual + pending` up to the last layer's attention."""
         tokens = step.token_ids.shape[0]
         residual, normed, delta = self.residual[:tokens], self._normed[:tokens], self._delta[:tokens]
-        for layer, cache in zip(layers, caches, strict=True):
+        for layer in layers:
+            cache = caches[layer.cache_index]
             x = self._input(
                 residual, pending if layer is layers[0] else delta, layer.attention_norm, step.adapters, normed
             )
@@ -90,20 +105,32 @@ class Decoder(Network):
             else:
                 layer.attention.mix(x, step, angles, cache)
                 layer.attention.project(None, step.adapters, delta)
-                self._feed_forward(layer, step.adapters, residual, normed, delta)
+                self._feed_forward(layer, step.adapters, step.reads_memory, residual, normed, delta)
 
     def _feed_forward(
-        self, layer: Layer, adapters: Tensor | None, residual: Tensor, normed: Tensor, delta: Tensor
+        self,
+        layer: Layer,
+        adapters: Tensor | None,
+        gates: Tensor | None,
+        residual: Tensor,
+        normed: Tensor,
+        delta: Tensor,
     ) -> None:
         """`delta` comes with this rank's part of the attention's output, and leaves with the MLP's whole output."""
+        if layer.mlp is None:
+            self._complete(delta, layer.attention_output_norm, layer.attention_scale)
+            return
         if layer.spec.parallel:  # one all-reduce serves both
             beside = self._beside[: len(delta)]
             layer.mlp.forward(self._input(residual, None, layer.mlp_norm, adapters, normed), adapters, beside)
             self.ops.add(beside, delta)
         else:
-            self._complete(delta, layer.attention_output_norm, layer.spec.residual_scale)
+            self._complete(delta, layer.attention_output_norm, layer.attention_scale)
             layer.mlp.forward(self._input(residual, delta, layer.mlp_norm, adapters, normed), adapters, delta)
-        self._complete(delta, layer.mlp_output_norm, layer.spec.residual_scale)
+        self._complete(delta, layer.mlp_output_norm, layer.mlp_scale)
+        if layer.spec.mlp_needs_memory:
+            self.ops.add_gated(delta, gates, residual)
+            self.ops.scale(delta, 0)
 
     def _input(
         self, residual: Tensor, delta: Tensor | None, norm: Norm | None, adapters: Tensor | None, normed: Tensor
@@ -121,21 +148,3 @@ class Decoder(Network):
             self.ops.add_norm(delta, None, norm, delta)
         if scale != 1:
             self.ops.scale(delta, scale)
-
-
-def _load_layer(builder: Builder, index: int, spec: LayerSpec) -> Layer:
-    def role(name: str) -> str:
-        return f"layers.{index}.{name}"
-
-    def norm(name: str, place: str) -> Norm | None:
-        return load_norm(builder, role(name), spec.norm) if spec.norms_at in (place, "both") else None
-
-    return Layer(
-        spec,
-        norm("attention_norm", "input"),
-        (LatentAttention if spec.attention.latent else Attention)(builder, spec.attention, role),
-        norm("attention_output_norm", "output"),
-        norm("attention_norm" if spec.one_norm else "mlp_norm", "input"),
-        SparseMlp(builder, spec.mlp, role) if isinstance(spec.mlp, MoeSpec) else Mlp(builder, spec.mlp, role),
-        norm("mlp_output_norm", "output"),
-    )

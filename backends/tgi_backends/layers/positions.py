@@ -1,4 +1,4 @@
-"""How a token's position enters attention: RoPE's angles or ALiBi's slopes."""
+"""How a token's position enters attention: RoPE's angles, ALiBi's slopes or T5's biases."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_backends.ops.interface import Ops
-from tgi_backends.specs.positions import Alibi, Rope
+from tgi_backends.specs.positions import Alibi, RelativeBuckets, Rope
 
 _TABLE_ROWS_AT_ONCE = 4096
 # For a table of angles. On a CPU it is not in the memory estimate, so it must fit in that estimate's margin.
@@ -26,6 +26,19 @@ def alibi_slopes(heads: int, alibi: Alibi) -> Tensor:
     return torch.tensor([alibi.scale * 2.0 ** (-alibi.max_bias * exponent) for exponent in exponents])
 
 
+def bias_by_distance(by_bucket: Tensor, spec: RelativeBuckets) -> Tensor:
+    """From `[buckets, heads]` to the `relative_bias` of `Scores`.
+
+    Half of a direction's buckets have one distance each, and the others grow geometrically.
+    """
+    offsets = torch.arange(-spec.max_distance, spec.max_distance + 1)
+    count = spec.buckets // 2 if spec.bidirectional else spec.buckets
+    exact, distance = count // 2, offsets.abs()
+    growth = (distance.clamp_min(1) / exact).log() / math.log(spec.max_distance / exact) * (count - exact)
+    bucket = torch.where(distance < exact, distance, (exact + growth.long()).clamp_max(count - 1))
+    return by_bucket[bucket + count * (offsets > 0) * spec.bidirectional].T
+
+
 class Rotary:
     """Computes each step's cosines and sines, in float32 as the models' own code does."""
 
@@ -37,10 +50,14 @@ class Rotary:
         self._exponents = exponents.to(device)
         self._frequencies = _scaled(rope, plain).to(device)
         self._long_frequencies = (plain / torch.tensor(rope.long_divisors or 1.0)).to(device)
+        self._axis_of_frequency = torch.tensor(
+            [axis for axis, size in enumerate(rope.sections) for _ in range(size)], device=device
+        )
 
-    def fill(self, positions: Tensor, prompt_lengths: Tensor, out: Tensor) -> None:
+    def fill(self, positions: Tensor, prompt_lengths: Tensor, out: Tensor, axes: Tensor | None = None) -> None:
         """Tokens are rotated as if their prompt had run in one piece, so chunked prefill changes nothing."""
-        angles = positions[:, None] * self._frequencies_at(positions, prompt_lengths)
+        turns = axes[:, self._axis_of_frequency] if axes is not None and self._rope.sections else positions[:, None]
+        angles = turns * self._frequencies_at(positions, prompt_lengths)
         torch.cat([angles.cos(), angles.sin()], dim=1, out=out)
         if self._rope.attention_factor != 1:
             out *= self._rope.attention_factor
@@ -48,7 +65,7 @@ class Rotary:
     def table(self, length: int) -> Tensor | None:
         """What `fill` gives for each position below `length`, or None if that is large or depends on the prompt."""
         most_bytes = _MOST_TABLE_BYTES["cuda" if self._frequencies.is_cuda else "cpu"]
-        if length > self._rope.stable_length or 4 * length * self._size > most_bytes:
+        if self._rope.sections or length > self._rope.stable_length or 4 * length * self._size > most_bytes:
             return None
         positions = torch.arange(length, device=self._frequencies.device)
         table = self._frequencies.new_empty(length, self._size)
@@ -77,10 +94,10 @@ class StepAngles:
         self._buffers = {rope: torch.empty(tokens, rope.dims or head_size, device=ops.device) for rope in ropes}
         self._computed = [(self._rotaries[rope], self._buffers[rope]) for rope in ropes if self._tables[rope] is None]
 
-    def prepare(self, positions: Tensor, prompt_lengths: Tensor) -> None:
+    def prepare(self, positions: Tensor, prompt_lengths: Tensor, axes: Tensor | None = None) -> None:
         """The part that calls torch, and so comes before a recorded pass."""
         for rotary, buffer in self._computed:
-            rotary.fill(positions, prompt_lengths, buffer[: len(positions)])
+            rotary.fill(positions, prompt_lengths, buffer[: len(positions)], axes)
 
     def look_up(self, positions: Tensor) -> Angles:
         angles = {rope: buffer[: len(positions)] for rope, buffer in self._buffers.items()}

@@ -18,6 +18,7 @@ class Embedding:
         self._differences = load_embedding_differences(builder)
         self._ops = builder.ops
         self._group = group
+        self._has_images = builder.spec.vision is not None and not builder.spec.vision.is_memory
         self._first_id = builder.share.vocab.start
         # The models' own code rounds it to their type, and they were trained with that value.
         self._scale = torch.tensor(builder.spec.embedding_scale, dtype=self._ops.dtype).item()
@@ -35,6 +36,9 @@ class Embedding:
         self._group.all_reduce(out)
         if self._scale != 1:
             self._ops.scale(out, self._scale)
+        if self._has_images:  # whose tokens have no id, and so zeros until here
+            assert step.features is not None
+            self._ops.add(step.features, out)
         if self._norm:
             self._ops.add_norm(out, None, self._norm, out)
         if self._positions is None:

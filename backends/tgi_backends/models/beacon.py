@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tgi_backends.layers.attention import Attention
 from tgi_backends.layers.builder import Builder
-from tgi_backends.layers.decoder import Decoder, Layer
+from tgi_backends.layers.decoder import Decoder
+from tgi_backends.layers.layer import Layer
 from tgi_backends.layers.mlp import Mlp
 from tgi_backends.layers.positions import Angles, Rotary
 from tgi_backends.ops.interface import KvCache, Step

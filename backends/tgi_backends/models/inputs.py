@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tgi_backends.models.media_inputs import MediaInputs
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.models.transfer import Mirror, Uploads, aligned
 from tgi_backends.ops.interface import Step
@@ -94,9 +95,17 @@ class StepInputs:
     outputs, nor its address on the number of tokens, and any CUDA graph of the layers can precede any of the head.
     """
 
-    def __init__(self, capacity: Capacity, uploads: Uploads, slot_table: Tensor, has_adapters: bool) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        uploads: Uploads,
+        slot_table: Tensor,
+        has_adapters: bool,
+        media: MediaInputs | None = None,
+    ) -> None:
         self._capacity = capacity
         self._slot_table = slot_table
+        self._media = media
         self._origin = aligned(capacity.output_rows)
         self._mirror = Mirror(uploads, self._origin + len(StepPlan().columns()) * aligned(capacity.step_tokens + 1))
         self.windows = WindowTable(capacity, uploads, slot_table) if capacity.window_slots else None
@@ -115,6 +124,8 @@ class StepInputs:
             for place, column, padding in zip(places, plan.columns(), self._padding(plan, shape), strict=True):
                 host[place.start + len(column) : place.stop] = padding
         self._mirror.send(places[-1].start, places[-2].stop)
+        if self._media:
+            self._media.load(plan, shape.tokens)
         if self.windows:
             self.windows.load(plan, shape.tokens)
 
@@ -149,6 +160,8 @@ class StepInputs:
             adapters=None if self._adapters is None else self._adapters[0, : shape.tokens],
             output_adapters=None if self._adapters is None else self._adapters[1, : shape.outputs],
         )
+        if self._media:
+            step = self._media.view(step)
         if self.windows:
             step = replace(step, windowed=self.windows.view(step))
         return Views(step, positions, owners, prompt_lengths)

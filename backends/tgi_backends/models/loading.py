@@ -42,7 +42,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
     if kind == "cpu":
         limits = memory.fit_limits(checkpoint, kvargs, group.least(available_memory()), frees_windows)
 
-    step_tokens, output_rows = memory.step_sizes(kvargs, kind)
+    step_tokens, output_rows = memory.step_sizes(checkpoint.spec, kvargs, kind)
     decoder: Network
     compressor = None
     if checkpoint.no_family:
@@ -57,7 +57,8 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
     longest = kvargs.max_seq_length or checkpoint.spec.longest_sequence
     if checkpoint.spec.learned_positions:
         longest = min(longest, checkpoint.spec.max_positions)
-    capacity = Capacity(step_tokens, kvargs.max_req_num, longest, step_tokens, output_rows)
+    extra = checkpoint.spec.extra_positions(kvargs.max_images)
+    capacity = Capacity(step_tokens, kvargs.max_req_num, longest + extra, step_tokens, output_rows)
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
         slot_tables = 2 if frees_windows and memory.window_split(checkpoint.spec, kvargs, kind) else 1
@@ -67,7 +68,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
         for note in (*checkpoint.notes, *limits.notes):
             logger.warning("{}", note)
 
-    cache_length = min(limits.max_seq_length, limits.slots)
+    cache_length = min(limits.max_seq_length + extra, limits.slots)
     capacity = replace(capacity, slots=limits.slots, cache_length=cache_length, window_slots=limits.window_slots)
     runner = Runner(decoder, capacity, kvargs.kv_format, buckets, compressor)
     group.least(0)  # a barrier: ranks load at different speeds, and a pass's collectives would time out

@@ -14,6 +14,7 @@ from tgi_backends.layers.network import Network
 from tgi_backends.layers.positions import StepAngles
 from tgi_backends.models.buckets import Buckets
 from tgi_backends.models.inputs import Capacity, Shape, StepInputs, Views
+from tgi_backends.models.media_inputs import MediaInputs
 from tgi_backends.models.plan import LAST_SAMPLED, Compression, SamplingBatch, StepPlan
 from tgi_backends.models.sampling import DeviceSampler
 from tgi_backends.models.transfer import Downloads, Mirror, Uploads
@@ -65,7 +66,8 @@ class Runner:
         self.downloads = Downloads(device, capacity.output_rows * result_words)
         self.sampler = DeviceSampler(self._ops, self.uploads, decoder.outputs[: capacity.output_rows], self.last_tokens)
         self._samples = generates and decoder.group.rank == 0
-        self._inputs = StepInputs(capacity, self.uploads, self.slot_table, decoder.takes_adapters)
+        media = MediaInputs(decoder, capacity.step_tokens, self.uploads) if spec.vision or spec.encoder else None
+        self._inputs = StepInputs(capacity, self.uploads, self.slot_table, decoder.takes_adapters, media)
         self._adapters = Mirror(self.uploads, capacity.sequences + 1)  # by table row
         self._angles = StepAngles(
             decoder.ropes, spec.attention.head_dim, self._ops, capacity.step_tokens, capacity.cache_length
@@ -89,6 +91,8 @@ class Runner:
             self._adapters.send(min(plan.adapters), max(plan.adapters) + 1)
         for compression in plan.compressions:
             self._compress(compression)
+        if plan.memory:
+            self._run_memory(plan.memory)
         if plan.token_ids:
             if self.buckets and (shape := self.buckets.fit(plan)):
                 self._run_padded(plan, shape)
@@ -121,6 +125,8 @@ class Runner:
     def rehearse(self) -> None:
         """Run each size of step without capturing it: kernels compile, take scratch memory and note their shapes."""
         self.run_largest_step()
+        for length in (1, 100, self.capacity.step_tokens) if self.decoder.spec.memory_size else ():
+            self._run_memory(self._filler([min(length, self.capacity.step_tokens, self.capacity.cache_length)], 0))
         for build, shape in self._each_part():
             build(shape)()
         # Kernels have variants for one token, for a few and for many.
@@ -149,7 +155,19 @@ class Runner:
             plan.add(self.capacity.sequences, [0] * length, 0, [self.capacity.slots] * length, length, outputs)
         return plan
 
+    def _run_memory(self, plan: StepPlan) -> None:
+        step, decoder = self._inputs.views(self._load_exact(plan)).step, self.decoder
+        assert isinstance(decoder, Decoder)
+        self._ops.run(lambda: decoder.forward_memory(step, self.caches))
+
     def _run_exact(self, plan: StepPlan) -> None:
+        shape = self._load_exact(plan)
+        if self._ops.captures_any_shape and shape.tokens <= _MOST_CAPTURED_TOKENS:
+            self.replay(shape)()
+        else:
+            self._ops.run(self._exact_pass(shape))
+
+    def _load_exact(self, plan: StepPlan) -> Shape:
         shape = Shape.of(plan)
         self._inputs.load(plan, shape)
         views = self._inputs.views(shape)
@@ -161,10 +179,7 @@ class Runner:
                 self._inputs.windows.store_on_host(plan)
         self._prepare_rows(views, feeds_back=LAST_SAMPLED in plan.token_ids)
         self._prepare_outputs(views)
-        if self._ops.captures_any_shape and shape.tokens <= _MOST_CAPTURED_TOKENS:
-            self.replay(shape)()
-        else:
-            self._ops.run(self._exact_pass(shape))
+        return shape
 
     def _exact_pass(self, shape: Shape) -> Pass:
         views = self._inputs.views(shape)
@@ -231,7 +246,7 @@ class Runner:
     def _prepare_rows(self, views: Views, feeds_back: bool) -> None:
         """This calls torch, which a CUDA graph can capture and the C++ kernels' recording cannot."""
         step, rows = views.step, views.positions.shape[0]
-        self._angles.prepare(views.positions, views.prompt_lengths)
+        self._angles.prepare(views.positions, views.prompt_lengths, step.axes)
         if step.adapters is not None:
             torch.index_select(self._adapters.tensor, 0, views.owners, out=step.adapters)
         if feeds_back:

@@ -106,6 +106,12 @@ class Scores:
     chunk: int | None = None  # a token sees only those with the same `position // chunk`; never with a window
     sinks: Tensor | None = None  # float32, one for each query head: one more score in the softmax, with no value
     temperature: Temperature | None = None  # counts as part of `scale`
+    # float32 [query heads, 2 * reach + 1], added by the key's position less the query's, clamped to within `reach`.
+    relative_bias: Tensor | None = None
+    # int32 [tokens, 2], in place of the causal mask: the first position that a token sees, and the one after the last.
+    # A window narrows that. Positions between those that a sequence's tokens see must be in the cache too.
+    # A token that sees nothing gets zeros. Never with sinks.
+    visible: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -188,6 +194,12 @@ class Step:
     prompt_lengths: Tensor | None = None  # [tokens]
     adapters: Tensor | None = None  # [tokens], if any are loaded
     output_adapters: Tensor | None = None  # [outputs]
+    # Only for a model with images or an encoder: see models/layout.py.
+    features: Tensor | None = None  # [tokens, width], zeros for text
+    visible: Tensor | None = None  # [tokens, 2], for `Scores`
+    memory_visible: Tensor | None = None  # the same for cross-attention
+    reads_memory: Tensor | None = None  # [tokens, 1] float32 gate logits
+    axes: Tensor | None = None  # [tokens, 3]
     windowed: "Step | None" = None  # the same with the slots of windowed layers, if those have their own
 
 
@@ -331,7 +343,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
 
     @abstractmethod
     def attend(self, qkv: Tensor, step: Step, cache: KvCache, heads: Heads, scores: Scores, out: Tensor) -> None:
-        """Causal attention of the queries of `qkv` over the cache.
+        """Attention of the queries of `qkv` over the cache, which is causal unless `scores` says what is visible.
 
         Entries of the slot table that none of a sequence's new tokens can see may hold anything, and must not be read.
         """

@@ -285,8 +285,14 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
                 continue
             indices, earliest = torch.arange(length, device=self.device), length - (stop - start)
             seen = earliest - (earliest % scores.chunk if scores.chunk else (scores.window or length) - 1)
+            end = length
+            if scores.visible is not None:
+                seen, end = max(seen, int(scores.visible[start:stop, 0].min())), int(scores.visible[start:stop].max())
+            if not end:
+                out[start:stop] = 0
+                continue
             # Slots that no query sees may hold a NaN, which a weight of zero would not hide, so a seen one stands in.
-            vectors = read_cache(cache, step.slot_table[table_row, indices.clamp_min(seen)])
+            vectors = read_cache(cache, step.slot_table[table_row, indices.clamp(seen, end - 1)])
             if heads.rotary:  # the one KV head is broadcast
                 keys, values = vectors, vectors[..., : heads.size]
             else:
@@ -294,22 +300,30 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             for first in range(start, stop, _QUERIES_PER_BLOCK):
                 rows = slice(first, min(first + _QUERIES_PER_BLOCK, stop))
                 positions = indices[length - stop + rows.start : length - stop + rows.stop, None]
-                weights = _attention_weights(torch.einsum("qhd,khd->hqk", queries[rows], keys), positions, scores)
+                logits = torch.einsum("qhd,khd->hqk", queries[rows], keys)
+                weights = _attention_weights(logits, positions, scores, rows)
                 out[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
     def sample(self, logits: Tensor, params: SamplingTensors, token_ids: Tensor, logprobs: Tensor) -> None:
         reference_sampling.sample(logits, params, token_ids, logprobs)
 
 
-def _attention_weights(logits: Tensor, positions: Tensor, scores: Scores) -> Tensor:
-    """From scaled `[heads, queries, keys]` products, and a column of the queries' positions."""
+def _attention_weights(logits: Tensor, positions: Tensor, scores: Scores, rows: slice) -> Tensor:
+    """From scaled `[heads, queries, keys]` products, a column of the queries' positions, and their rows."""
     distance = positions - torch.arange(logits.shape[-1], device=logits.device)
     if scores.temperature:
         logits = logits * (1 + scores.temperature.rate * ((positions + 1) // scores.temperature.period).log1p())
     logits = _capped(logits, scores.soft_cap)
     if scores.slopes is not None:
         logits -= scores.slopes[:, None, None] * distance
+    if scores.relative_bias is not None:
+        reach = scores.relative_bias.shape[1] // 2
+        logits += scores.relative_bias[:, reach - distance.clamp(-reach, reach)]
     seen = positions % scores.chunk + 1 if scores.chunk else scores.window or logits.shape[-1]
+    if scores.visible is not None:
+        key, (first, end) = positions - distance, scores.visible[rows].split(1, dim=1)
+        hidden = (key < first) | (key >= end) | (distance >= seen)
+        return logits.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
     logits.masked_fill_((distance < 0) | (distance >= seen), -torch.inf)
     if scores.sinks is None:
         return logits.softmax(-1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, product
 from typing import Any
@@ -17,7 +18,7 @@ from tgi_backends.ops.reference import read_cache, write_cache
 from tgi_backends.ops.samples import Samples
 from tgi_backends.ops.usage import MatrixUse, Usage, kernel_name, routing_of
 from tgi_backends.specs.model import AttentionSpec, MoeSpec, NormSpec, Temperature
-from tgi_backends.specs.positions import Alibi, Rope
+from tgi_backends.specs.positions import Alibi, RelativeBuckets, Rope
 
 # The largest error in a token's result, relative to its norm.
 # Wide enough for activations that are rounded to 8 bits; a wrong kernel misses by about 1.
@@ -246,7 +247,12 @@ class _Exercise:
                     qkv = functional.pad(qkv, (0, 0, 0, len(step.slots) - tokens), value=torch.nan)
                     out = qkv.new_zeros(len(qkv), heads.query * heads.size)
                     self._run(self._ops.attend, qkv, step, cache, heads, scores, out)
-                    yield out[:tokens]
+                    yield out[:tokens].clone()
+                    if self._usage.spec.memory_size or self._usage.spec.longest_span(1):
+                        ranges = [(length // 3, length) for count, length in sequences for _ in range(count)]
+                        visible = step.slots.new_tensor(ranges + [(0, 0)] * (len(qkv) - tokens))
+                        self._run(self._ops.attend, qkv, step, cache, heads, replace(scores, visible=visible), out)
+                        yield out[:tokens]
 
     def sample(self, samples: Samples) -> Results:
         for rows in (1, len(_FILTERS)):
@@ -263,6 +269,7 @@ class _Exercise:
         if not self._usage.layers:
             return [Scores(0.3, cap, window=window) for cap, window in product((None, 30), (None, _WINDOW))]
         by_head = partial(torch.linspace, steps=self._usage.heads.query, device=self._ops.device)
+        by_distance = by_head(1, 3)[:, None] * torch.arange(2 * _WINDOW + 1, device=self._ops.device).cos()
         return [
             Scores(
                 one.scale,
@@ -272,6 +279,7 @@ class _Exercise:
                 one.chunk and _WINDOW,
                 by_head(5, 2) if one.sinks else None,
                 one.temperature and _TEMPERATURE,
+                by_distance if isinstance(one.positions, RelativeBuckets) else None,
             )
             for one in dict.fromkeys(layer.attention for layer in self._usage.layers)
         ]

@@ -74,7 +74,8 @@ class Usage:
     @property
     def layers(self) -> list[LayerSpec]:
         """The distinct layers that our ops compute. There are none where transformers runs them."""
-        return list(dict.fromkeys(self.spec.layers)) if self.matrices else []
+        encoding = self.spec.encoder.layers if self.spec.encoder else ()
+        return list(dict.fromkeys((*self.spec.layers, *encoding))) if self.matrices else []
 
     @property
     def norms(self) -> list[tuple[NormSpec, int]]:
@@ -93,15 +94,17 @@ class Usage:
         every = [Scaling(spec.embedding_scale), Scaling(spec.logit_scale, spec.logit_soft_cap, of_logits=True)]
         for layer in self.layers:
             every += [Scaling(layer.residual_scale), Scaling(clip=layer.attention.clip)]
+            every += [Scaling(0.5)] * layer.tanh_gated
         return [one for one in dict.fromkeys(every) if one.factor != 1 or one.soft_cap or one.clip]
 
     @property
     def gates(self) -> list[bool]:
         """For each way in which `add_gated` is used, whether it has a gate."""
         gates = {moe.shared_is_gated for moe in self.moes if moe.shared}
-        if self.lora:  # for the modules that an adapter replaces whole
+        # LoRA uses it for the modules that an adapter replaces whole.
+        if self.lora or any(layer.mlp_needs_memory for layer in self.layers):
             gates.add(True)
-        if any(layer.parallel or layer.norms_at == "output" for layer in self.layers):
+        if self.spec.vision or any(layer.parallel or layer.norms_at == "output" for layer in self.layers):
             gates.add(False)
         return sorted(gates)
 
@@ -140,7 +143,7 @@ def _ops_that_read(role: str, spec: ModelSpec) -> list[tuple[str, Activation | N
         return []
     if not role.endswith((".gate", ".up")):
         return [("mix_experts" if ".experts." in role else "linear", None)]
-    mlp = spec.layers[int(role.split(".")[1])].mlp
+    mlp = spec.layers[0 if spec.encoder else int(role.split(".")[1])].mlp  # an encoder's are like the decoder's
     if isinstance(mlp, MoeSpec):
         if ".experts." in role or mlp.shared is None:
             return [("mix_experts", None)]

@@ -57,15 +57,17 @@ def slot_bytes(spec: ModelSpec, share: Share, dtype: DtypeName, kv_format: str |
     return sum(layer.cache.slot_bytes(len(share.kv_heads), value, scale) for layer in spec.layers)
 
 
-def step_sizes(kvargs: Kvargs, device: str) -> tuple[int, int]:
+def step_sizes(spec: ModelSpec, kvargs: Kvargs, device: str) -> tuple[int, int]:
     """The most tokens of a step, and the most of those that get logits."""
     default_tokens, most_tokens = STEP_TOKENS[device]
     tokens = min(kvargs.max_step_tokens or default_tokens, most_tokens)
-    return tokens, min(tokens, OUTPUT_ROWS[device])
+    outputs = min(tokens, OUTPUT_ROWS[device])
+    span = spec.longest_span(kvargs.max_seq_length or spec.longest_sequence)
+    return max(tokens, span + outputs), outputs  # a span cannot be cut, and must fit beside the decoding sequences
 
 
 def window_split(spec: ModelSpec, kvargs: Kvargs, device: str) -> WindowSplit | None:
-    tokens, outputs = step_sizes(kvargs, device)
+    tokens, outputs = step_sizes(spec, kvargs, device)
     longest = kvargs.max_seq_length or spec.longest_sequence
     return WindowSplit.of(spec, longest, tokens, min(kvargs.max_req_num, outputs))
 
@@ -86,7 +88,8 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
             weights += part.rows * bytes_of(part.held_as, part.held_columns)
     head_width = spec.attention.head_dim + (spec.attention.latent.rank if spec.attention.latent else 0)
     row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * head_width + len(share.mlp)
-    buffers = 4 * (max(STEP_TOKENS["cpu"]) * row + OUTPUT_ROWS["cpu"] * spec.vocab_size)
+    tokens = max(*STEP_TOKENS["cpu"], step_sizes(spec, kvargs, "cpu")[0])
+    buffers = 4 * (tokens * row + OUTPUT_ROWS["cpu"] * spec.vocab_size)
     return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(spec, share, dtype, kvargs.kv_format))
 
 
@@ -119,6 +122,7 @@ def fit_limits(
         )
     spec = checkpoint.spec
     needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length or spec.longest_sequence)
+    needed += spec.extra_positions(kvargs.max_images)
     split = window_split(spec, kvargs, "cpu") if frees_windows else None
     usual_room = max(int(slots * _POOL_SHARE), _FEWEST_TOKENS)
     return _fit(spec, kvargs, split, slots, usual_room, max(_AMPLE_SLOTS, 2 * needed))

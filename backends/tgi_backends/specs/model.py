@@ -70,6 +70,7 @@ class AttentionSpec:
     sinks: bool = False  # each head has a learned score that joins the softmax and has no value
     temperature: Temperature | None = None
     latent: LatentSpec | None = None
+    memory_size: int = 0  # above 0 for cross-attention, whose keys and values come from a memory of this width
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,9 @@ class LayerSpec:
     parallel: bool = False  # the MLP reads the layer's input, not what the attention has added to it
     one_norm: bool = False  # a parallel MLP shares the attention's norm
     residual_scale: float = 1.0  # multiplies what each of the two adds to the residual stream
+    cross: AttentionSpec | None = None  # a third block between the two, which shares the layer's KV cache
+    tanh_gated: bool = False  # the attention's and the MLP's outputs are each multiplied by the tanh of a weight
+    mlp_needs_memory: bool = False  # the MLP adds nothing for a token that has no image before it
 
     @property
     def cache(self) -> CacheSpec:
@@ -121,6 +125,14 @@ class LayerSpec:
 
     def with_attention(self, **changes: Any) -> "LayerSpec":
         return replace(self, attention=replace(self.attention, **changes))
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """It reads the whole prompt in both directions, and its output is the memory of the decoder's cross-attention."""
+
+    layers: tuple[LayerSpec, ...]  # with the decoder's heads
+    start_token: int  # the decoder's first input
 
 
 @dataclass(frozen=True)
@@ -145,11 +157,27 @@ class ModelSpec:
     unused_layers: int = 0  # that a checkpoint may store after the last, for multi-token prediction
     cache_policy: CachePolicy = field(default_factory=CachePolicy)
     vision: VisionSpec | None = None
+    encoder: EncoderSpec | None = None
 
     @property
     def attention(self) -> AttentionSpec:
         """The first layer's. All layers have its numbers of heads and its head size."""
         return self.layers[0].attention
+
+    @property
+    def memory_size(self) -> int:
+        """The width of what cross-attention reads, or 0 if there is none."""
+        return max((layer.cross or layer.attention).memory_size for layer in self.layers)
+
+    def extra_positions(self, most_images: int) -> int:
+        """The most that a sequence takes besides its prompt and its output."""
+        return 1 if self.encoder else most_images * self.vision.rows if self.vision and self.vision.is_memory else 0
+
+    def longest_span(self, longest_prompt: int) -> int:
+        """The most tokens that all see each other, and so must be computed in one step."""
+        if self.encoder or (self.vision and self.vision.mask == "prompt"):
+            return longest_prompt
+        return self.vision.rows if self.vision and self.vision.mask == "image" else 0
 
     @property
     def learned_positions(self) -> Learned | None:

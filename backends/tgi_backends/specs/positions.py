@@ -23,6 +23,7 @@ class Rope:
     long_divisors: tuple[float, ...] = ()  # longrope's `long_factor`
     dims: int = 0  # only a head's first so many channels are rotated; 0 is all of them
     interleaved: bool = False  # pairs are neighbouring channels, as in GPT-J, not channels half the width apart
+    sections: tuple[int, ...] = ()  # M-RoPE: so many frequencies in turn follow an image's time, rows and columns
 
     @property
     def stable_length(self) -> float:
@@ -46,4 +47,13 @@ class Learned:
     offset: int = 0  # the row of position 0
 
 
-Positions = Rope | Alibi | Learned | None
+@dataclass(frozen=True)
+class RelativeBuckets:
+    """T5's: each head adds to a score a learned bias for the distance. Long distances share buckets."""
+
+    buckets: int
+    max_distance: int  # all from here on share the last
+    bidirectional: bool = False  # half of the buckets are for keys that come after the query
+
+
+Positions = Rope | Alibi | Learned | RelativeBuckets | None

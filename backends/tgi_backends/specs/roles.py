@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tgi_backends.specs.model import AttentionSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
+from tgi_backends.specs.positions import RelativeBuckets
 from tgi_backends.specs.weights import Axis, Weights, WeightSpec
 
 # Latent attention multiplies by these one head at a time, and holds them as floats however they are stored.
@@ -16,7 +17,7 @@ BY_HEAD = (".k_up", ".v_up")
 def end_weights(spec: ModelSpec) -> Weights:
     """Those before and after the layers."""
     table = WeightSpec("", (spec.vocab_size, spec.hidden_size), rows_by="vocab")
-    weights = {"embed": table, **_norms(["norm"], spec.final_norm, spec.hidden_size), "head": table}
+    weights = {"embed": table, **stack_weights(spec, spec.attention), "head": table}
     if learned := spec.learned_positions:
         weights["positions.embed"] = WeightSpec("", (learned.rows, spec.hidden_size))
     if spec.embedding_norm:
@@ -24,12 +25,26 @@ def end_weights(spec: ModelSpec) -> Weights:
     return with_biases(weights, ["head"] if spec.head_biased else ())
 
 
+def stack_weights(spec: ModelSpec, attention: AttentionSpec) -> Weights:
+    """Those that a decoder has once, and an encoder too."""
+    weights = _norms(["norm"], spec.final_norm, spec.hidden_size)
+    if isinstance(attention.positions, RelativeBuckets):
+        weights["relative_bias"] = WeightSpec("", (attention.positions.buckets * attention.heads,), reshaped=True)
+    return weights
+
+
 def layer_weights(layer: LayerSpec, hidden: int) -> Weights:
     norms = [] if layer.norms_at == "output" else ["attention_norm"] + ["mlp_norm"] * (not layer.one_norm)
     if layer.norms_at != "input":
         norms += ["attention_output_norm", "mlp_output_norm"]
     mlp = _experts(layer.mlp, hidden) if isinstance(layer.mlp, MoeSpec) else _mlp(layer.mlp, hidden, "", "mlp")
-    return _norms(norms, layer.norm, hidden) | _attention(layer.attention, hidden) | mlp
+    weights = _norms(norms, layer.norm, hidden) | _attention(layer.attention, hidden) | mlp
+    if layer.cross:
+        cross = _norms(["norm"], layer.norm, hidden) | _attention(layer.cross, hidden)
+        weights |= {f"cross.{role}": weight for role, weight in cross.items()}
+    if layer.tanh_gated:
+        weights |= dict.fromkeys(("attention_gate", "mlp_gate"), WeightSpec("", (1,)))
+    return weights
 
 
 def with_biases(weights: Weights, roles: Iterable[str]) -> Weights:
@@ -52,8 +67,8 @@ def _attention(attention: AttentionSpec, hidden: int) -> Weights:
     query, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
     weights = {
         "q": WeightSpec("", (query, hidden), rows_by="heads"),
-        "k": WeightSpec("", (kv, hidden), rows_by="kv_heads"),
-        "v": WeightSpec("", (kv, hidden), rows_by="kv_heads"),
+        "k": WeightSpec("", (kv, attention.memory_size or hidden), rows_by="kv_heads"),
+        "v": WeightSpec("", (kv, attention.memory_size or hidden), rows_by="kv_heads"),
         "o": WeightSpec("", (hidden, query), columns_by="heads"),
     }
     if attention.qk_norm and attention.qk_norm.weighted:

@@ -1,14 +1,15 @@
 """Where a checkpoint keeps each weight of a spec."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 
-from tgi_backends.specs.model import ModelSpec
-from tgi_backends.specs.roles import end_weights, layer_weights
+from tgi_backends.specs.model import LayerSpec, ModelSpec
+from tgi_backends.specs.roles import end_weights, layer_weights, stack_weights
 from tgi_backends.specs.weights import Weights
 
-_PARAMETERS = ("sinks", "correction")  # roles that are named in full, with no ".weight"
+_PARAMETERS = ("sinks", "correction", "attention_gate", "mlp_gate")  # roles that are named in full, with no ".weight"
 # Causal masks and tables of angles, which old releases of transformers saved with the weights.
 _BUFFERS = r"\b((attn|attention|transformer)\.bias|masked_bias|causal_mask|inv_freq|position_ids|embed_positions)$"
 
@@ -27,18 +28,31 @@ class Names:
     # Roles that take turns in their stack: q, k and v by KV head, and the gate and up of experts by row.
     interleaved: Collection[str] = ()
     reshaped: Collection[str] = ()  # roles whose stacked experts are stored as one tall matrix
+    encoder: "Names | None" = None
+    cross: "Names | None" = None  # of the layers whose attention is cross-attention
 
     def but(self, **modules: str) -> "Names":
         return replace(self, modules={**self.modules, **modules})
 
     def locate(self, spec: ModelSpec) -> Weights:
         weights = self._named(end_weights(spec), "", 1)
-        for index, layer in enumerate(spec.layers):
-            prefix = f"{self.modules['layers']}.{index}."
-            kv_heads = layer.attention.heads if layer.attention.latent else layer.attention.kv_heads  # as stored
-            own = self._named(layer_weights(layer, spec.hidden_size), prefix, kv_heads)
-            weights |= {f"layers.{index}.{role}": weight for role, weight in own.items()}
+        weights |= self._locate_layers(spec.layers, spec.hidden_size)
+        if spec.encoder and self.encoder:
+            own = self.encoder._named(stack_weights(spec, spec.encoder.layers[0].attention), "", 1)
+            own |= self.encoder._locate_layers(spec.encoder.layers, spec.hidden_size)
+            weights |= {f"encoder.{role}": weight for role, weight in own.items()}
         return weights | spec.cache_policy.own_weights(weights)
+
+    def _locate_layers(self, layers: Iterable[LayerSpec], hidden_size: int) -> Weights:
+        weights: Weights = {}
+        numbers: dict[str, Iterator[int]] = defaultdict(count)  # each of a checkpoint's lists of layers counts alone
+        for index, layer in enumerate(layers):
+            names = self.cross if self.cross and layer.attention.memory_size else self
+            prefix = f"{names.modules['layers']}.{next(numbers[names.modules['layers']])}."
+            kv_heads = layer.attention.heads if layer.attention.latent else layer.attention.kv_heads  # as stored
+            own = names._named(layer_weights(layer, hidden_size), prefix, kv_heads)
+            weights |= {f"layers.{index}.{role}": weight for role, weight in own.items()}
+        return weights
 
     def without_base(self) -> "Names":
         """As a model without a head saves itself: "layers.0" in place of "model.layers.0"."""

@@ -70,6 +70,7 @@ def override_rope(spec: ModelSpec, kvargs: Kvargs) -> ModelSpec:
             original_positions=own.original_positions if own.scaling in kept else spec.max_positions,
             dims=own.dims,
             interleaved=own.interleaved,
+            sections=own.sections,
         )
         return _yarn(Settings({}, "--rope-scaling"), rope) if rope.scaling == "yarn" else rope
 

@@ -88,7 +88,7 @@ class Penalties(LogitsProcessor):
 
     def apply(self, logits: Tensor, targets: list[Target]) -> None:
         self._store_new_sequences(targets)
-        together = self.workspace.size // max(target.length for target in targets)
+        together = self.workspace.size // max(one.length - one.generation.sequence.memory for one in targets)
         for first in range(0, len(targets), together):
             self._penalise(logits, targets[first : first + together])
 
@@ -96,6 +96,8 @@ class Penalties(LogitsProcessor):
         row_list, generations, length_list, table_row_list = zip(*targets, strict=True)
         rows, lengths, table_rows = np.array([row_list, length_list, table_row_list], np.int64)
         prompt_lengths = np.array([generation.sequence.prompt_length for generation in generations], np.int64)
+        memory = np.array([generation.sequence.memory for generation in generations], np.int64)  # which is no text
+        lengths, prompt_lengths = lengths - memory, prompt_lengths - memory
         last_tokens = np.fromiter(map(_last_token, generations, length_list), np.int32)
         values = chain.from_iterable([_penalties_of(generation.params) for generation in generations])
         penalties = np.fromiter(values, np.float32).reshape(-1, len(_FIELDS))
@@ -105,7 +107,7 @@ class Penalties(LogitsProcessor):
             last_tokens, table_rows, starts + lengths - 1, spans[..., None], penalties.T[..., None]
         )
         self._store_last_tokens(*newest)
-        seen = self._gather(logits, max(length_list), span_columns)
+        seen = self._gather(logits, int(lengths.max()), span_columns)
 
         columns = dict(zip(_FIELDS, penalty_columns.unbind(), strict=True))
         is_used = dict(zip(_FIELDS, (penalties != _OFF).any(0).tolist(), strict=True))
@@ -134,7 +136,9 @@ class Penalties(LogitsProcessor):
         for _, generation, _, table_row in targets:
             if self._owners.get(table_row) is not generation or generation.history_row != table_row:
                 self._owners[table_row], generation.history_row = generation, table_row
-                self._runner.uploads.copy(generation.sequence.tokens, self._history[table_row])
+                self._runner.uploads.copy(
+                    generation.sequence.tokens[generation.sequence.memory :], self._history[table_row]
+                )
 
     def _store_last_tokens(self, known: Tensor, table_rows: Tensor, indices: Tensor) -> None:
         """Append each sequence's last token to its history: the `known` one, or if that is -1 the last sampled."""

@@ -195,6 +195,7 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
         source = program.rows(qkv, width=heads.qkv_width)
         sequences = step.cache_lengths.numel()
         period, rate = scores.temperature or (0, 0)
+        biases = 0 if scores.relative_bias is None else scores.relative_bias.shape[1] | 1
         fields = (
             *source,
             *program.rows(out, source[1], heads.query * heads.size),
@@ -213,6 +214,9 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
             scores.chunk or 0,
             period,
             float_word(rate),
+            program.address(scores.relative_bias, torch.float32, heads.query * biases),
+            biases // 2,
+            *program.ranges(scores.visible, source[1]),
         )
         self.record(OpCode.ATTEND, fields)
 

@@ -54,6 +54,15 @@ class Program:
             raise ValueError(f"Expected the shape {wanted}, not {_describe(tensor)}")
         return fields
 
+    def ranges(self, tensor: Tensor | None, count: int) -> tuple[int, int]:
+        """The address of `count` pairs of int32, or null, and the distance between them."""
+        if tensor is None:
+            return 0, 0
+        if tensor.dtype != torch.int32:
+            raise ValueError(f"Expected int32, not {_describe(tensor)}")
+        address, _, _, stride = self.rows(tensor.view(torch.float32), count, 2)
+        return address, stride
+
     def address(self, tensor: Tensor | None, dtype: torch.dtype, count: int) -> int:
         """The address of at least `count` contiguous values, or null."""
         if tensor is None:

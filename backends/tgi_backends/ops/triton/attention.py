@@ -1,6 +1,7 @@
 """Chooses and launches the attention kernels of a step: one for short sequences, and one or two for the others."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -142,6 +143,8 @@ def _describe(scores: Scores) -> str:
         f"chunk {scores.chunk}": scores.chunk,
         "sinks": scores.sinks,
         "temperature": scores.temperature,
+        "relative bias": scores.relative_bias,
+        "visible ranges": scores.visible,
     }
     used = [name for name, option in others.items() if option is not None]
     return ", ".join([f"window {scores.window}", f"soft cap {scores.soft_cap}", *used])
@@ -169,6 +172,9 @@ def _trial(
     starts, unused = integers([0, *accumulate(tokens)]), integers([])
     step = Step(unused, unused, starts, integers(lengths), integers(range(len(tokens))), table, unused, 0, max(tokens))
 
+    if scores.visible is not None:  # those are the step's that is being tuned for
+        ranges = [(0, length) for count, length in load.typical for _ in range(count)]
+        scores = replace(scores, visible=integers(ranges))
     qkv = random(sum(tokens), heads.qkv_width)
     qkv /= scores.scale * heads.size**0.5  # scores of about 1, since large ones would magnify a kernel's rounding
     expected = qkv.new_empty(len(qkv), heads.query * heads.size, dtype=torch.float32)

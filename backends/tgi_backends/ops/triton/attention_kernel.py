@@ -71,7 +71,9 @@ def paged_attention(
             cached = tl.load(cache_lengths + sequence) - tokens
             slots = slot_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
             source = qkv + first_token.to(tl.int64) * stride
-            result, log_total = _attend_item(item, source, stride, tokens, cached, slots, cache, scoring, tiling)
+            result, log_total = _attend_item(
+                item, source, stride, first_token, tokens, cached, slots, cache, scoring, tiling
+            )
 
             target = out + first_token.to(tl.int64) * out_stride
             if item.splits == 1:
@@ -96,6 +98,7 @@ def _attend_item(
     item: Item,
     source: tl.tensor,
     stride: tl.tensor,
+    first_token: tl.tensor,
     tokens: tl.tensor,
     cached: tl.tensor,
     slots: tl.tensor,
@@ -109,6 +112,10 @@ def _attend_item(
     channel = tl.arange(0, tiling.CHANNELS)[None, :]
     rows = source + token.to(tl.int64) * stride
     address = rows + head * cache.SIZE + channel
+    first_keys, end_keys = 0, 0
+    if scoring.visible is not None:
+        ranges = scoring.visible + (first_token + tl.minimum(token, tokens - 1)) * scoring.VISIBLE_STRIDE
+        first_keys, end_keys = tl.load(ranges), tl.load(ranges + 1)
     queries = Queries(
         tl.load(address, exists & (channel < cache.SIZE), 0.0),
         cached + tl.minimum(token, tokens - 1),
@@ -116,6 +123,8 @@ def _attend_item(
         tl.program_id(0),
         slots,
         load_rotary_queries(rows, head, exists, cache, tiling.HEADS) if cache.ROTARY else 0,
+        first_keys,
+        end_keys,
     )
 
     earliest = cached + first_query // tiling.GROUP
@@ -124,6 +133,8 @@ def _attend_item(
     else:
         tile_begin = tl.maximum(earliest + 1 - tiling.WINDOW, 0) if tiling.WINDOW else 0
     tile_end = cached + tl.minimum((first_query + (tiling.QUERIES - 1)) // tiling.GROUP + 1, tokens)
+    if scoring.visible is not None:
+        tile_begin, tile_end = tl.maximum(tl.min(first_keys), tile_begin), tl.max(end_keys)
     span = (tile_end - tile_begin + item.splits * KEYS - 1) // (item.splits * KEYS) * KEYS
     begin = tile_begin + item.split * span
     end = tl.minimum(begin + span, tile_end)
@@ -131,7 +142,7 @@ def _attend_item(
     state = start_softmax(tiling.QUERIES, tiling.CHANNELS)
     if scoring.sinks is not None:
         state = add_sinks(state, queries, scoring, item.split == 0)
-    if not tiling.SHORT and not tiling.WINDOW:
+    if scoring.visible is None and not tiling.SHORT and not tiling.WINDOW:
         edge = tl.maximum(tl.minimum(earliest + 1, end) // KEYS * KEYS, begin)
         state = accumulate(state, queries, cache, scoring, begin, edge, tiling.WINDOW, KEYS, MASKED=False)
         begin = edge

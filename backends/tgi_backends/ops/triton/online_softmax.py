@@ -21,6 +21,10 @@ class Scoring(NamedTuple):
     slopes: Tensor | None
     sinks: Tensor | None
     temperature: tuple[int, float] | None  # its period and its rate
+    relative_bias: Tensor | None
+    visible: Tensor | None
+    VISIBLE_STRIDE: tl.constexpr
+    REACH: tl.constexpr  # of the relative bias
     CAP: tl.constexpr  # 0 for none
     CHUNK: tl.constexpr  # likewise
 
@@ -31,6 +35,10 @@ def view_scores(scores: Scores) -> Scoring:
         scores.slopes,
         scores.sinks,
         scores.temperature and (scores.temperature.period, float(scores.temperature.rate)),
+        scores.relative_bias,
+        scores.visible,
+        tl.constexpr(0 if scores.visible is None else scores.visible.stride(0)),
+        tl.constexpr(0 if scores.relative_bias is None else scores.relative_bias.shape[1] // 2),
         tl.constexpr((scores.soft_cap or 0) * _LOG2_E.value),
         tl.constexpr(scores.chunk or 0),
     )
@@ -45,6 +53,8 @@ class Queries(NamedTuple):
     kv_head: tl.tensor
     slots: tl.tensor  # points at the sequence's row of the slot table
     rotary: tl.tensor  # [queries, channels] in latent attention, and otherwise unused
+    first_keys: tl.tensor  # [queries, 1] if the scores say what is visible, and otherwise unused
+    end_keys: tl.tensor
 
 
 @triton.jit
@@ -106,8 +116,15 @@ def accumulate(
         distance = queries.positions - position[None, :]
         if scoring.slopes is not None:
             scores -= slope * distance.to(tl.float32)
+        if scoring.relative_bias is not None:
+            REACH: tl.constexpr = scoring.REACH
+            index = queries.heads * (2 * REACH + 1) + REACH - tl.minimum(tl.maximum(distance, -REACH), REACH)
+            scores += tl.load(scoring.relative_bias + index) * _LOG2_E
         if MASKED:
-            visible = distance >= 0
+            if scoring.visible is None:
+                visible = distance >= 0
+            else:
+                visible = (position[None, :] >= queries.first_keys) & (position[None, :] < queries.end_keys)
             if WINDOW:
                 visible &= distance < seen
             scores = tl.where(visible, scores, float("-inf"))
