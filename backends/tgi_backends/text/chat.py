@@ -1,5 +1,6 @@
 """From messages to a prompt."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,11 +13,12 @@ from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, read_bytes, read_json, read_text
 from tgi_backends.common.settings import Settings
+from tgi_backends.specs.vision import VisionSpec
 from tgi_backends.text.controls import Controls, unmarked
 from tgi_backends.text.folder_vocabulary import folder_settings
 from tgi_backends.text.template import compile_template
 from tgi_backends.text.tokenizer import Tokenizer
-from tgi_backends.text.vocabulary import Span
+from tgi_backends.text.vocabulary import Span, Vocabulary
 
 Message = Mapping[str, Any]
 NULL = object()  # a message's field that the template must see as none. One that is None is left out
@@ -27,6 +29,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # In these roles' messages, tags such as <tool_call> and <think> stay single tokens: a system prompt explains them, and
 # an assistant message repeats what the model wrote.
 _ROLES_WITH_TAGS = ("system", "developer", "assistant")
+_PROBE = "ProbeContent"
 
 
 class TemplateError(ValueError):
@@ -42,30 +45,42 @@ class Prompt:
         encode: Callable[[str], list[int]],
         locate: Callable[[str], list[Span]] | None = None,
         turns: Sequence[tuple[list[int], str]] = (),
+        around: Vocabulary | None = None,
     ) -> None:
         """`marked` is the text with the marks that controls.py puts inside control tokens that the client typed.
 
         `turns` is for a model with no template: each message's text, after the ids that open its role's turn.
+        `around` has the special tokens to put before and after the text.
         """
         self.text = unmarked(marked)
-        self._marked = marked
+        self.marked = marked
+        self.prefix, self._suffix = (around.prefix, around.suffix) if around else ((), ())
         self._turns = turns or [([], marked)]
         self._encode = encode
         self._locate = locate
+        self._around = around
+
+    def with_text(self, marked: str, keep_special_tokens: bool) -> "Prompt":
+        """Another text, tokenised in the same way."""
+        return Prompt(marked, self._encode, self._locate, around=self._around if keep_special_tokens else None)
 
     def count_by_window(self, size: int) -> Iterator[int]:
         """The number of tokens in each window of `size` characters, so that counting can stop once it is too high."""
-        for start in range(0, len(self._marked), size):
-            yield len(self._encode(self._marked[start : start + size]))
+        for start in range(0, len(self.marked), size):
+            yield len(self._encode(self.marked[start : start + size]))
 
     def spans(self) -> list[Span]:
         """`ids` with their offsets in `text`. The offsets are all 0 for a prompt that was built from `turns`."""
-        return self._locate(self._marked) if self._locate else [(token, 0, 0) for token in self.ids]
+        if not self._locate:
+            return [(token, 0, 0) for token in self.ids]
+        before, after = ([(token, 0, 0) for token in ids] for ids in (self.prefix, self._suffix))
+        return before + self._locate(self.marked) + after
 
     @property
     def ids(self) -> list[int]:
         """Not a `cached_property`: in Python 3.11 all instances share its lock, so prompts would queue for it."""
-        return [token for opening, content in self._turns for token in opening + self._encode(content)]
+        ids = (token for opening, content in self._turns for token in opening + self._encode(content))
+        return [*self.prefix, *ids, *self._suffix]
 
 
 class Chat:
@@ -77,9 +92,14 @@ class Chat:
         templates: Mapping[str, str],
         role_ids: Mapping[str, int],
         parse_control_tokens: bool = False,
+        vision: VisionSpec | None = None,
     ) -> None:
+        """With `vision`, a message's content may be a list of `{"type": "image"}` and `{"type": "text", ...}`."""
         self._parses_control_tokens = parse_control_tokens
-        self._controls = Controls(tokenizer, "".join(templates.values()), role_ids.values())
+        self._vision = vision
+        image_ids = (vision.token_id, tokenizer.vocabulary.encoder.find(vision.placeholder)) if vision else ()
+        reserved = [token for token in (*role_ids.values(), *image_ids) if token is not None]
+        self._controls = Controls(tokenizer, "".join(templates.values()), reserved)
         self.templates = templates
         self.source = templates.get("default")
         self.role_ids = role_ids
@@ -87,6 +107,9 @@ class Chat:
         self._renderers = {
             name: compile_template(templates[name]) for name in templates.keys() & {"default", "tool_use"}
         }
+        self._needs_parts = False
+        if vision and self.source:
+            self._needs_parts = not self._shows_strings()
 
     def quote(self, value: Any, keep_tags: bool = False) -> Any:
         """Mark control tokens in a client's value, so that they stay text. `render` does so unless it is `Quoted`."""
@@ -106,6 +129,8 @@ class Chat:
             continued = variables.get("continue_final_message", chat[-1].get("role") == "assistant")
             return self._render_role_ids(chat, variables.get("add_generation_prompt", not continued))
 
+        if self._needs_parts:
+            chat = list(map(_with_parts, chat))
         last = chat[-1]
         unfinished = last.get("role") == "assistant" and "content" in last and not last.get("tool_calls")
         continued = variables.pop("continue_final_message", unfinished and not variables.get("add_generation_prompt"))
@@ -123,7 +148,16 @@ class Chat:
             if not found:
                 raise TemplateError("the chat template leaves out the last message, so it cannot be continued")
             text = text if rest.startswith(" ") else text.rstrip()
-        return Prompt(text, self._encode, self._locate)
+        # Unlike a tokenizer, a vision model's processor adds special tokens unless the template has written BOS.
+        vocabulary = self.tokenizer.vocabulary
+        adds = self._vision and not text.startswith(vocabulary.named_tokens.get("bos_token", ()))
+        return Prompt(text, self._encode, self._locate, around=vocabulary if adds else None)
+
+    def _shows_strings(self) -> bool:
+        """Some vision models' templates take only lists, and fail on a string or leave it out."""
+        with contextlib.suppress(TemplateError):
+            return _PROBE in self.render([{"role": "user", "content": _PROBE}]).text
+        return False
 
     def _quote_message(self, message: Message) -> dict[str, Any]:
         prose = ("content", *_REASONING_KEYS) if message.get("role") in _ROLES_WITH_TAGS else ()
@@ -157,13 +191,18 @@ class Chat:
 
 
 def load_chat(
-    path: str | Path, tokenizer: Tokenizer, *, config_path: str | Path | None = None, parse_control_tokens: bool = False
+    path: str | Path,
+    tokenizer: Tokenizer,
+    *,
+    config_path: str | Path | None = None,
+    parse_control_tokens: bool = False,
+    vision: VisionSpec | None = None,
 ) -> Chat:
     path = as_path(path)
     gguf_path = find_gguf(path)
     origins: list[str] = []
     templates: dict[str, str] = {}
-    for place, found in _template_sources(path, gguf_path, config_path):
+    for place, found in _template_sources(path, gguf_path, config_path, processor_first=bool(vision)):
         if written := {name: source for name, source in found.items() if source.replace("\ufeff", "").strip()}:
             origins.append(place)
             templates = written | templates
@@ -172,7 +211,7 @@ def load_chat(
     origin = ", ".join(origins)
     role_ids = _gguf_role_ids(gguf_path, templates) if gguf_path else _role_ids(path)
     try:
-        return Chat(tokenizer, templates, role_ids, parse_control_tokens)
+        return Chat(tokenizer, templates, role_ids, parse_control_tokens, vision)
     except jinja2.TemplateSyntaxError as error:
         problem = f"has an error at line {error.lineno}: {error.message}"
     except Exception as error:  # Jinja leaves some errors to Python's compiler, and evaluates constants at once
@@ -186,6 +225,11 @@ def _as_templates_expect(message: Message) -> dict[str, Any]:
     plain = {key: None if value is NULL else value for key, value in message.items() if value is not None}
     reasoning = next((plain[key] for key in _REASONING_KEYS if key in plain), None)
     return plain if reasoning is None else {"thinking": reasoning} | plain | {"reasoning_content": reasoning}
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _with_ending(content: Any, ending: str) -> Any:
@@ -216,7 +260,7 @@ def _templates_in(values: Mapping[str, Any], origin: object) -> dict[str, str]:
 
 
 def _template_sources(
-    folder: Path, gguf_path: Path | None, config_path: str | Path | None
+    folder: Path, gguf_path: Path | None, config_path: str | Path | None, processor_first: bool
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Each place that may hold templates, with its templates by name. Earlier places win."""
     if config_path:
@@ -228,7 +272,8 @@ def _template_sources(
     if is_present(folder / "chat_template.jinja"):
         files["default"] = folder / "chat_template.jinja"
     yield ", ".join(map(str, files.values())), {name: read_text(path) for name, path in files.items()}
-    for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
+    configs = ("tokenizer_config.json", "processor_config.json")
+    for name in ("chat_template.json", *(reversed(configs) if processor_first else configs)):
         if is_present(folder / name) and read_bytes(folder / name).decode("utf-8-sig", "replace").strip():
             yield str(folder / name), _templates_in(read_json(folder / name), folder / name)
 

@@ -29,11 +29,12 @@ class Quoted(str):
 class Controls:
     """A model's control tokens: the special ones, those that open turns, and tags in its template, such as <think>."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, role_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str, reserved: Iterable[int]) -> None:
+        """`reserved` count as special: the tokens that open a role's turn, or stand for an image."""
         self._tokenizer = tokenizer
         self._encoder = tokenizer.vocabulary.encoder
         added = {token: name for token, name in self._encoder.added.items() if len(name.strip()) >= _SHORTEST}
-        special = {*tokenizer.special_ids, *tokenizer.eos_ids, *role_ids}
+        special = {*tokenizer.special_ids, *tokenizer.eos_ids, *reserved}
         turns = {token: name for token, name in added.items() if token in special or _BARRED.fullmatch(name)}
         self._names = turns | {token: name for token, name in added.items() if name in template and _TAG.match(name)}
         self._ids = frozenset(self._names)
