@@ -24,7 +24,7 @@ dev: .venv/.dev
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	@echo "Installing torch and the other dependencies, and compiling the kernels. The first time takes a few minutes."
-	$(PIP) --editable '.[otlp,transformers]'
+	$(PIP) --editable '.[otlp,transformers,vision]'
 	touch $@
 
 # The client caps huggingface_hub at a release older than users get, and works without the cap.

@@ -37,10 +37,11 @@ COPY --from=requirements /pins /opt/lightshard/pins
 # Another build of torch, such as cu128 or cpu, as uv names them. It brings its own versions of Triton and CUDA.
 ARG TORCH_BACKEND
 RUN if [ -n "$TORCH_BACKEND" ]; then cd /opt/lightshard \
-    && sed -i -E '/^(torch|triton|nvidia-.*|cuda-.*)==/d' pins/constraints.txt \
+    && sed -i -E '/^(torch|torchvision|triton|nvidia-.*|cuda-.*)==/d' pins/constraints.txt \
     && pip install --no-cache-dir --target /tmp/uv uv \
     && /tmp/uv/bin/uv pip install --no-cache --python bin/python --torch-backend "$TORCH_BACKEND" \
-      ${PIP_INDEX_URL:+--default-index "$PIP_INDEX_URL"} -c pins/constraints.txt "$(grep '^torch[>=]' pins/requirements.txt)" \
+      ${PIP_INDEX_URL:+--default-index "$PIP_INDEX_URL"} -c pins/constraints.txt \
+      $(grep -E '^torch(vision)?[>=]' pins/requirements.txt) \
     && rm -r /tmp/uv; fi
 # A read-only root cannot keep bytecode, so it is compiled now, on every core. Some packages hold files that do not parse.
 RUN cd /opt/lightshard && pip install --no-cache-dir --no-compile -c pins/constraints.txt -r pins/requirements.txt \

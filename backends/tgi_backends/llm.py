@@ -27,10 +27,13 @@ from tgi_backends.hub.locate import locate_model
 from tgi_backends.models.families import load_model
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.options.sampling import SamplingParams
+from tgi_backends.specs.vision import VisionSpec
 from tgi_backends.text.chat import Chat, Message, TemplateError, load_chat
+from tgi_backends.text.images import expand_prompt, plain_prompt, read_data_url
 from tgi_backends.text.tokenizer import load_tokenizer
 
 Prompt = str | Sequence[int]
+Files = tuple[bytes, ...]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 # `LLM` places the ranks itself, and does not call `forward`.
@@ -96,6 +99,8 @@ class LLM:
         with ExitStack() as stack:
             loaded = load_model(stack.enter_context(worker_ranks(Kvargs.parse(kvargs | {"weight_dir": self._path}))))
             self._engine: Engine | None = Engine(loaded, self.tokenizer)
+            self._vision: VisionSpec | None = loaded.spec.vision
+            self._no_images = loaded.no_images
             stack.callback(Rank(loaded, self._engine).close)
             self._stop = weakref.finalize(self, stack.pop_all().close)
 
@@ -104,10 +109,14 @@ class LLM:
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        images: Any = None,
         adapter_id: str | None = None,
         use_tqdm: bool = True,
     ) -> list[Completion]:
         """Continue each prompt, which is a text or token ids. `sampling_params` is one for all, or one for each.
+
+        `images` has an entry for each prompt, or is the only one's: a file's bytes, a PIL image or a list of them.
+        They go where a text has the model's placeholder, or else before it.
 
         A prompt that cannot be served raises RequestError before any is started. One that fails later ends alone,
         with its `error` set. Ctrl-C cancels them all, and leaves the model ready for more.
@@ -116,9 +125,10 @@ class LLM:
         if listed and isinstance(listed[0], Integral):
             listed = [listed]
         encoded = []
-        for index, prompt in enumerate(listed):
+        for index, (prompt, own) in enumerate(zip(listed, _images_for_each(images, len(listed)), strict=True)):
             with _naming(f"Prompt {index}"):
-                encoded.append(self._encode(prompt))
+                files = self._files(own)
+                encoded.append((self._encode(prompt, files), files))
         return self._complete(encoded, sampling_params, adapter_id, use_tqdm)
 
     def chat(
@@ -140,8 +150,12 @@ class LLM:
         encoded = []
         for index, conversation in enumerate(conversations):
             with _naming(f"Conversation {index}"):
-                turns = list(map(_check_message, _as_list(conversation, "a conversation")))
-                encoded.append(self._chat.render(turns, **variables).ids)
+                images: list[Any] = []
+                turns = [_read_message(message, images) for message in _as_list(conversation, "a conversation")]
+                files, prompt = self._files(images), self._chat.render(turns, **variables)
+                if files and self._vision:
+                    prompt = expand_prompt(prompt, self._running.expand_images(files), self._vision)
+                encoded.append((prompt.ids, files))
         return self._complete(encoded, sampling_params, adapter_id, use_tqdm)
 
     def close(self) -> None:
@@ -159,9 +173,28 @@ class LLM:
 
     @cached_property
     def _chat(self) -> Chat:
-        return load_chat(self._path, self.tokenizer, config_path=self._config_path)
+        return load_chat(self._path, self.tokenizer, config_path=self._config_path, vision=self._vision)
 
-    def _encode(self, prompt: Any) -> list[int]:
+    @property
+    def _running(self) -> Engine:
+        if self._engine is None:
+            raise EngineStopped("This LLM is closed. Create another.")
+        return self._engine
+
+    def _files(self, images: list[Any]) -> Files:
+        if not images:
+            return ()
+        if not self._vision:
+            raise RequestError(self._no_images)
+        from tgi_backends.vision.files import as_file
+
+        return tuple(map(as_file, images))
+
+    def _encode(self, prompt: Any, files: Files) -> list[int]:
+        if isinstance(prompt, str) and files and (vision := self._vision):
+            if vision.placeholder not in prompt:
+                prompt = (vision.marker or vision.placeholder) * len(files) + prompt
+            return expand_prompt(plain_prompt(self.tokenizer, prompt), self._running.expand_images(files), vision).ids
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         ids = _as_list(prompt, "a prompt")
@@ -170,20 +203,19 @@ class LLM:
         return list(map(int, ids))
 
     def _complete(
-        self, prompts: list[list[int]], params: Params, adapter_id: str | None, use_tqdm: bool
+        self, prompts: list[tuple[list[int], Files]], params: Params, adapter_id: str | None, use_tqdm: bool
     ) -> list[Completion]:
-        if (engine := self._engine) is None:
-            raise EngineStopped("This LLM is closed. Create another.")
+        engine = self._running
         if not isinstance(adapter_id, str | None):
             raise RequestError(f"`adapter_id` must be the name of one adapter, as text. Given: {adapter_id!r:.100}")
         requests = [
-            Request(next(self._ids), tuple(prompt), sampling, adapter_id=adapter_id)
-            for prompt, sampling in zip(prompts, _params_for_each(params, len(prompts)), strict=True)
+            Request(next(self._ids), tuple(prompt), sampling, adapter_id=adapter_id, images=files)
+            for (prompt, files), sampling in zip(prompts, _params_for_each(params, len(prompts)), strict=True)
         ]
         for index, request in enumerate(requests):
             with _naming(f"Prompt {index}"):
                 engine.check(request)
-        completions = {request.id: Completion(prompt) for request, prompt in zip(requests, prompts, strict=True)}
+        completions = {request.id: Completion(list(request.prompt_ids)) for request in requests}
         progress = tqdm(total=len(requests), unit="prompt", miniters=0, smoothing=0, disable=not use_tqdm)
         with progress:
             _run(engine, requests, completions, progress)
@@ -236,6 +268,18 @@ def _params_for_each(params: Any, count: int) -> list[SamplingParams]:
     return each
 
 
+def _images_for_each(images: Any, count: int) -> list[list[Any]]:
+    def listed(entry: Any) -> list[Any]:
+        return list(entry) if isinstance(entry, list | tuple) else [] if entry is None else [entry]
+
+    each = list(map(listed, listed(images)))
+    if count == 1 or not each:
+        return [list(itertools.chain(*each))] * count
+    if len(each) != count:
+        raise RequestError(f"`images` must have an entry for each of {count} prompts, which may be None or a list.")
+    return each
+
+
 def _as_list(items: Any, what: str) -> list[Any]:
     """A text or a mapping is one item. Arrays and tensors are lists."""
     if isinstance(items, str | bytes | Mapping):
@@ -245,11 +289,32 @@ def _as_list(items: Any, what: str) -> list[Any]:
     return items.tolist() if hasattr(items, "tolist") else list(items)
 
 
-def _check_message(message: Any) -> Message:
+def _read_message(message: Any, images: list[Any]) -> Message:
+    """Its images are appended to `images`."""
     match message:
+        case {"role": str(), "content": list(parts)}:
+            parts = [_read_part(part, images) for part in parts]
+            has_image = any(part["type"] == "image" for part in parts)
+            return {**message, "content": parts if has_image else "".join(part["text"] for part in parts)}
         case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
             return message
     raise RequestError(f'A message is a dict like {{"role": "user", "content": "text"}}. Given: {message!r:.100}')
+
+
+def _read_part(part: Any, images: list[Any]) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image", "image": image}:
+            images.append(image)
+            return {"type": "image"}
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if file := read_data_url(url):
+            images.append(file)
+            return {"type": "image"}
+    raise RequestError(
+        'A part is {"type": "text", "text": ...}, {"type": "image", "image": ...}, or an "image_url" with a `data:` '
+        f"URL. Given: {part!r:.100}"
+    )
 
 
 @contextmanager

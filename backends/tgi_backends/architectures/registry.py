@@ -6,6 +6,7 @@ from pathlib import Path
 from pkgutil import iter_modules
 
 from tgi_backends.architectures.parts.family import Family
+from tgi_backends.architectures.parts.vision import VisionFamily
 from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.settings import Settings
 from tgi_backends.specs.model import ModelSpec, Task
@@ -14,7 +15,10 @@ from tgi_backends.specs.model import ModelSpec, Task
 _MODEL_TYPES = sorted(
     module.name for module in iter_modules([str(Path(__file__).parent)]) if module.name not in ("parts", "registry")
 )
-FAMILIES: dict[str, Family] = {name: import_module(f"{__package__}.{name}").FAMILY for name in _MODEL_TYPES}
+_EVERY = {name: import_module(f"{__package__}.{name}").FAMILY for name in _MODEL_TYPES}
+FAMILIES = {name: family for name, family in _EVERY.items() if isinstance(family, Family)}
+VISION_FAMILIES = {name: family for name, family in _EVERY.items() if isinstance(family, VisionFamily)}
+CLASS_PREFIXES: dict[str, str] = {name: family.class_prefix for name, family in _EVERY.items()}
 
 _TASKS: dict[str, Task] = {
     "ForCausalLM": "generate",
@@ -49,6 +53,15 @@ def has_family(settings: Settings) -> bool:
 
 def describe(settings: Settings) -> ModelSpec:
     """Raises Inexpressible for a model that no family can express."""
+    model_type = identify_vision(settings)
+    if not model_type:
+        return _describe_decoder(settings)
+    family = VISION_FAMILIES[model_type]
+    named = Settings({**settings.values, "model_type": model_type}, settings.origin, settings.labels)
+    return family.describe(named, _describe_decoder(family.decoder_settings(settings)))
+
+
+def _describe_decoder(settings: Settings) -> ModelSpec:
     model_type, task = _identify(settings)
     if not settings.flag("is_causal", True):
         settings.refuse("is_causal", "only models with causal attention are supported")
@@ -65,6 +78,16 @@ def describe(settings: Settings) -> ModelSpec:
     return replace(spec, task=task)
 
 
+def identify_vision(settings: Settings) -> str | None:
+    """Gemma 3's and Llama 4's decoders answer for their other classes, and for a config with no `text_config`."""
+    classes = {str(name).strip().lower() for name in settings.items("architectures")}
+    for name, family in VISION_FAMILIES.items():
+        is_named = f"{family.class_prefix}ForConditionalGeneration".lower() in classes
+        if is_named or (settings.word("model_type") == name and not classes):
+            return name if settings.has("text_config") or not family.is_optional else None
+    return None
+
+
 def _identify(settings: Settings) -> tuple[str, Task]:
     classes = [str(name).strip().lower() for name in settings.items("architectures")]
     if aliased := next(filter(None, map(_ALIASES.get, classes)), None):
@@ -74,7 +97,7 @@ def _identify(settings: Settings) -> tuple[str, Task]:
     model_type = _ALIASES.get(model_type, model_type)
     if not model_type:
         key = "architectures" if classes else "model_type"
-        settings.refuse(key, f"this architecture is not supported. Choose a model of type {', '.join(FAMILIES)}")
+        settings.refuse(key, f"this architecture is not supported. Choose a model of type {', '.join(_EVERY)}")
     if model_type not in FAMILIES:
         settings.refuse("model_type", "it has no family here", Inexpressible)
     if classes and not implied:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from loguru import logger
 
 from tgi_backends.architectures.registry import FAMILIES
 from tgi_backends.checkpoints.peft import MERGE, SavedAdapter, bare_name, read_saved_adapter
@@ -99,6 +100,8 @@ def vocabulary_size(saved: SavedAdapter, model: ModelSpec, base: Tensors) -> int
 
 
 def match_adapter(saved: SavedAdapter, model: ModelSpec, weights: Weights, base: Tensors) -> Adapter:
+    if saved.changes_tower and model.vision:
+        logger.warning("{} also changes the vision tower, which is left as it is. For images, {}.", saved.file, MERGE)
     specs = _spelling(saved, model, base)
     known = {spec.name for spec in specs.values()}
     matrices = {spec.name for spec in specs.values() if len(spec.stored_shape) == 2}

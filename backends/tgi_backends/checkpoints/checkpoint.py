@@ -11,7 +11,7 @@ import numpy as np
 
 from tgi_backends.architectures.parts.names import best_match
 from tgi_backends.architectures.parts.rope import override_rope
-from tgi_backends.architectures.registry import FAMILIES, describe
+from tgi_backends.architectures.registry import FAMILIES, VISION_FAMILIES, describe, identify_vision
 from tgi_backends.checkpoints.adapter_dir import check_adapter_dir
 from tgi_backends.checkpoints.adapters import Adapter, Factors, read_shared_adapter
 from tgi_backends.checkpoints.baichuan import settle_generation
@@ -35,6 +35,7 @@ from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.reshaped import reshaped
 from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, SIZES, StoredTensor
 from tgi_backends.checkpoints.sources.transposed import Transposed
+from tgi_backends.checkpoints.tower import why_no_images
 from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
 from tgi_backends.checkpoints.verification import Findings, compare
 from tgi_backends.common.errors import Inexpressible, LoadError
@@ -66,6 +67,14 @@ class Checkpoint:
     own_factors: Mapping[str, Factors] = field(default_factory=dict)  # its low-rank part, by role
     no_family: str | None = None  # why it runs on the transformers back end, if it does
     notes: tuple[str, ...] = ()  # what the operator should be told
+    tower: Tensors = field(default_factory=dict)  # the vision tower's and the projector's, if images are served
+    declared: Settings = field(default_factory=lambda: Settings({}, ""))  # how its files say that they are quantised
+    no_images: str = "This model reads only text. Leave the images out."  # the answer to them without `spec.vision`
+
+    @property
+    def model_type(self) -> str:
+        """Of the whole model, where `spec.family` is its decoder's."""
+        return identify_vision(self.settings) or self.spec.family
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -156,14 +165,35 @@ def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoi
     if stored is None:
         stored = read_weight_dict(kvargs.weight_dict) if kvargs.weight_dict else read_folder(path)
     origin = "weight_dict" if kvargs.weight_dict else str(path)
+    spellings, tower = list(FAMILIES[spec.family].spellings), {}
+    if spec.vision:
+        family = VISION_FAMILIES[spec.vision.model_type]
+        spellings = family.spellings(spellings)
+        tower = {name: tensor for name, tensor in stored.items() if family.is_in_tower(name)}
+        stored = {name: tensor for name, tensor in stored.items() if name not in tower}
     # A quantised matrix is stored in parts, under other suffixes than ".weight".
-    names, weights = best_match(FAMILIES[spec.family].spellings, spec, {*stored, *map(matrix_name, stored)})
+    names, weights = best_match(spellings, spec, {*stored, *map(matrix_name, stored)})
     tensors = gather_matrices(quantisation, weights, stored, origin)
     for name, weight in {weight.name: weight for weight in weights.values()}.items():
         if name in tensors and not isinstance(tensors[name], CodedTensor):
             tensors[name] = _upright(tensors[name], weight)
     used = {name: tensor for name, tensor in tensors.items() if not re.search(names.unused, name)}
-    return Checkpoint(origin, spec, weights, used, settings, notes=notes)
+    checkpoint = Checkpoint(origin, spec, weights, used, settings, notes=notes, tower=tower, declared=quantisation)
+    return _settle_images(checkpoint, path, kvargs)
+
+
+def _settle_images(checkpoint: Checkpoint, folder: Path, kvargs: Kvargs) -> Checkpoint:
+    spec = checkpoint.spec
+    if not spec.vision:
+        return checkpoint
+    text_only = replace(checkpoint, spec=replace(spec, vision=None), tower={})
+    if not kvargs.max_images or spec.task == "embed":
+        return replace(text_only, no_images="This server takes no images. Leave them out, or raise --max-images.")
+    if not (problem := why_no_images(folder, checkpoint.tower)):
+        return checkpoint
+    if not VISION_FAMILIES[spec.vision.model_type].is_optional:
+        raise LoadError(f"{problem} Or serve only text, with --max-images 0.")
+    return replace(text_only, no_images=problem, notes=(*checkpoint.notes, f"Serving only text. {problem}"))
 
 
 def _upright(tensor: StoredTensor, weight: WeightSpec) -> StoredTensor:

@@ -20,9 +20,9 @@ from tgi_backends.common.settings import Settings
 MERGE = "merge the adapter into the model's weights and serve those"
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.\w+)??(\.weight)?")
 # PEFT, TRL and vision models each wrap the decoder, and releases of transformers nest it differently.
-_WRAPPERS = re.compile(r"^((base_model|pretrained_model|model|language_model)\.)+")
+_WRAPPERS = re.compile(r"^((base_model|pretrained_model|model|language_model|text_model)\.)+")
 _WRAPPED_MODULE = re.compile(r"\.(base_layer|modules_to_save(\.\w+(?=\.))?)(?=\.)")
-_NOT_RUN = re.compile(r"^(vision_(tower|model)|multi_modal_projector)\.|\.original_module\.")
+_TOWER = re.compile(r"(vision_(tower|model)|visual|multi_modal_projector|connector)\.")
 # The other ways to initialise change the base weights too.
 _PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal")
 # Any other key that is set is refused, since each release of PEFT brings variants that keep the tensors' names.
@@ -52,6 +52,7 @@ class SavedAdapter:
     settings: Settings
     loras: Mapping[str, Lora]
     replacements: Mapping[str, StoredTensor]  # `modules_to_save`, trained biases, and a saved embedding or head
+    changes_tower: bool = False  # it also has tensors for a vision tower, which are in neither
 
     def trains_whole(self, name: str) -> bool:
         module = name.rpartition(".")[0]
@@ -94,8 +95,10 @@ def read_saved_adapter(folder: Path) -> SavedAdapter:
     _check_options(settings)
     pairs: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     replacements = {}
-    for name, tensor in read_weight_files([file]).items():
-        if _NOT_RUN.search(bare_name(name)) or TRAINING_HEAD.match(bare_name(name)):
+    tensors = read_weight_files([file])
+    for_tower = {name for name in tensors if _TOWER.match(bare_name(name))}
+    for name, tensor in tensors.items():
+        if name in for_tower or ".original_module." in name or TRAINING_HEAD.match(bare_name(name)):
             continue
         if not (factor := _FACTOR.fullmatch(name.removeprefix("base_model.model."))):
             replacements[bare_name(name)] = tensor
@@ -106,7 +109,7 @@ def read_saved_adapter(folder: Path) -> SavedAdapter:
     if not pairs and not replacements:
         raise LoadError(f"{file} has no LoRA tensors. Save the adapter again.")
     loras = {f"{bare_name(module)}.weight": _lora(file, settings, module, pair) for module, pair in pairs.items()}
-    return SavedAdapter(file, settings, loras, replacements)
+    return SavedAdapter(file, settings, loras, replacements, bool(for_tower))
 
 
 def _check_options(settings: Settings) -> None:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.architectures.registry import FAMILIES, has_family
+from tgi_backends.architectures.registry import FAMILIES, VISION_FAMILIES, has_family
 from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, StoredTensor
 from tgi_backends.common.errors import Inexpressible, LoadError
@@ -39,6 +39,8 @@ def transformers_spec(settings: Settings, kvargs: Kvargs, reason: Inexpressible)
         _refuse_options(settings, kvargs)
         config, _ = transformers_classes(settings, kvargs.trust_remote_code)
     except LoadError as error:
+        if settings.word("model_type") in VISION_FAMILIES and settings.has("vision_config"):
+            raise LoadError(f"{reason} This vision model cannot be served.") from None
         raise LoadError(f"{reason} {error}" if settings.word("model_type") in FAMILIES else str(error)) from None
 
     def number(*keys: str, default: int) -> int:
@@ -143,7 +145,7 @@ def _built_in_class(model_type: str) -> str:
 def _refuse_other_kinds(settings: Settings) -> None:
     name = (settings.items("architectures") or [settings.word("model_type")])[0]
     for key in filter(settings.has, _OTHER_SENSES):
-        settings.refuse(key, f"{name} takes images or sound, and only text models are served. Choose one of those")
+        settings.refuse(key, f"{name} takes images or sound, and has no family here. Choose one that has")
     if settings.flag("is_encoder_decoder"):
         settings.refuse("is_encoder_decoder", f"{name} is an encoder-decoder model. Choose a decoder-only one")
 

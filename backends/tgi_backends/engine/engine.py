@@ -16,12 +16,16 @@ from tgi_backends.engine.adapters import AdapterControl
 from tgi_backends.engine.admission import sequence_for_embedding, sequence_for_request
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.grammars import GrammarQueue
+from tgi_backends.engine.images import ImageQueue
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError, StepTime
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.layers.activity import ACTIVITY
+from tgi_backends.models.images import ImageEncoder, ImageFile
+from tgi_backends.models.layout import EncodedImage
 from tgi_backends.models.tppart import TpPartModel
+from tgi_backends.specs.vision import VisionSpec
 from tgi_backends.text.tokenizer import Tokenizer
 
 _PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up
@@ -41,6 +45,7 @@ class EngineInfo:
     model_path: str = ""
     kernel_fallbacks: tuple[tuple[str, str], ...] = ()  # each kernel that failed, and what runs instead
     loads_adapters: bool = False  # more than `adapter_ids`, while it runs
+    vision: VisionSpec | None = None  # if it takes images
 
 
 class Engine:
@@ -56,6 +61,7 @@ class Engine:
         self.adapters = AdapterControl(model, self._loop, self._between_steps)
         self._grammars = GrammarQueue(tokenizer, self.info.vocab_size, self._on_compiled)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._images = ImageQueue(self._commands.put, self._start_encoded)
         self._stopped: Future[Any] = Future()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -63,6 +69,7 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raise RequestError if the request cannot be served. Unlike `add`, this waits for its grammar to compile."""
         sequence_for_request(self._model, request)
+        self._check_images(request.images)
         if request.sampling.grammar:
             self._grammars.check(request.sampling.grammar)
 
@@ -70,11 +77,14 @@ class Engine:
         if self._stopped.done():
             raise EngineStopped(self._why_stopped())
 
+    def expand_images(self, files: Sequence[bytes]) -> list[str]:
+        """The text that replaces each image's placeholder. This waits for those that are new to be decoded."""
+        return [self._encoder.expand(file) for file in self._check_images(files)]
+
     def add(self, request: Request) -> None:
-        sequence = sequence_for_request(self._model, request)
-        generation = Generation(request, sequence, self.tokenizer)
-        if self.info.speculate and not generation.processors:
-            sequence.drafter = Drafter(self.info.speculate)
+        """Its grammar compiles first, and then its images are encoded. Both happen on other threads."""
+        generation = self._generation(request)
+        generation.image_files = self._check_images(request.images)
         if not self._mailbox.open(request.id):
             raise RequestError(f"The request id {request.id} is in use. Choose another.")
         if self._stopped.done():
@@ -82,7 +92,7 @@ class Engine:
         elif request.sampling.grammar:
             self._grammars.add(generation)
         else:
-            self._commands.put(partial(self._loop.add, generation))
+            self._commands.put(partial(self._start, generation))
 
     def refuse(self, request_id: int, finish: Finish) -> None:
         """End a request that could not be added, so that the thread which takes output hears of it."""
@@ -92,7 +102,7 @@ class Engine:
     def cancel(self, request_id: int) -> None:
         self._grammars.cancel(request_id)
         self._mailbox.close(request_id)
-        self._commands.put(partial(self._loop.remove, request_id))
+        self._commands.put(partial(self._remove, request_id))
 
     def take(
         self, ids: Collection[int], timeout: float, max_tokens: int | None = None, gather: float = 0.0
@@ -117,7 +127,7 @@ class Engine:
         if (windows := pool.windows) and windows.available / windows.size < available / size:  # the fuller one counts
             size, available, cached = windows.size, windows.available, windows.idle
         return EngineStats(
-            waiting=len(scheduler.waiting) + len(self._grammars),
+            waiting=len(scheduler.waiting) + len(self._grammars) + len(self._images),
             running=len(scheduler.running),
             slots_in_use=max(size - available, 0),
             slots_cached=cached,
@@ -133,6 +143,22 @@ class Engine:
         self._grammars.close()
         self._commands.put(None)
         self._thread.join()
+
+    @property
+    def _encoder(self) -> ImageEncoder:
+        if not self._model.image_encoder:
+            raise RequestError(self._model.no_images)
+        return self._model.image_encoder
+
+    def _check_images(self, files: Sequence[bytes]) -> list[ImageFile]:
+        return self._encoder.check(files) if files else []
+
+    def _generation(self, request: Request, images: Sequence[EncodedImage] = ()) -> Generation:
+        sequence = sequence_for_request(self._model, request, images)
+        generation = Generation(request, sequence, self.tokenizer)
+        if self.info.speculate and not generation.processors:
+            sequence.drafter = Drafter(self.info.speculate)
+        return generation
 
     def _between_steps(self, work: Callable[[], Any]) -> Any:
         result: Future[Any] = Future()
@@ -155,7 +181,29 @@ class Engine:
         if generation.error:
             self._mailbox.post({request_id: Output(finish=generation.fail(generation.error, invalid=True))})
         else:
+            self._start(generation)
+
+    def _start(self, generation: Generation) -> None:
+        if generation.image_files:
+            self._images.add(generation, self._encoder)
+        else:
             self._loop.add(generation)
+
+    def _start_encoded(self, waiting: Generation, results: list[Future[EncodedImage]]) -> None:
+        try:
+            generation = self._generation(waiting.request, [result.result() for result in results])
+        except Exception as error:  # whatever went wrong, it is this request's alone
+            if not (invalid := isinstance(error, RequestError)):
+                logger.opt(exception=error).error("Encoding an image failed")
+            message = str(error) if invalid else f"An image could not be encoded: {type(error).__name__}: {error}"
+            self._mailbox.post({waiting.request.id: Output(finish=waiting.fail(message, invalid))})
+            return
+        generation.matcher, generation.arrived_at = waiting.matcher, waiting.arrived_at
+        self._loop.add(generation)
+
+    def _remove(self, request_id: int) -> None:
+        self._images.remove(request_id)
+        self._loop.remove(request_id)
 
     def _run(self) -> None:
         try:
@@ -172,6 +220,7 @@ class Engine:
         except BaseException as error:
             logger.opt(exception=error).error("A step failed")
             self.failure = error
+        self._images.clear()
         self._stopped.set_result(None)
         self._fail_all()
 
@@ -215,4 +264,5 @@ def _describe(model: TpPartModel) -> EngineInfo:
         model_path=model.kvargs.weight_dir,
         kernel_fallbacks=tuple(ops.fallbacks.items()),
         loads_adapters=bool(model.loaded_adapters),
+        vision=spec.vision,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from tgi_backends.engine.logits_processors import processors_for
 from tgi_backends.engine.requests import Finish, FinishReason, Output, Prefill, Request, Token
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.models.images import ImageFile
 from tgi_backends.text.stream import TextStream
 from tgi_backends.text.tokenizer import Tokenizer
 
@@ -27,6 +28,7 @@ class Generation:
     def __init__(self, request: Request, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.request = request
         self.sequence = sequence
+        self.image_files: list[ImageFile] = []  # while they wait to be encoded
         self.matcher: Matcher | None = None
         self.error: str | None = None  # set by its grammar, and reported in place of its next token
         self.history_row: int | None = None  # where on the device `Penalties` keeps its tokens
@@ -44,7 +46,7 @@ class Generation:
         for token_id in request.generated_ids:
             self._stream.push(token_id)
         self._prompt_tokens = [self._describe_token(self._prompt[0], math.nan)] if params.prompt_logprobs else None
-        self._arrived_at = perf_counter()
+        self.arrived_at = perf_counter()
         self._began: tuple[float, int] | None = None  # when its first step began, and its prefix cache hits
         self._has_output = False
 
@@ -100,8 +102,8 @@ class Generation:
             self._has_output = True
             self._list_unscored(len(self._prompt))
             output.prompt_tokens, self._prompt_tokens = self._prompt_tokens, None
-            began_at, cached_tokens = self._began or (self._arrived_at, 0)
-            output.prefill = Prefill(max(began_at - self._arrived_at, 0), perf_counter() - began_at, cached_tokens)
+            began_at, cached_tokens = self._began or (self.arrived_at, 0)
+            output.prefill = Prefill(max(began_at - self.arrived_at, 0), perf_counter() - began_at, cached_tokens)
         if reason:
             seed = self.seed if self.samples else None
             output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 from tgi_backends.common.files import as_path
-from tgi_backends.hub.repository import EOS_FILES, Wanted
+from tgi_backends.hub.repository import Wanted, unnoticed_files
 
 
 def cache_folders(cache_dir: str | Path | None) -> list[Path]:
@@ -45,5 +45,6 @@ def find_snapshot(cache: Path, wanted: Wanted) -> Path | None:
 
 
 def files_in_doubt(cache: Path, wanted: Wanted, snapshot: Path) -> list[str]:
-    """Those of `EOS_FILES` that the cache neither holds nor knows the Hub to lack."""
-    return [name for name in EOS_FILES if try_to_load_from_cache(wanted.repository, name, cache, snapshot.name) is None]
+    """Those of `unnoticed_files` that the cache neither holds nor knows the Hub to lack."""
+    names = unnoticed_files(snapshot)
+    return [name for name in names if try_to_load_from_cache(wanted.repository, name, cache, snapshot.name) is None]

@@ -19,7 +19,7 @@ from tgi_backends.checkpoints.sources.folder import merge_parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
 from tgi_backends.hub.client import Commit, using_hub
-from tgi_backends.hub.repository import EOS_FILES, Wanted, code_files, small_files
+from tgi_backends.hub.repository import Wanted, code_files, small_files, unnoticed_files
 from tgi_backends.planning.memory import readable_size
 
 _PARALLEL_FILES = 4
@@ -40,7 +40,7 @@ def _fetch_small_files(commit: Commit) -> None:
         commit.fetch(name)
     for name in code_files(commit.snapshot / "config.json", commit.files) if "config.json" in commit.files else ():
         commit.fetch(name)
-    for name in set(EOS_FILES) - commit.files:
+    for name in set(unnoticed_files(commit.snapshot)) - commit.files:
         commit.note_absent(name)
 
 

@@ -153,7 +153,7 @@ def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, repo
                 except LoadError as error:
                     report(
                         f"Serving the cached {model_id} without {' and '.join(doubted)}. If the Hub has that, answers "
-                        f"may not end where they should. Asking for it failed: {error}"
+                        f"may not end where they should, or images be refused. Asking for it failed: {error}"
                     )
             return Found(model)
     if offline:

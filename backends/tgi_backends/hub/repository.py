@@ -8,8 +8,9 @@ from pathlib import Path
 from tgi_backends.architectures.registry import has_family
 from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, choose_gguf, weight_entries, weight_files
 from tgi_backends.checkpoints.sources.folder import read_folder
+from tgi_backends.checkpoints.tower import PREPROCESSOR
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import read_json
+from tgi_backends.common.files import read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tekken.json",))
@@ -21,6 +22,7 @@ _SETTINGS = (
     *EOS_FILES,
     *_TOKENIZER_SETTINGS,
     "processor_config.json",
+    PREPROCESSOR,
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
@@ -54,6 +56,12 @@ class Wanted:
         if not self.quantisation and "config.json" in names and weight_entries(names):
             return []
         return choose_gguf(names, self.quantisation, self.repository)
+
+
+def unnoticed_files(snapshot: Path) -> tuple[str, ...]:
+    """Those that the model in a snapshot would use, though it loads without them."""
+    takes_images = "vision_config" in read_optional_json(snapshot / "config.json")
+    return (*EOS_FILES, PREPROCESSOR) if takes_images else EOS_FILES
 
 
 def has_tokenizer(names: Collection[str]) -> bool:

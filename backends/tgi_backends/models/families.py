@@ -8,7 +8,7 @@ from typing import Any
 
 from loguru import logger
 
-from tgi_backends.architectures.registry import FAMILIES
+from tgi_backends.architectures.registry import CLASS_PREFIXES
 from tgi_backends.checkpoints.checkpoint import open_checkpoint
 from tgi_backends.models.tppart import TpPartModel
 from tgi_backends.options.kvargs import Kvargs
@@ -30,11 +30,9 @@ def _define(prefix: str, base: type[TpPartModel], *accepts: str) -> type[TpPartM
 
 def _define_all() -> dict[str, type[TpPartModel]]:
     """The most specific come last."""
-    by_prefix = {
-        family.class_prefix: _define(family.class_prefix, TpPartModel, name) for name, family in FAMILIES.items()
-    }
+    by_prefix = {prefix: _define(prefix, TpPartModel, name) for name, prefix in CLASS_PREFIXES.items()}
     for prefix, (family, variant) in _VARIANTS.items():
-        by_prefix[prefix] = _define(prefix, by_prefix[FAMILIES[family].class_prefix], family, variant)
+        by_prefix[prefix] = _define(prefix, by_prefix[CLASS_PREFIXES[family]], family, variant)
     return {model_class.__name__: model_class for model_class in by_prefix.values()}
 
 

@@ -117,8 +117,10 @@ def _room_on_gpu(
     # The slot tables, and the sampler's table of tokens.
     column_bytes = 4 * (slot_tables * capacity.sequences + capacity.output_rows)
     room = free - (1 - kvargs.mem_fraction) * total - runner_bytes - _RESERVED_BYTES
-    width = memory.table_width(kvargs, capacity.cache_length, column_bytes, room)
     dtype: Any = str(ops.dtype).removeprefix("torch.")
+    if group.rank == 0:  # the tower loads later, and works beside the steps
+        room -= 2 * memory.tower_bytes(checkpoint, dtype)
+    width = memory.table_width(kvargs, capacity.cache_length, column_bytes, room)
     slot_bytes = memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format)
     return int((room - width * column_bytes) // slot_bytes), width
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tgi_backends.architectures.registry import FAMILIES
+from tgi_backends.architectures.registry import CLASS_PREFIXES
 from tgi_backends.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tgi_backends.common.errors import LoadError
 from tgi_backends.models.adapters import LoadedAdapters
+from tgi_backends.models.images import ImageEncoder
+from tgi_backends.models.layout import Layout, lay_out
 from tgi_backends.models.loading import load_runner
 from tgi_backends.models.managers import MemoryManager, RequestManager
+from tgi_backends.models.multimodal import encode_params, holds_media
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.options.kvargs import Kvargs
 
@@ -35,13 +38,18 @@ class TpPartModel:
         self.spec = checkpoint.spec
         self.config = config = checkpoint.config
         if not self.loads(checkpoint):
-            found = f"{config.family} {config.variant}".strip()
+            found = f"{checkpoint.model_type} {config.variant}".strip()
             raise LoadError(f"{checkpoint.origin} is a {found} model, not a {type(self).__name__}. Use TpPartModel.")
         checkpoint.verify_load()
         self.vocab_size = config.vocab_size
         self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
         self.runner, self.limits = load_runner(checkpoint, self.kvargs, frees_windows)
+        self.no_images = checkpoint.no_images
+        self.image_encoder: ImageEncoder | None = None
+        if self.spec.vision and self.kvargs.tp_rank == 0:
+            self.image_encoder = ImageEncoder(checkpoint, self.kvargs, self.runner.decoder.ops)
+        self._layouts: dict[int, Layout | None] = {}  # of the requests of `forward`, by table row
         self.loaded_adapters: LoadedAdapters | None = None
         if self.kvargs.lora_adapter_dir:
             self.loaded_adapters = LoadedAdapters(checkpoint, self.kvargs, self.runner)
@@ -57,7 +65,7 @@ class TpPartModel:
         if not cls.accepts:
             return True
         (family, *variant), found = cls.accepts, checkpoint.spec
-        prefixes = {FAMILIES[name].class_prefix if name in FAMILIES else name for name in (family, found.family)}
+        prefixes = {CLASS_PREFIXES.get(name, name) for name in (family, checkpoint.model_type)}
         return len(prefixes) == 1 and variant in ([], [found.variant])
 
     def step(self, plan: StepPlan) -> Tensor:
@@ -81,19 +89,24 @@ class TpPartModel:
     ) -> Tensor:
         """LightLLM's call: whole prompts or one token each in, float32 logits out. Allocates the tokens' slots.
 
-        Raises ValueError, and changes nothing, if the arguments disagree or `multimodal_params` holds any media.
+        Raises ValueError, and changes nothing, if the arguments disagree or an image cannot be used.
         """
         if self.limits.window_slots:
             raise ValueError("This model was loaded for an engine. To call forward, load it without frees_windows.")
+        if self.spec.extra_positions(self.kvargs.max_images):
+            raise ValueError("forward has no slots for what this model's cross-attention reads. Use `LLM`.")
         tokens, table_rows = _integers("input_ids", input_ids), _integers("b_req_idx", b_req_idx)
         lengths = _integers("b_seq_len", b_seq_len)
         counts = lengths if is_prefill else [1] * len(lengths)
         self._check(tokens, table_rows, lengths, sum(counts))
         _check_sums(lengths, batch_size, total_token_num, max_len_in_batch, b_start_loc)
-        if _holds_media(multimodal_params):
-            raise ValueError("multimodal_params must be None or empty, since this model reads only text.")
-        if not is_prefill:
+        if holds_media(multimodal_params) and not self.spec.vision:
+            raise ValueError(f"multimodal_params must be None or empty. {self.no_images}")
+        if is_prefill:
+            layouts = self._lay_out(tokens, lengths, multimodal_params)
+        else:
             self._check_cached(table_rows, lengths)
+            layouts = list(map(self._layouts.get, table_rows))
         allocated = self.mem_manager.alloc(len(tokens))
         if allocated is None:
             raise ValueError(
@@ -102,23 +115,38 @@ class TpPartModel:
             )
         if is_prefill:
             self.req_manager.clear(table_rows)
+            for table_row, layout in zip(table_rows, layouts, strict=True):
+                self._layouts[table_row] = layout and replace(layout, features=[])
         slots, every_row = allocated.tolist(), is_prefill and self.kvargs.return_all_prompt_logprobs
         capacity, plan, results, done = self.runner.capacity, StepPlan(), [], 0
-        for table_row, length, left in zip(table_rows, lengths, counts, strict=True):
+        for table_row, length, left, layout in zip(table_rows, lengths, counts, layouts, strict=True):
             while left:
                 output_room = capacity.output_rows - len(plan.output_rows)
                 count = min(left, capacity.step_tokens - len(plan.token_ids), output_room if every_row else left)
-                if not count or not output_room:
+                if layout and count > 0:
+                    count = _whole_spans(layout, length - left, count, capacity.step_tokens - len(plan.token_ids))
+                if count <= 0 or output_room <= 0:
                     results.append(self._step_for_every_rank(plan).to(torch.float32, copy=True))
                     plan = StepPlan()
                     continue
                 rows = slice(done, done + count)
                 outputs = count if every_row else int(count == left)
-                plan.add(table_row, tokens[rows], length - left, slots[rows], length, outputs)
+                plan.add(table_row, tokens[rows], length - left, slots[rows], length, outputs, layout)
                 done, left = done + count, left - count
         return torch.cat([*results, self._step_for_every_rank(plan).float()])
 
+    def _lay_out(self, tokens: list[int], lengths: list[int], params: object) -> list[Layout | None]:
+        if not holds_media(params):
+            return [None] * len(lengths)
+        images = encode_params(params, len(lengths), self.image_encoder, self.runner.decoder.group)
+        prompts = (tokens[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0)))
+        return [lay_out(self.spec, prompt, own) for prompt, own in zip(prompts, images, strict=True)]
+
     def _step_for_every_rank(self, plan: StepPlan) -> Tensor:
+        rows, most = plan.output_rows, self.runner.capacity.output_rows
+        if len(rows) > most:  # a span cannot be cut, so it runs again for each part of its logits
+            parts = (replace(plan, output_rows=rows[first : first + most]) for first in range(0, len(rows), most))
+            return torch.cat([self._step_for_every_rank(part).clone() for part in parts])
         outputs = self.step(plan)
         self.runner.decoder.group.share_gathered(outputs)
         return outputs
@@ -146,6 +174,13 @@ class TpPartModel:
                 )
 
 
+def _whole_spans(layout: Layout, start: int, count: int, room: int) -> int:
+    """`count` tokens, or fewer so as not to cut a span. One that starts here is taken whole if there is `room`."""
+    if (span := layout.span_at(start)) and count < len(span) <= room:
+        return len(span)
+    return layout.last_cut(start + count) - start
+
+
 def _integers(name: str, tensor: Tensor) -> list[int]:
     values = tensor.tolist() if hasattr(tensor, "tolist") else None
     if not isinstance(values, list) or not all(type(value) is int for value in values):
@@ -166,12 +201,3 @@ def _check_sums(
         raise ValueError(f"max_len_in_batch is {longest}, and b_seq_len reaches {max(lengths, default=0)}.")
     if starts is not None and _integers("b_start_loc", starts) != offsets:
         raise ValueError(f"b_start_loc must be the sum of b_seq_len before each request, {offsets}.")
-
-
-def _holds_media(params: object) -> bool:
-    """LightLLM's server passes a `{"images": []}`, or an object like it, even for a request that is only text."""
-    if hasattr(params, "images"):
-        params = vars(params)
-    if isinstance(params, Mapping):
-        params = list(params.values())
-    return any(map(_holds_media, params)) if isinstance(params, list | tuple) else params is not None

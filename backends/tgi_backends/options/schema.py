@@ -87,7 +87,9 @@ class ModelOptions:
         SHARDS, count(1, 2), same_on_all_nodes=True)
     watermark_gamma: float = option(0.5, "The share of tokens that the watermark favours.", SHARDS, kinds.FRACTION)
     watermark_delta: float = option(2.0, "What the watermark adds to their logits.", SHARDS)
-    max_images: int = option(8, "The most images in a request.", SHARDS_AND_ROUTERS, same_on_all_nodes=True)
+    max_images: int = option(
+        8, "The most images in a request; 0 serves only text.", SHARDS_AND_ROUTERS, count(0), same_on_all_nodes=True
+    )
     max_image_pixels: int = option(64_000_000, "The most pixels in an image, before it is resized.", SHARDS)
     image_cache_size: int = option(256, "MiB of encoded images to keep for later requests.", SHARDS, count(0))
     nnodes: int = option(1, "Hosts that share the `--num-shard` shards equally.",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tgi_backends.checkpoints.adapters import Adapter
 from tgi_backends.checkpoints.checkpoint import Checkpoint
-from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
+from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, SIZES, bytes_of
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
 from tgi_backends.options.kvargs import Kvargs
@@ -20,6 +20,8 @@ _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
 # Tokens in a step, by device: (the default, the most). A CPU gains nothing from more, and streams would stall.
 STEP_TOKENS = {"cpu": (512, 512), "cuda": (8192, 16384)}
 OUTPUT_ROWS = {"cpu": 256, "cuda": 512}
+_TRANSFORMERS_BYTES = 250 << 20  # what importing it adds
+PREPROCESSED_BYTES = 256 << 20  # for images between counting their tokens and encoding them
 _POOL_SHARE = 0.8  # of the memory left, for a KV cache whose size no flag sets: the host has other work
 _TABLE_SHARE = 0.25  # of a GPU's room for the KV cache: the most for its tables, if no flag sets their width
 _AMPLE_SLOTS = 65536
@@ -72,6 +74,14 @@ def window_split(spec: ModelSpec, kvargs: Kvargs, device: str) -> WindowSplit | 
     return WindowSplit.of(spec, longest, tokens, min(kvargs.max_req_num, outputs))
 
 
+def tower_bytes(checkpoint: Checkpoint, dtype: DtypeName) -> int:
+    """A vision tower's weights, which are held as floats. Encoding a large image is taken to need as much again."""
+    tensors = [tensor for tensor in checkpoint.tower.values() if tensor.dtype in SIZES]
+    # Any tensor but a float is counted as codes of four bits.
+    counts = (one.size if one.dtype in FLOAT_TYPES.values() else 2 * bytes_of(one.dtype, one.size) for one in tensors)
+    return bytes_of(FLOAT_TYPES[dtype], sum(counts))
+
+
 def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
     spec = checkpoint.spec
     dtype = kvargs.data_type or spec.stored_dtype
@@ -90,6 +100,10 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * head_width + len(share.mlp)
     tokens = max(*STEP_TOKENS["cpu"], step_sizes(spec, kvargs, "cpu")[0])
     buffers = 4 * (tokens * row + OUTPUT_ROWS["cpu"] * spec.vocab_size)
+    if checkpoint.tower and rank == 0:
+        weights += tower_bytes(checkpoint, dtype)
+        buffers += tower_bytes(checkpoint, dtype) + _TRANSFORMERS_BYTES + PREPROCESSED_BYTES
+        buffers += kvargs.image_cache_size << 20
     return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(spec, share, dtype, kvargs.kv_format))
 
 

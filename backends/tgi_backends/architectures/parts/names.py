@@ -59,6 +59,11 @@ class Names:
         base = self.modules["layers"].partition(".")[0] + "."
         return self.but(**{role: module.removeprefix(base) for role, module in self.modules.items()})
 
+    def moved(self, base: str, head: str) -> "Names":
+        """With `base` in place of the "model" of "model.layers"."""
+        ends = {role: f"{base}.{self.modules[role].partition('.')[2]}" for role in ("embed", "layers", "norm")}
+        return self.but(**ends, head=head)
+
     def inside_vision_model(self) -> tuple["Names", "Names"]:
         """As transformers 4 and 5 name the decoder of a model that also takes images."""
         ends = {role: self.modules[role] for role in ("embed", "layers", "norm", "head")}

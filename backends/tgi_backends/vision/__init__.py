@@ -1,0 +1,1 @@
+"""Image files in, features out, through transformers. Only a model that takes images imports these modules."""
