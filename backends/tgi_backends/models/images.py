@@ -134,7 +134,7 @@ def _load_tower(checkpoint: Checkpoint, kvargs: Kvargs, ops: Ops[Any, Any]) -> "
     from tgi_backends.vision.tower import Tower
 
     if ops.device.type == "cpu":
-        torch.set_num_threads(max(getattr(ops.recorder, "threads", 1), torch.get_num_threads()))
+        torch.set_num_threads(max(ops.recorder.threads, torch.get_num_threads()))
         if sys.platform == "linux":  # elsewhere it would be the whole process's
             os.nice(_NICENESS)
     return Tower(checkpoint, kvargs.weight_dir, ops, kvargs.max_image_pixels)

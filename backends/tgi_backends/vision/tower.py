@@ -35,10 +35,10 @@ class Tower:
             self._processor = load_processor(folder)
             self._model = empty_model(checkpoint, self._family, self._dtype)
             tensors = tower_tensors(checkpoint, self._family, self._model)
-            if threads := getattr(ops.recorder, "threads", None):  # which only the C++ kernels have
+            if ops.recorder.name.startswith("cpu"):
                 from tgi_backends.vision.cpu import move_to_kernels
 
-                tensors = move_to_kernels(self._model, tensors, ops.dtype, threads)
+                tensors = move_to_kernels(self._model, tensors, ops.dtype, ops.recorder.threads)
             self._load(tensors)
 
     def check(self, file: bytes) -> None:
