@@ -6,6 +6,7 @@ from typing import Any
 from loguru import logger
 
 from tgi_backends.engine.requests import Finish, Output, RequestError, Token
+from tgi_backends.specs.vision import VisionSpec
 from tgi_proto.v1 import generate_pb2 as v1
 from tgi_proto.v3 import generate_pb2 as pb
 
@@ -22,6 +23,17 @@ def failed_start(wire_id: int, error: Exception) -> Finish:
         return Finish("error", str(error), 0, invalid=True)
     logger.opt(exception=error).error("Request {} could not be started", wire_id)
     return Finish("error", f"{type(error).__name__}: {error}", 0)
+
+
+def write_vision(vision: VisionSpec) -> pb.Vision:
+    return pb.Vision(
+        model_type=vision.model_type,
+        token_id=vision.token_id,
+        placeholder=vision.placeholder,
+        marker=vision.marker,
+        rewrites=[pb.Vision.Rewrite(pattern=pattern, replacement=text) for pattern, text in vision.rewrites],
+        adds_special_tokens=vision.adds_special_tokens,
+    )
 
 
 def write_outputs(wire_ids: list[int], outputs: Collection[Output]) -> pb.Outputs:

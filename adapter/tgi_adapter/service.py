@@ -16,7 +16,7 @@ from loguru import logger
 from tgi_adapter.adapters import adapter_of_tgi_request
 from tgi_adapter.batches import Batch, Batches, Entry
 from tgi_adapter.inbound import read_prompt, read_request
-from tgi_adapter.outbound import failed_start, write_generation, write_generation_v1
+from tgi_adapter.outbound import failed_start, write_generation, write_generation_v1, write_vision
 from tgi_adapter.stream import STREAMING_INTERVAL, GenerateCall
 from tgi_adapter.timings import Timings
 from tgi_adapter.warmup import BLOCK_SIZE, RouterTraits, answer_warmup
@@ -83,6 +83,7 @@ class ShardService:
             instance=self._instance,
             loads_adapters=info.loads_adapters,
             adapter_names=self._adapter_names,
+            vision=write_vision(info.vision) if info.vision else None,
         )
 
     def Stats(self, request: pb.StatsRequest, version: int) -> pb.StatsResponse:
@@ -94,6 +95,9 @@ class ShardService:
     def Embed(self, request: pb.EmbedRequest, version: int) -> pb.EmbedResponse:
         vectors = self._engine.embed([list(tokens.ids) for tokens in request.inputs])
         return pb.EmbedResponse(embeddings=[pb.Embedding(values=vector.tolist()) for vector in vectors])
+
+    def ExpandImages(self, request: pb.ExpandImagesRequest, version: int) -> pb.ExpandImagesResponse:
+        return pb.ExpandImagesResponse(replacements=self._engine.expand_images(request.files[:]))
 
     def LoadAdapter(self, request: pb.LoadAdapterRequest, version: int) -> pb.LoadAdapterResponse:
         try:
@@ -202,14 +206,14 @@ class ShardService:
         return entry
 
     def _start(self, entry: Entry, wire: pb.Request, version: int) -> None:
-        prompt = read_prompt(wire, self._engine.tokenizer, version == 3 and self._router.says_special_tokens)
+        prompt, images = read_prompt(wire, self._engine, version == 3 and self._router.says_special_tokens)
         # v0.8.2 has neither Warmup nor `prefill_logprobs`, and always expects the prompt's tokens.
         prompt_logprobs = wire.prefill_logprobs or (version == 1 and not self._router.warmed_up)
         adapter_id, info = wire.adapter_id or None, self._engine.info
         if adapter_id and not entry.extended:
             is_chat = self._router.says_special_tokens and not wire.add_special_tokens
             adapter_id = adapter_of_tgi_request(adapter_id, is_chat, info.adapter_ids, info.model_path)
-        request = read_request(wire, entry.engine_id, prompt, prompt_logprobs, adapter_id)
+        request = read_request(wire, entry.engine_id, prompt, images, prompt_logprobs, adapter_id)
         entry.reserved = min(len(prompt) + entry.max_new_tokens, self._engine.info.max_seq_length)
         entry.next_step = len(prompt)
         self._engine.add(request)

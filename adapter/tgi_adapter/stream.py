@@ -62,8 +62,7 @@ class GenerateCall:
                 for message in commands:
                     for wire_id in message.cancel:
                         self._cancel(self._first_id + wire_id)
-                    for wire in message.add:
-                        self._add(self._first_id + wire.id, wire)
+                    self._add_all(message.add)
                     self._commanded.set()
         finally:
             for engine_id in list(self._open):
@@ -71,14 +70,18 @@ class GenerateCall:
             self._ended = True
             self._commanded.set()
 
-    def _add(self, engine_id: int, wire: pb.Request) -> None:
-        self._open[engine_id] = wire.streamed
-        try:
-            prompt = read_prompt(wire, self._engine.tokenizer, says_special_tokens=True)
-            adapter_id = wire.adapter_key or wire.adapter_id or None
-            self._engine.add(read_request(wire, engine_id, prompt, wire.prefill_logprobs, adapter_id))
-        except Exception as error:
-            self._engine.refuse(engine_id, failed_start(wire.id, error))
+    def _add_all(self, wires: Iterable[pb.Request]) -> None:
+        images: tuple[bytes, ...] = ()
+        for wire in wires:
+            engine_id = self._first_id + wire.id
+            self._open[engine_id] = wire.streamed
+            try:
+                prompt, own = read_prompt(wire, self._engine, says_special_tokens=True)
+                images = images if wire.repeats_images else own
+                adapter_id = wire.adapter_key or wire.adapter_id or None
+                self._engine.add(read_request(wire, engine_id, prompt, images, wire.prefill_logprobs, adapter_id))
+            except Exception as error:
+                self._engine.refuse(engine_id, failed_start(wire.id, error))
 
     def _cancel(self, engine_id: int) -> None:
         if self._open.pop(engine_id, None) is not None:

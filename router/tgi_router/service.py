@@ -12,6 +12,7 @@ from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.backend.adapters import Adapters
 from tgi_router.backend.dispatcher import Dispatcher
 from tgi_router.backend.embedder import Embedder
+from tgi_router.backend.images import ImageExpander
 from tgi_router.backend.outages import Outages
 from tgi_router.backend.shard import Model, Stub, is_loss
 from tgi_router.http.bodies import BodyBudget
@@ -46,6 +47,7 @@ class Service:
         self.dispatcher = Dispatcher(self._stub, self.outages, self.metrics, settings.max_batch_size)
         self.adapters = Adapters(self._stub, self.outages, model)
         self.embedder = Embedder(self._stub, self.outages)
+        self.image_expander = ImageExpander(self._stub, self.outages)
         self.free_places = settings.max_concurrent_requests  # each sequence in flight takes one
         self.body_budget = BodyBudget(settings.max_concurrent_requests * settings.payload_limit)
         # Two sets, so that no prompt waits for a large answer.

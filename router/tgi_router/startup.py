@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from tgi_backends.hub import identity
@@ -30,10 +31,17 @@ async def serve(settings: Options) -> None:
         path = Path(settings.tokenizer_name)
         config_path = Path(settings.tokenizer_config_path) if settings.tokenizer_config_path else None
         tokenizer = load_tokenizer(path, config_path=config_path)
-        chat = load_chat(path, tokenizer, config_path=config_path, parse_control_tokens=settings.parse_control_tokens)
+        read_chat = partial(
+            load_chat, path, tokenizer, config_path=config_path, parse_control_tokens=settings.parse_control_tokens
+        )
+        chat = read_chat()  # now, so that a broken template is reported before the model has loaded
         identity.require_unchanged(identity.from_environment(os.environ))
         channel = await stack.enter_async_context(open_channel(settings))
-        service = Service(settings, await warm_up(Stub(channel), settings), channel, tokenizer, chat, tracing)
+        model = await warm_up(Stub(channel), settings)
+        if model.vision:
+            chat = read_chat(vision=model.vision)
+            identity.require_unchanged(identity.from_environment(os.environ))
+        service = Service(settings, model, channel, tokenizer, chat, tracing)
         # The launcher sends this signal when it stops restarting the shards.
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, service.outages.give_up)
         app = RequestLog(limit_connections(create_app(service)))  # outermost, so that every answer gets an id

@@ -42,6 +42,7 @@ class ScriptedEngine:
             adapter_ids=(),
             loads_adapters=False,
             model_path="model",
+            vision=None,
         )
         self.tokenizer = SimpleNamespace(eos_id=EOS, encode=self._encode)
         self.failure = None

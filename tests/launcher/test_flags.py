@@ -124,6 +124,15 @@ def test_origins_are_read_as_browsers_send_them():
         assert flags.cors_allow_origin == ("https://a.example", "http://b.example:81")
 
 
+def test_image_hosts_are_read_as_urls_spell_them():
+    flags = resolve("--image-host", " Files.LAN:9000, https://minio/bucket", "--image-host", "::1 [::2]:81")
+    assert flags.image_host == ("files.lan:9000", "minio", "[::1]", "[::2]:81")
+    assert handed_over(Program.ROUTER, flags, {}).image_host == flags.image_host
+    assert resolve(MAX_IMAGE_FETCH_SIZE="1073741824").max_image_fetch_size == 2**30
+    with pytest.raises(LoadError, match="--image-host must be hosts"):
+        resolve("--image-host", "*.lan")
+
+
 @pytest.mark.parametrize(
     ("argv", "environ", "count"),
     [

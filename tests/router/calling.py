@@ -70,7 +70,7 @@ class Model:
 
     def prompt(self, messages, **body):
         conversation = read_conversation(ChatRequest.model_validate({"messages": messages, "tools": TOOLS} | body))
-        return render_conversation(self.chat, conversation, plan_tools(self.chat, conversation))
+        return render_conversation(self.chat, conversation, plan_tools(self.chat, conversation))[0]
 
     def says(self, text, stop=(), **body):
         """The content and the calls that a client gets, streamed or not. None if the grammar bars the text or ids."""
@@ -78,7 +78,7 @@ class Model:
         plan = plan_tools(self.chat, conversation)
         settings = SimpleNamespace(separate_reasoning=False)
         service = SimpleNamespace(chat=self.chat, tokenizer=self.tokenizer, settings=settings)
-        prompt = render_conversation(self.chat, conversation, plan).text
+        prompt = render_conversation(self.chat, conversation, plan)[0].text
         reasoning = plan_reasoning(service, conversation, prompt, free=not (plan.required or plan.answer))
         self.grammar = reasoning.wrap(plan.grammar(), plan.required) if reasoning else plan.grammar()
         ids = [*(self.tokenizer.encode(text, False) if isinstance(text, str) else text), self.tokenizer.eos_id]

@@ -21,7 +21,7 @@ class ScriptedShard(rpc.TextGenerationServiceServicer):
         self.kernels = {"kernels": "triton"}
         self.instance = 1
         self.stats = {}
-        self._server = grpc.server(ThreadPoolExecutor(16))
+        self._server = grpc.server(ThreadPoolExecutor(16), options=[("grpc.max_receive_message_length", -1)])
         rpc.add_TextGenerationServiceServicer_to_server(self, self._server)
         self._server.add_insecure_port(f"unix:{path}")
         self._server.start()

@@ -27,9 +27,9 @@ MODEL = ["--tokenizer-name", str(FIXTURES / "llama3-tied"), "--hostname", "127.0
 
 
 @contextmanager
-def scripted(*flags, program=IMPATIENT):
+def scripted(*flags, program=IMPATIENT, shard=ScriptedShard):
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
-        shard, port = ScriptedShard(f"{folder}/shard"), free_port()
+        shard, port = shard(f"{folder}/shard"), free_port()
         command = [sys.executable, "-c", program, *MODEL, "--master-shard-uds-path", f"{folder}/shard"]
         process = subprocess.Popen([*command, "--port", str(port), *flags], stdout=subprocess.PIPE)
         log = []

@@ -233,4 +233,4 @@ def test_results_become_one_user_turn_where_the_template_has_no_place_for_them(o
     chat = Chat(TOKENIZER, {"default": "{% for m in messages %}" + turn + "{% endfor %}"}, {})
     body = ChatRequest.model_validate({"messages": [*HISTORY["messages"], RESULT]})
     block = f"<tool_response>\n{RESULT['content']}\n</tool_response>"
-    assert render_conversation(chat, read_conversation(body), None).text.endswith(f"[user]{block}\n{block}")
+    assert render_conversation(chat, read_conversation(body), None)[0].text.endswith(f"[user]{block}\n{block}")

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tgi_backends.common.errors import LoadError
-from tgi_backends.options.kinds import BOOLEAN, ORIGINS
+from tgi_backends.options.kinds import BOOLEAN, HOSTS, ORIGINS
 from tgi_backends.options.option import Option, Program, UsageError, flag_name
 from tgi_backends.options.schema import OPTIONS, Options
 
@@ -37,7 +37,7 @@ class _SwitchWithShortForm(click.Option):
 
 def _click_flag(option: Option, program: Program) -> click.Option:
     names, is_launcher = [option.flag], program is Program.LAUNCHER
-    settings: dict[str, Any] = {"metavar": option.kind.metavar, "multiple": option.kind is ORIGINS}
+    settings: dict[str, Any] = {"metavar": option.kind.metavar, "multiple": option.kind in (HOSTS, ORIGINS)}
     if option.kind is BOOLEAN and is_launcher:  # `--name`, `--name false` or `--name=false`
         settings = {"is_flag": False, "flag_value": "true", "metavar": ""}
     elif option.kind is BOOLEAN and program not in option.value_follows_in:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, get_args, get_origin
+from urllib.parse import urlsplit
 
 from tgi_backends.common.settings import BOOLEANS
 
@@ -63,6 +64,16 @@ def _batch_sizes(value: Any) -> tuple[int, ...]:
     return tuple(sorted(sizes - {0}))
 
 
+def _host(word: str) -> str:
+    """`host` or `host:port`, as a URL spells it. A whole URL stands for its host."""
+    word = f"[{word}]" if word.count(":") > 1 and not {"[", "/"} & set(word) else word
+    url = urlsplit(word if "//" in word else f"//{word}")
+    if not url.hostname or "*" in url.hostname:
+        raise ValueError
+    host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname.encode("idna").decode()
+    return f"{host}:{url.port}" if url.port else host
+
+
 def _folders(value: Any) -> tuple[tuple[str, str], ...]:
     if not isinstance(value, Mapping):
         raise TypeError
@@ -85,6 +96,7 @@ BATCH_SIZES = Kind(
 )
 # Routers compare them exactly with what browsers send, which is in lower case and has no final slash.
 ORIGINS = Kind("origins", lambda value: tuple(word.lower().rstrip("/") for word in _words(value)), "URL", ",".join)
+HOSTS = Kind("hosts, each with or without a port", lambda value: tuple(map(_host, _words(value))), "HOST", ",".join)
 FOLDERS = Kind("a mapping from ids to folders", _folders)
 _DTYPES = {"auto": None, "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _DTYPES |= {name: name for name in _DTYPES.values() if name}

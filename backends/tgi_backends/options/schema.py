@@ -137,6 +137,9 @@ class Options(ModelOptions, _FileOptions):
         "The most top tokens at a position. By default: 5 on TGI's routes, and 20 on `/v1`.", ROUTERS, count(0))
     max_client_batch_size: int = option(4, "The most prompts in a request.", ROUTERS)
     payload_limit: int = option(2_000_000, "The largest HTTP body in bytes.", ROUTERS)
+    max_image_fetch_size: int = option(20_000_000, "The largest image to fetch from a URL, in bytes.", ROUTERS)
+    image_host: tuple[str, ...] = option((), "A private `host` or `host:port` to fetch images from. Repeatable.",
+        ROUTERS, kinds.HOSTS)
 
     # The router
     router: str | None = option(None, "A TGI router to start in place of the built-in one, or `none`.",

@@ -109,6 +109,11 @@ class TextGenerationServiceStub(object):
                 request_serializer=tgi__proto_dot_v3_dot_generate__pb2.AdapterNames.SerializeToString,
                 response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.NameAdaptersResponse.FromString,
                 _registered_method=True)
+        self.ExpandImages = channel.unary_unary(
+                '/generate.v3.TextGenerationService/ExpandImages',
+                request_serializer=tgi__proto_dot_v3_dot_generate__pb2.ExpandImagesRequest.SerializeToString,
+                response_deserializer=tgi__proto_dot_v3_dot_generate__pb2.ExpandImagesResponse.FromString,
+                _registered_method=True)
 
 
 class TextGenerationServiceServicer(object):
@@ -210,6 +215,13 @@ class TextGenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExpandImages(self, request, context):
+        """Decodes and checks images, which may take a while. It keeps nothing that a request needs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TextGenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -287,6 +299,11 @@ def add_TextGenerationServiceServicer_to_server(servicer, server):
                     servicer.NameAdapters,
                     request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.AdapterNames.FromString,
                     response_serializer=tgi__proto_dot_v3_dot_generate__pb2.NameAdaptersResponse.SerializeToString,
+            ),
+            'ExpandImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpandImages,
+                    request_deserializer=tgi__proto_dot_v3_dot_generate__pb2.ExpandImagesRequest.FromString,
+                    response_serializer=tgi__proto_dot_v3_dot_generate__pb2.ExpandImagesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -694,6 +711,33 @@ class TextGenerationService(object):
             '/generate.v3.TextGenerationService/NameAdapters',
             tgi__proto_dot_v3_dot_generate__pb2.AdapterNames.SerializeToString,
             tgi__proto_dot_v3_dot_generate__pb2.NameAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpandImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/generate.v3.TextGenerationService/ExpandImages',
+            tgi__proto_dot_v3_dot_generate__pb2.ExpandImagesRequest.SerializeToString,
+            tgi__proto_dot_v3_dot_generate__pb2.ExpandImagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

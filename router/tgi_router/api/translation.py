@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo
 from pydantic_core import PydanticCustomError
 
 from tgi_router.api.openai.requests import SamplingRequest
-from tgi_router.chat.conversation import Message
+from tgi_router.chat.conversation import Message, join_paragraphs
 from tgi_router.http.bodies import Body, Priority
 from tgi_router.inputs.validation import RequestOptions, require, sampling_fields
 from tgi_router.service import Service
@@ -20,14 +20,18 @@ UP_TO_MAX_TOOLS = Field(fail_fast=True, max_length=MAX_TOOLS)
 Effort = Annotated[str, Field(max_length=64, description="The chat template's `reasoning_effort`")]
 
 
-def only(*types: str, remedy: str, default: str | None = None) -> BeforeValidator:
-    """Refuses, by name, an object whose `type` is another. `default` is the type of one that gives none."""
+def only(*types: str, remedy: str, default: str | None = None, image: str | None = None) -> BeforeValidator:
+    """Refuses, by name, an object whose `type` is another. `default` is the type of one that gives none.
 
-    def check(value: Any) -> Any:
+    `image` is one more type, for a model that takes images.
+    """
+
+    def check(value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, dict) or not isinstance(given := value.get("type") or default, str):
             return value
-        if given not in types:
-            words = {"given": repr(given[:60]), "remedy": remedy}
+        takes_images = image and info.context and info.context["takes_images"]
+        if given not in types and not (takes_images and given == image):
+            words = {"given": repr(given[:60]), "remedy": f"{remedy[:-1]}, and `{image}`." if takes_images else remedy}
             raise PydanticCustomError("unsupported", "the type {given} is not supported. {remedy}", words)
         return value | {"type": given}
 
@@ -70,6 +74,7 @@ def join_turns(pieces: Iterable[Message]) -> list[Message]:
 
 
 def _join(run: list[Message]) -> Message:
-    text = "\n\n".join(piece.text for piece in run if piece.text)
+    text = join_paragraphs(piece.text for piece in run if piece.text)
     reasoning = "\n\n".join(piece.reasoning for piece in run if piece.reasoning)
-    return Message(run[0].role, text, [call for piece in run for call in piece.calls], {}, reasoning=reasoning)
+    urls = tuple(url for piece in run for url in piece.image_urls)
+    return Message(run[0].role, text, [call for piece in run for call in piece.calls], {}, reasoning, urls)

@@ -12,12 +12,13 @@ import grpc
 from loguru import logger
 
 from tgi_proto.v3 import generate_pb2 as pb
-from tgi_router.backend.jobs import Job, Sequence, read_tokens
+from tgi_router.backend.jobs import Files, Job, Sequence, read_tokens
 from tgi_router.backend.outages import Outages
 from tgi_router.backend.shard import Stub
 from tgi_router.http.errors import GenerationFailed, InvalidInput
 
 _MOST_OVERTAKES = 8  # times that the oldest waiting sequence is passed, before it goes next whatever its priority
+_IMAGE_BYTES = 16 << 20  # past which a message takes no more requests, since each side holds copies of it
 
 
 class Observer(Protocol):
@@ -106,6 +107,7 @@ class Dispatcher:
             return
         self._running[key] = self._waiting.pop(key)
         commands = pb.Commands(add=[suspect.request])
+        commands.add[0].images.extend(suspect.images)
         commands.add[0].stopping_parameters.max_new_tokens = 1
         call = self._stub.Generate()
         await call.write(commands)
@@ -119,32 +121,41 @@ class Dispatcher:
         while True:
             self._has_commands.clear()
             now, joins_others = time.monotonic(), bool(self._running)
-            commands = pb.Commands(add=self._admit(now), cancel=self._cancelled)
+            commands = pb.Commands(cancel=self._cancelled)
             self._cancelled = []
+            self._admit(commands, now)
             if commands.add:
                 self._observer.count_sent(len(commands.add), joins_others, time.monotonic() - now)
             if commands.add or commands.cancel:
                 await call.write(commands)
+            del commands  # it may hold images
             await self._has_commands.wait()
 
-    def _admit(self, now: float) -> list[pb.Request]:
-        if self._max_batch_size is None:
-            admitted, self._waiting = self._waiting, {}
-        else:
-            room = min(self._max_batch_size - len(self._running), len(self._waiting))
-            admitted = dict(self._pop_next() for _ in range(room))
-        self._running.update(admitted)
-        for sequence in admitted.values():
+    def _admit(self, commands: pb.Commands, now: float) -> None:
+        """Add what may run now. The choices of one prompt share its images."""
+        images: Files = ()
+        size, limit = 0, self._max_batch_size
+        while self._waiting and (limit is None or len(self._running) < limit):
+            oldest = next(iter(self._waiting.values()))
+            if size > _IMAGE_BYTES and oldest.images is not images:
+                self._has_commands.set()
+                return
+            sequence = oldest if limit is None else self._choose(oldest)
+            self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
             sequence.sent_at = now
-        return [sequence.remaining_request() for sequence in admitted.values()]
+            commands.add.append(sequence.remaining_request())
+            if images and sequence.images is images:
+                commands.add[-1].repeats_images = True
+            elif images := sequence.images:
+                commands.add[-1].images.extend(images)
+                size += sum(map(len, images))
 
-    def _pop_next(self) -> tuple[int, Sequence]:
+    def _choose(self, oldest: Sequence) -> Sequence:
         """By priority and then by arrival, but a sequence that a crash interrupted gets its place back."""
-        chosen = oldest = next(iter(self._waiting.values()))
-        if not oldest.crashes and oldest.overtaken < _MOST_OVERTAKES:
-            chosen = min(self._waiting.values(), key=lambda sequence: sequence.request.priority)
-            oldest.overtaken += 1
-        return chosen.request.id, self._waiting.pop(chosen.request.id)
+        if oldest.crashes or oldest.overtaken >= _MOST_OVERTAKES:
+            return oldest
+        oldest.overtaken += 1
+        return min(self._waiting.values(), key=lambda sequence: sequence.request.priority)
 
     def _deliver(self, outputs: pb.Outputs) -> None:
         """Output for a sequence that is not running was on its way when that was cancelled."""

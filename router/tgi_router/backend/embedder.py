@@ -1,15 +1,14 @@
 """Has the shard embed prompts."""
 
-import asyncio
 from functools import partial
 
-import grpc
 import numpy as np
 
 from tgi_proto.v3 import generate_pb2 as pb
+from tgi_router.backend.calls import LimitedCalls
 from tgi_router.backend.outages import Outages
 from tgi_router.backend.shard import Stub
-from tgi_router.http.errors import GenerationFailed, InvalidInput
+from tgi_router.http.errors import InvalidInput
 
 _MOST_CALLS = 128  # half of the shard's threads, so that /health always finds one
 # A call cannot be withdrawn, so this bounds the work that a departed client leaves, and lets others take turns.
@@ -19,8 +18,7 @@ _INPUTS_PER_CALL = 64
 class Embedder:
     def __init__(self, stub: Stub, outages: Outages) -> None:
         self._stub = stub
-        self._outages = outages
-        self._free_calls = asyncio.Semaphore(_MOST_CALLS)
+        self._calls = LimitedCalls(outages, _MOST_CALLS)
 
     async def embed(self, inputs: list[pb.TokenIds], dimensions: int | None, normalize: bool) -> np.ndarray:
         """A row for each input, cut to its first `dimensions` values."""
@@ -28,7 +26,8 @@ class Embedder:
             raise InvalidInput("`dimensions` must be strictly positive")
         rows = []
         for start in range(0, len(inputs), _INPUTS_PER_CALL):
-            response = await self._call(pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL]))
+            request = pb.EmbedRequest(inputs=inputs[start : start + _INPUTS_PER_CALL])
+            response = await self._calls.make(partial(self._stub.Embed, request))
             rows += [np.array(embedding.values, "<f4") for embedding in response.embeddings]
             if (dimensions or 0) > len(rows[0]):
                 raise InvalidInput(f"`dimensions` must be <= {len(rows[0])}. Given: {dimensions}")
@@ -36,19 +35,3 @@ class Embedder:
         if normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
-
-    async def _call(self, request: pb.EmbedRequest) -> pb.EmbedResponse:
-        """The shard finishes a call even if our client leaves, so the call counts as open until then."""
-        await self._free_calls.acquire()
-        call = asyncio.create_task(self._outages.repeat(partial(self._stub.Embed, request)))
-        call.add_done_callback(self._release)
-        try:
-            return await asyncio.shield(call)
-        except grpc.aio.AioRpcError as error:
-            kind = InvalidInput if error.code() == grpc.StatusCode.INVALID_ARGUMENT else GenerationFailed
-            raise kind(error.details() or error.code().name) from None
-
-    def _release(self, call: asyncio.Task[pb.EmbedResponse]) -> None:
-        self._free_calls.release()
-        if not call.cancelled():
-            call.exception()  # or asyncio would log it, if the client has left

@@ -7,6 +7,7 @@ from tgi_router.http.errors import ApiError
 
 # Id, logprob, text, and whether it is special. A plain tuple is quick to make, and the garbage collector skips it.
 Token = tuple[int, float, str, bool]
+Files = tuple[bytes, ...]  # of a prompt's images, in order
 
 
 def read_tokens(message: pb.Tokens) -> list[Token]:
@@ -17,9 +18,10 @@ def read_tokens(message: pb.Tokens) -> list[Token]:
 class Sequence:
     """One output for one prompt. Times are on `time.monotonic`, and 0 until they are known."""
 
-    def __init__(self, job: "Job", request: pb.Request) -> None:
+    def __init__(self, job: "Job", request: pb.Request, images: Files) -> None:
         self.job = job
         self.request = request
+        self.images = images  # apart from the request, which would copy them for each choice
         self.tokens: list[Token] = []  # a stream takes them out as it goes
         self.top_tokens: list[pb.Tokens] = []  # the top-n tokens at each of those positions, if asked for
         self.prompt_scores = pb.Generation()  # the prompt's logprobs, in `prefill_tokens` and `prefill_top_tokens`
@@ -78,8 +80,9 @@ class Sequence:
 class Job:
     """A request's sequences, one for each prompt and choice. If one fails, all do."""
 
-    def __init__(self, requests: list[pb.Request]) -> None:
-        self.sequences = [Sequence(self, request) for request in requests]
+    def __init__(self, requests: list[pb.Request], images: list[Files] | None = None) -> None:
+        """`images` has those of each request."""
+        self.sequences = [Sequence(self, *pair) for pair in zip(requests, images or [()] * len(requests), strict=True)]
         self.unfinished = len(requests)
         self.error: ApiError | None = None
         self.streams = False  # its reader wakes for each token, and not only at the end

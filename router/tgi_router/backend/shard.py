@@ -7,6 +7,7 @@ from typing import TypeVar
 import grpc
 
 from tgi_backends.options.schema import Options
+from tgi_backends.specs.vision import VisionSpec
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_proto.v3.generate_pb2_grpc import TextGenerationServiceStub as Stub
 from tgi_router.settings import StartError
@@ -33,6 +34,7 @@ class Model:
         self.embeds = info.task == "embed"  # and so does not generate
         self.vocab_size, self.device_type = info.vocab_size, info.device_type
         self.loads_adapters = info.loads_adapters
+        self.vision = _read_vision(info.vision) if info.HasField("vision") else None
         # As the router before this one left them, if the shards have outlived one.
         at_start = [pb.NamedAdapter(name=name) for name in info.adapter_ids]
         self.first_adapters = info.adapter_names.adapters[:] if info.HasField("adapter_names") else at_start
@@ -50,6 +52,11 @@ class Model:
         """A shard draws this number at its start. Only a new one proves a restart: a lost connection does not."""
         self.restarts += instance != self._instance
         self._instance = instance
+
+
+def _read_vision(wire: pb.Vision) -> VisionSpec:
+    rewrites = tuple((one.pattern, one.replacement) for one in wire.rewrites)
+    return VisionSpec(wire.model_type, wire.token_id, wire.placeholder, wire.marker, rewrites, wire.adds_special_tokens)
 
 
 def open_channel(settings: Options) -> grpc.aio.Channel:

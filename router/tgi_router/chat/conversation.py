@@ -1,9 +1,17 @@
 """What a chat is asked to continue, in no API's wire shape."""
 
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tgi_backends.options.sampling import Grammar
+
+IMAGE = f"\ufffc{secrets.token_hex(16)}\ufffc"  # an image's place in a message's text. No client can type it
+
+
+def join_paragraphs(texts: Iterable[str]) -> str:
+    """What goes around an image is left to the chat template."""
+    return "\n\n".join(texts).replace(f"\n\n{IMAGE}", IMAGE).replace(f"{IMAGE}\n\n", IMAGE)
 
 
 class PastCall(NamedTuple):
@@ -18,6 +26,7 @@ class Message(NamedTuple):
     calls: list[PastCall]
     extra: Mapping[str, Any]  # other fields for the template, such as `tool_call_id`
     reasoning: str = ""  # what the model thought before a past turn
+    image_urls: tuple[str, ...] = ()  # one for each IMAGE in the text
 
 
 class Tool(NamedTuple):
@@ -44,6 +53,10 @@ class Conversation(NamedTuple):
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None  # None continues an assistant's message
     add_generation_prompt: bool | None = None  # None adds one unless a message is continued
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [url for message in self.messages for url in message.image_urls]
 
     @property
     def variables(self) -> dict[str, Any]:

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tgi_backends.text.tokenizer import Tokenizer
+from tgi_router.backend.images import Images
 from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.chat.conversation import Conversation
 from tgi_router.chat.events import Event, Reasoning, Text, Update
 from tgi_router.chat.reasoning.parser import Part, ReasoningParser
 from tgi_router.chat.reasoning.plan import ReasoningPlan, plan_reasoning
-from tgi_router.chat.rendering import render_conversation
+from tgi_router.chat.rendering import render_with_images
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
 from tgi_router.inputs.prompts import refuse_if_huge
 from tgi_router.inputs.validation import RequestOptions, build_requests, build_template
@@ -97,11 +98,16 @@ class PreparedChat(NamedTuple):
 
 
 def prepare_chat(
-    service: Service, conversation: Conversation, options: RequestOptions, choices: int = 1, logprobs: bool = False
+    service: Service,
+    conversation: Conversation,
+    options: RequestOptions,
+    images: Images,
+    choices: int = 1,
+    logprobs: bool = False,
 ) -> PreparedChat:
     plan = plan_tools(service.chat, conversation)
     grammar = plan.grammar() if plan else conversation.answer_grammar
-    prompt = render_conversation(service.chat, conversation, plan)
+    prompt, files = render_with_images(service, conversation, plan, images)
     only_calls = bool(plan and plan.required)
     reasoning = plan_reasoning(service, conversation, prompt.text, free=not (only_calls or conversation.answer_grammar))
     if grammar and reasoning:
@@ -113,6 +119,6 @@ def prepare_chat(
     elif plan:
         template.stopping_parameters.stop_until = plan.format.beginning
     refuse_if_huge(service, prompt)
-    job = Job(build_requests(service, template, options, prompt.ids, choices))
+    job = Job(build_requests(service, template, options, prompt.ids, choices), [files] * choices)
     replies = [Reply(service.tokenizer, sequence, logprobs, plan, reasoning) for sequence in job.sequences]
     return PreparedChat(job, replies, len(prompt.text))

@@ -124,9 +124,9 @@ def _count_structures(text: bytes) -> int:
     return sum(text.count(mark) for mark in (b"[", b"{", b":"))
 
 
-def read_as(kind: type[B], value: Any) -> B:
+def read_as(kind: type[B], value: Any, takes_images: bool = False) -> B:
     try:
-        return kind.model_validate(value)
+        return kind.model_validate(value, context={"takes_images": takes_images})
     except ValidationError as failure:
         # Of a union's alternatives, the one that got furthest is the one that the sender meant.
         errors = failure.errors(include_url=False, include_input=False)

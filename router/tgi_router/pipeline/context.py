@@ -13,11 +13,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tgi_router.backend.jobs import Job
-from tgi_router.http.bodies import parse_json, read_as, read_body
+from tgi_router.http.bodies import Body, parse_json, read_as, read_body
 from tgi_router.http.errors import ApiError, BodyError, Overloaded
 from tgi_router.http.responses import json_response
 from tgi_router.pipeline.events import EventStream
 from tgi_router.pipeline.headers import answer_headers
+from tgi_router.pipeline.images import load_images
 from tgi_router.pipeline.routes import BYTES_PER_TOKEN, Answer, Command, Deferred, Route, Stream, Switch, Vectors, Work
 from tgi_router.service import Service
 from tgi_router.telemetry.request_log import job_fields, log_fields
@@ -79,20 +80,30 @@ class RequestContext(Response):
         prepare = partial(service.input_workers.run, len(data))
         value = await prepare(partial(parse_json, data))
         route = self._route = self._route.choose(service, value) if isinstance(self._route, Switch) else self._route
-        body = await prepare(partial(read_as, route.body, value))
+        body = await prepare(partial(read_as, route.body, value, bool(service.model.vision)))
         await prepare(partial(service.unknown_fields.report, body, value))
         if route.counted:
             self._counted = True
             service.metrics.request_count.inc()
         try:
             self._hold_places(1)  # first, so that an overloaded server tokenises nothing
-            work = await prepare(partial(route.translate, service, body))
+            work = await self._translate(route, body, len(data))
         except ApiError as error:
             if not route.refusal:
                 raise
             self._record(error)
             return route.refusal(service, body, error)
         return await self._run(work)
+
+    async def _translate(self, route: Route, body: Body, size: int) -> Work:
+        service, translate = self._service, partial(route.translate, self._service, body)
+        run, find_urls = service.input_workers.run, route.image_urls
+        if service.model.vision and find_urls and (urls := await run(size, partial(find_urls, body))):
+            held = self._held_bytes  # what is fetched counts as if it had come in the body
+            images = await load_images(service, urls, lambda fetched: self._hold_bytes(held + fetched))
+            translate = partial(translate, images)
+            size += sum(len(images[url].replacement) for url in urls)
+        return await run(size, translate)
 
     async def _run(self, work: Work) -> Response:
         service = self._service

@@ -88,10 +88,12 @@ class Dialect(NamedTuple):
 class Route(NamedTuple):
     dialect: Dialect
     body: type[Body]
-    translate: Callable[[Service, Any], Work]  # on another thread, if the body is large
+    # Takes the service, the body and, if it names any, its `Images`. On another thread, if the body is large.
+    translate: Callable[..., Work]
     counted: bool = True  # in the `tgi_request_*` metrics
     # Replaces the dialect's refusal once the body has been read.
     refusal: Callable[[Service, Any, ApiError], Response] | None = None
+    image_urls: Callable[[Any], list[str]] | None = None  # of a body. Asked only if the model takes images
 
 
 class Switch(NamedTuple):

@@ -18,6 +18,34 @@ class TextBlockParam(Body):
 TextBlocks = Annotated[list[Annotated[TextBlockParam, only("text", remedy=_ONLY_TEXT)]], UP_TO_MAX_MESSAGES]
 
 
+class Base64Source(Body):
+    type: Literal["base64"]
+    media_type: str | None = Field(default=None, description="The file itself tells")
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlockParam(Body):
+    type: Literal["image"]
+    source: Annotated[
+        Base64Source | UrlSource,
+        BY_TYPE,
+        only("base64", "url", remedy="This server stores no files: send `base64` or a `url`."),
+    ]
+
+
+ResultBlock = Annotated[TextBlockParam | ImageBlockParam, BY_TYPE, only("text", remedy=_ONLY_TEXT, image="image")]
+ResultBlocks = Annotated[list[ResultBlock], UP_TO_MAX_MESSAGES]
+
+
 class ThinkingBlockParam(Body):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -33,11 +61,11 @@ class ToolUseBlockParam(Body):
 class ToolResultBlockParam(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | TextBlocks | None = None
+    content: str | ResultBlocks | None = None
     is_error: bool | None = None
 
 
-BlockParam = TextBlockParam | ThinkingBlockParam | ToolUseBlockParam | ToolResultBlockParam
+BlockParam = TextBlockParam | ImageBlockParam | ThinkingBlockParam | ToolUseBlockParam | ToolResultBlockParam
 _KNOWN_BLOCKS = only(
     "text",
     "thinking",
@@ -45,6 +73,7 @@ _KNOWN_BLOCKS = only(
     "tool_use",
     "tool_result",
     remedy="The model reads only `text`, `thinking`, `tool_use` and `tool_result` blocks.",
+    image="image",
 )
 
 

@@ -21,7 +21,8 @@ from tgi_router.api.openai.answers import (
 )
 from tgi_router.api.openai.envelopes import FINISH_REASONS, EnvelopeWriter, new_usage, token_name
 from tgi_router.api.openai.functions import as_tools
-from tgi_router.chat.conversation import Conversation, Message, PastCall, Tool, ToolChoice
+from tgi_router.backend.images import NO_IMAGES, Images
+from tgi_router.chat.conversation import IMAGE, Conversation, Message, PastCall, Tool, ToolChoice
 from tgi_router.chat.events import CallStart, Reasoning, Text, Update
 from tgi_router.chat.replies import PreparedChat, prepare_chat
 from tgi_router.http.errors import InvalidInput
@@ -32,9 +33,9 @@ from tgi_router.service import Service
 from tgi_router.slices import serialised
 
 
-def chat_completions(service: Service, body: wire.ChatRequest) -> Answer | Stream:
+def chat_completions(service: Service, body: wire.ChatRequest, images: Images = NO_IMAGES) -> Answer | Stream:
     """Answer a conversation."""
-    prepared = read_chat(service, body, body.count_choices())
+    prepared = read_chat(service, body, images, body.count_choices())
     job, replies, characters = prepared
     model = body.model if body.model and body.model != "tgi" else service.settings.model_id
     envelope = EnvelopeWriter(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
@@ -64,20 +65,24 @@ def chat_completions(service: Service, body: wire.ChatRequest) -> Answer | Strea
     return Stream(job, characters, lambda: b"".join(chunks())) if body.stream else Answer(job, characters, whole)
 
 
-CHAT_COMPLETIONS = Route(OPENAI, wire.ChatRequest, chat_completions)
+def chat_image_urls(body: wire.ChatRequest) -> list[str]:
+    return read_conversation(body, takes_images=True).image_urls
 
 
-def read_chat(service: Service, body: wire.ChatRequest, choices: int) -> PreparedChat:
+CHAT_COMPLETIONS = Route(OPENAI, wire.ChatRequest, chat_completions, image_urls=chat_image_urls)
+
+
+def read_chat(service: Service, body: wire.ChatRequest, images: Images, choices: int) -> PreparedChat:
     check_alternatives(service, "top_logprobs", body.top_logprobs)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     options = body.read_options(max_tokens, body.top_logprobs)
-    return prepare_chat(service, read_conversation(body), options, choices, bool(body.logprobs))
+    return prepare_chat(service, read_conversation(body, bool(images)), options, images, choices, bool(body.logprobs))
 
 
-def read_conversation(body: wire.ChatRequest) -> Conversation:
+def read_conversation(body: wire.ChatRequest, takes_images: bool = False) -> Conversation:
     body = as_tools(body)
     return Conversation(
-        messages=[_read_message(message) for message in body.messages],
+        messages=[_read_message(message, takes_images) for message in body.messages],
         tools=[_read_tool(tool.function) for tool in body.tools or []],
         tool_choice=_read_tool_choice(body.tool_choice or "auto", body.parallel_tool_calls is not False),
         answer_grammar=body.read_grammar(),
@@ -90,24 +95,36 @@ def read_conversation(body: wire.ChatRequest) -> Conversation:
     )
 
 
-def _read_message(message: wire.Message) -> Message:
+def _read_message(message: wire.Message, takes_images: bool) -> Message:
     extra = message.extra
     content = message.content or _first_text(extra, "refusal")
-    text = content if isinstance(content, str) else "".join(map(_read_part, content))
+    text = content if isinstance(content, str) else "".join(_read_part(part, takes_images) for part in content)
+    urls = () if isinstance(content, str) else tuple(_read_url(part) for part in content if part.type == "image_url")
     calls = [_read_call(call) for call in message.tool_calls or []]
-    return Message(message.role, text, calls, extra, _first_text(extra, "reasoning_content", "thinking", "reasoning"))
+    reasoning = _first_text(extra, "reasoning_content", "thinking", "reasoning")
+    return Message(message.role, text, calls, extra, reasoning, urls)
 
 
 def _first_text(fields: dict[str, Any], *names: str) -> str:
     return next((text for name in names if isinstance(text := fields.get(name), str)), "")
 
 
-def _read_part(part: wire.ContentPart) -> str:
+def _read_part(part: wire.ContentPart, takes_images: bool) -> str:
+    if part.type == "image_url" and takes_images:
+        return IMAGE
     if part.type == "refusal" and part.refusal is not None:
         return part.refusal
     if part.type != "text" or part.text is None:
-        raise InvalidInput(f"the model reads only `text` parts that have a `text`. Given: {part.type[:40]!r}")
+        also = ", and `image_url` parts" if takes_images else ""
+        raise InvalidInput(f"the model reads only `text` parts that have a `text`{also}. Given: {part.type[:40]!r}")
     return part.text
+
+
+def _read_url(part: wire.ContentPart) -> str:
+    match part.image_url:
+        case {"url": str(url)} | str(url):
+            return url
+    raise InvalidInput('an `image_url` part needs `"image_url": {"url": URL}`')
 
 
 def _read_call(call: wire.PastToolCall) -> PastCall:

@@ -4,10 +4,12 @@ from tgi_router.api.dialects import OPENAI
 from tgi_router.api.openai.answers import CompletionChoice, CompletionLogprobs, Usage
 from tgi_router.api.openai.envelopes import FINISH_REASONS, EnvelopeWriter, new_usage, token_name
 from tgi_router.api.openai.requests import CompletionRequest
-from tgi_router.backend.jobs import Job, Sequence
+from tgi_router.backend.images import NO_IMAGES, Images
+from tgi_router.backend.jobs import Files, Job, Sequence
 from tgi_router.http.errors import TooManyPrompts
+from tgi_router.inputs.images import encode_with_images, markdown_urls
 from tgi_router.inputs.infill import plan_infill
-from tgi_router.inputs.prompts import as_list, encode_prompt, prompt_texts
+from tgi_router.inputs.prompts import as_list, prompt_texts
 from tgi_router.inputs.validation import (
     build_requests,
     build_template,
@@ -22,7 +24,7 @@ from tgi_router.settings import MAX_CHOICES
 from tgi_router.slices import serialised
 
 
-def completions(service: Service, body: CompletionRequest) -> Answer | Stream:
+def completions(service: Service, body: CompletionRequest, images: Images = NO_IMAGES) -> Answer | Stream:
     """Continue one or more prompts."""
     infill = plan_infill(service, body.suffix) if body.suffix else None
     require(not (infill and body.echo), "`suffix` cannot be combined with `echo`")
@@ -44,14 +46,16 @@ def completions(service: Service, body: CompletionRequest) -> Answer | Stream:
     )
     template = build_template(service, options)
     requests = []
+    files: list[Files] = []
     for prompt in given:
-        ids = infill.around(service, prompt) if infill else encode_prompt(service, prompt)
+        ids, own = (infill.around(service, prompt), ()) if infill else encode_with_images(service, prompt, images)
         requests += build_requests(service, template, options, ids, copies)
+        files += [own] * copies
     needs_texts = body.echo or body.has_logprobs
     texts = prompt_texts(service, given, n if body.echo else 1) if needs_texts else [""] * len(given)
     echoed_scores = count_echoed_scores(requests, n)
 
-    job = Job(requests)
+    job = Job(requests, files)
     prompts = [_Prompt(service, text, job.sequences[i * copies : (i + 1) * copies]) for i, text in enumerate(texts)]
     writer = _Writer(service, body, job, prompts)
     characters = sum(len(prompt) for prompt in given if isinstance(prompt, str))
@@ -60,7 +64,12 @@ def completions(service: Service, body: CompletionRequest) -> Answer | Stream:
     return Answer(job, characters, writer.whole, echoed_scores)
 
 
-COMPLETIONS = Route(OPENAI, CompletionRequest, completions)
+def _image_urls(body: CompletionRequest) -> list[str]:
+    """With a `suffix`, Markdown is part of the code that is filled in."""
+    return [] if body.suffix else markdown_urls(as_list(body.prompt))
+
+
+COMPLETIONS = Route(OPENAI, CompletionRequest, completions, image_urls=_image_urls)
 
 
 class _Prompt:

@@ -104,6 +104,7 @@ class ContentPart(OpenBody):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = Field(default=None, description='`{"url": URL}` or the URL, for a model that takes images')
 
 
 class CalledFunction(OpenBody):

@@ -18,8 +18,20 @@ class InputRefusal(Body):
     text: str = Field(alias="refusal")
 
 
+class InputImage(Body):
+    type: Literal["input_image"]
+    image_url: str | None = None
+    file_id: str | None = Field(default=None, description="Refused")
+    detail: str | None = Field(default=None, description="The model's own preprocessing decides")
+
+
+_ONLY_TEXT = "The model reads only text."
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
-Part = Annotated[InputText | InputRefusal, BY_TYPE, only(*_TEXT_TYPES, remedy="The model reads only text.")]
+TextPart = Annotated[InputText | InputRefusal, BY_TYPE, only(*_TEXT_TYPES, remedy=_ONLY_TEXT)]
+TextParts = Annotated[list[TextPart], UP_TO_MAX_MESSAGES]
+Part = Annotated[
+    InputText | InputRefusal | InputImage, BY_TYPE, only(*_TEXT_TYPES, remedy=_ONLY_TEXT, image="input_image")
+]
 Parts = Annotated[list[Part], UP_TO_MAX_MESSAGES]
 
 
@@ -44,8 +56,8 @@ class InputFunctionCallOutput(Body):
 
 class InputReasoning(Body):
     type: Literal["reasoning"]
-    content: Parts | None = None
-    summary: Parts | None = None
+    content: TextParts | None = None
+    summary: TextParts | None = None
 
 
 InputItem = InputMessage | InputFunctionCall | InputFunctionCallOutput | InputReasoning

@@ -1,6 +1,7 @@
 """`/v1/responses`: the items of its input become a conversation."""
 
 import contextlib
+from collections.abc import Sequence
 
 from pydantic_core import from_json
 
@@ -9,7 +10,8 @@ from tgi_router.api.responses import requests as wire
 from tgi_router.api.responses.errors import RESPONSES_DIALECT
 from tgi_router.api.responses.writer import ResponseWriter
 from tgi_router.api.translation import join_turns
-from tgi_router.chat.conversation import Conversation, Message, PastCall, Tool, ToolChoice
+from tgi_router.backend.images import NO_IMAGES, Images
+from tgi_router.chat.conversation import IMAGE, Conversation, Message, PastCall, Tool, ToolChoice
 from tgi_router.chat.replies import prepare_chat
 from tgi_router.http.errors import InvalidInput
 from tgi_router.inputs.grammars import json_grammar
@@ -25,17 +27,19 @@ _NEED_STORAGE = {
 }
 
 
-def responses(service: Service, body: wire.ResponsesRequest) -> Answer | Stream:
+def responses(service: Service, body: wire.ResponsesRequest, images: Images = NO_IMAGES) -> Answer | Stream:
     """Answer a conversation in the shapes of OpenAI's Responses API. Nothing is stored."""
     _refuse_unsupported(body)
-    chat = prepare_chat(service, read_conversation(body), body.read_options(body.max_output_tokens))
+    chat = prepare_chat(service, read_conversation(body), body.read_options(body.max_output_tokens), images)
     writer = ResponseWriter(chat, body, body.model_name(service))
     if body.stream:
         return Stream(chat.job, chat.characters, writer.events)
     return Answer(chat.job, chat.characters, writer.whole)
 
 
-RESPONSES = Route(RESPONSES_DIALECT, wire.ResponsesRequest, responses)
+RESPONSES = Route(
+    RESPONSES_DIALECT, wire.ResponsesRequest, responses, image_urls=lambda body: read_conversation(body).image_urls
+)
 
 
 def _refuse_unsupported(body: wire.ResponsesRequest) -> None:
@@ -71,11 +75,12 @@ def read_conversation(body: wire.ResponsesRequest) -> Conversation:
 def _read_item(item: wire.InputItem) -> Message:
     match item:
         case wire.InputMessage():
-            return Message(item.role, _read_text(item.content), [], {})
+            return Message(item.role, _read_text(item.content), [], {}, image_urls=_read_urls(item.content))
         case wire.InputReasoning():
             return Message("assistant", "", [], {}, reasoning=_read_text(item.content or item.summary or ""))
         case wire.InputFunctionCallOutput():
-            return Message("tool", _read_text(item.output), [], {"tool_call_id": item.call_id})
+            urls = _read_urls(item.output)
+            return Message("tool", _read_text(item.output), [], {"tool_call_id": item.call_id}, image_urls=urls)
         case wire.InputFunctionCall():
             arguments = item.arguments or "{}"
             with contextlib.suppress(ValueError):
@@ -83,8 +88,17 @@ def _read_item(item: wire.InputItem) -> Message:
             return Message("assistant", "", [PastCall(item.name, arguments or {}, {"id": item.call_id})], {})
 
 
-def _read_text(content: str | wire.Parts) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _read_text(content: str | Sequence[wire.Part]) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(IMAGE if isinstance(part, wire.InputImage) else part.text for part in content)
+
+
+def _read_urls(content: str | wire.Parts) -> tuple[str, ...]:
+    parts = [] if isinstance(content, str) else content
+    urls = tuple(part.image_url or "" for part in parts if isinstance(part, wire.InputImage))
+    require(all(urls), "an `input_image` needs an `image_url`, since this server stores no files")
+    return urls
 
 
 def _read_tool_choice(choice: wire.Choice, several: bool) -> ToolChoice:

@@ -4,13 +4,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.api.dialects import TGI
 from tgi_router.api.tgi.answers import write_details, write_events
 from tgi_router.api.tgi.schemas import GenerateRequest
+from tgi_router.backend.images import NO_IMAGES, Images
 from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.http.errors import ApiError
-from tgi_router.inputs.prompts import encode_prompt, prompt_texts
+from tgi_router.inputs.images import encode_with_images, markdown_urls
+from tgi_router.inputs.prompts import prompt_texts
 from tgi_router.inputs.validation import (
     RequestOptions,
     build_requests,
@@ -26,9 +27,9 @@ from tgi_router.settings import TGI_TOP_N_TOKENS
 from tgi_router.slices import serialised
 
 
-def generate(service: Service, body: GenerateRequest, in_list: bool = False) -> Answer:
+def generate(service: Service, body: GenerateRequest, images: Images = NO_IMAGES, in_list: bool = False) -> Answer:
     """Generate text."""
-    job, prefix = Job(read_requests(service, body)), _prefix(service, body)
+    job, prefix = read_job(service, body, images), _prefix(service, body)
 
     def write() -> Written:
         best, *others = sorted(job.sequences, key=Sequence.mean_logprob, reverse=True)
@@ -45,12 +46,12 @@ def generate(service: Service, body: GenerateRequest, in_list: bool = False) -> 
     return Answer(job, _characters(body), write)
 
 
-def generate_stream(service: Service, body: GenerateRequest) -> Stream:
+def generate_stream(service: Service, body: GenerateRequest, images: Images = NO_IMAGES) -> Stream:
     """Generate text as a stream of tokens. A refusal comes as the stream's one event."""
     given = body.parameters
     require(given.best_of in (None, 1), "`best_of` != 1 is not supported when streaming tokens")
     require(not given.decoder_input_details, "`decoder_input_details` == true is not supported when streaming tokens")
-    job, prefix = Job(read_requests(service, body)), _prefix(service, body)
+    job, prefix = read_job(service, body, images), _prefix(service, body)
     return Stream(job, _characters(body), lambda: write_events(job.sequences[0], prefix, given.details))
 
 
@@ -58,11 +59,15 @@ def refuse_in_stream(service: Service, body: GenerateRequest, error: ApiError) -
     return Response(TGI.error_event(error), headers=stream_headers(service, _characters(body)))
 
 
-GENERATE = Route(TGI, GenerateRequest, generate)
-GENERATE_STREAM = Route(TGI, GenerateRequest, generate_stream, refusal=refuse_in_stream)
+def prompt_image_urls(body: GenerateRequest) -> list[str]:
+    return markdown_urls([body.inputs])
 
 
-def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
+GENERATE = Route(TGI, GenerateRequest, generate, image_urls=prompt_image_urls)
+GENERATE_STREAM = Route(TGI, GenerateRequest, generate_stream, refusal=refuse_in_stream, image_urls=prompt_image_urls)
+
+
+def read_job(service: Service, body: GenerateRequest, images: Images) -> Job:
     given = body.parameters
     copies = _read_best_of(service, body)
     sampling = sampling_fields(given) | {
@@ -79,9 +84,10 @@ def read_requests(service: Service, body: GenerateRequest) -> list[pb.Request]:
         f"`truncate` must be strictly positive and less than {limit}. Given: {given.truncate}",
         "--max-input-tokens" if given.truncate else None,
     )
-    requests = build_requests(service, template, options, encode_prompt(service, body.inputs, given.truncate), copies)
+    prompt, files = encode_with_images(service, body.inputs, images, given.truncate)
+    requests = build_requests(service, template, options, prompt, copies)
     count_echoed_scores(requests, copies)
-    return requests
+    return Job(requests, [files] * copies)
 
 
 def _read_best_of(service: Service, body: GenerateRequest) -> int:

@@ -8,12 +8,14 @@ from starlette.responses import Response
 
 from tgi_backends.text.vocabulary import Span
 from tgi_router.api.dialects import TGI
-from tgi_router.api.openai.chat import read_conversation
+from tgi_router.api.openai.chat import chat_image_urls, read_conversation
 from tgi_router.api.openai.requests import ChatRequest
 from tgi_router.api.tgi.schemas import SimpleToken, TokenizeRequest
-from tgi_router.chat.rendering import render_conversation
+from tgi_router.backend.images import NO_IMAGES, Images
+from tgi_router.chat.rendering import render_with_images
 from tgi_router.chat.tools import plan_tools
 from tgi_router.http.responses import JsonInParts
+from tgi_router.inputs.images import expand_markdown, markdown_urls
 from tgi_router.inputs.prompts import locate_tokens
 from tgi_router.pipeline.routes import Deferred, Route
 from tgi_router.service import Service
@@ -22,15 +24,17 @@ from tgi_router.service import Service
 _TOKENS_AT_ONCE = 2048
 
 
-def tokenize(service: Service, body: TokenizeRequest) -> Deferred[Response]:
+def tokenize(service: Service, body: TokenizeRequest, images: Images = NO_IMAGES) -> Deferred[Response]:
     """The tokens of a prompt, with their offsets in UTF-8 bytes."""
-    return Deferred(len(body.inputs.encode()), lambda: _write_tokens(body.inputs, locate_tokens(service, body.inputs)))
+    prompt = expand_markdown(service, body.inputs, images)
+    text = prompt if isinstance(prompt, str) else prompt.text
+    return Deferred(len(text.encode()), lambda: _write_tokens(text, locate_tokens(service, prompt)))
 
 
-def chat_tokenize(service: Service, body: ChatRequest) -> Deferred[Response]:
+def chat_tokenize(service: Service, body: ChatRequest, images: Images = NO_IMAGES) -> Deferred[Response]:
     """The prompt that a chat request becomes, and its tokens."""
-    conversation = read_conversation(body)
-    prompt = render_conversation(service.chat, conversation, plan_tools(service.chat, conversation))
+    conversation = read_conversation(body, bool(images))
+    prompt, _ = render_with_images(service, conversation, plan_tools(service.chat, conversation), images)
 
     def write() -> Response:
         spans = locate_tokens(service, prompt)
@@ -40,8 +44,8 @@ def chat_tokenize(service: Service, body: ChatRequest) -> Deferred[Response]:
     return Deferred(len(prompt.text), write)
 
 
-TOKENIZE = Route(TGI, TokenizeRequest, tokenize, counted=False)
-CHAT_TOKENIZE = Route(TGI, ChatRequest, chat_tokenize, counted=False)
+TOKENIZE = Route(TGI, TokenizeRequest, tokenize, counted=False, image_urls=lambda body: markdown_urls([body.inputs]))
+CHAT_TOKENIZE = Route(TGI, ChatRequest, chat_tokenize, counted=False, image_urls=chat_image_urls)
 
 
 def _write_tokens(text: str, spans: list[Span], opening: bytes = b"", ending: bytes = b"") -> Response:
