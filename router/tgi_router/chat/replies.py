@@ -15,7 +15,7 @@ from tgi_router.chat.reasoning.plan import ReasoningPlan, plan_reasoning
 from tgi_router.chat.rendering import render_with_images
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
 from tgi_router.inputs.prompts import refuse_if_huge
-from tgi_router.inputs.validation import RequestOptions, build_requests, build_template
+from tgi_router.inputs.validation import RequestOptions, build_requests, build_template, check_generates
 from tgi_router.outputs.pieces import Piece, PieceReader
 from tgi_router.service import Service
 
@@ -105,6 +105,7 @@ def prepare_chat(
     choices: int = 1,
     logprobs: bool = False,
 ) -> PreparedChat:
+    check_generates(service)  # before the template, which an embedding model may lack
     plan = plan_tools(service.chat, conversation)
     grammar = plan.grammar() if plan else conversation.answer_grammar
     prompt, files = render_with_images(service, conversation, plan, images)

@@ -62,10 +62,15 @@ def _most_top_n(service: Service, unless_set: int) -> int:
     return unless_set if service.settings.max_top_n_tokens is None else service.settings.max_top_n_tokens
 
 
+def check_generates(service: Service) -> None:
+    model_id = service.settings.model_id
+    require(not service.model.embeds, f"{model_id} is an embedding model: use /embed or /v1/embeddings")
+
+
 def build_template(service: Service, options: RequestOptions) -> pb.Request:
     """A request that lacks only its prompt, its length and its seed."""
     settings = service.settings
-    require(not service.model.embeds, f"{settings.model_id} is an embedding model: use /embed or /v1/embeddings")
+    check_generates(service)
     template = to_wire(vars(_read_sampling(service, options.sampling, options.most_top_n)))
     if options.model and options.model not in (settings.model_id, *service.model.adapter_ids):
         size = len(options.model)  # every chunk of a chat repeats it
