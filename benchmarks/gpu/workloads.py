@@ -137,6 +137,14 @@ class Workloads:
         mixed = [*[(1, self._sizes.context)] * few, (prompt // 4, prompt)]
         options = {"chunk": prompt // 4, "temperature": Temperature(prompt // 4, 0.1), "sinks": True}
         yield "chunked attention with sinks and a temperature", partial(self._attend_padded, mixed, **options)
+        ranged = partial(self._attend_padded, mixed, ranged=True)
+        yield "attention with visible ranges, in a window", partial(ranged, window=prompt // 4)
+        yield "attention with visible ranges, across to a memory", ranged
+        t5 = Workloads(self._ops, replace(shape, hidden=16 * 64, query_heads=16, kv_heads=16), self._sizes)
+        yield (
+            "attention with visible ranges and a relative bias",
+            partial(t5._attend_padded, mixed, ranged=True, reach=128),
+        )
         one_kv = Workloads(self._ops, replace(shape, hidden=48 * 80, query_heads=48, kv_heads=1), self._sizes)
         yield "multi-query attention with 48 heads of 80", partial(one_kv._attend_padded, mixed)
         yield f"rope_store of a quarter of each head, {batch} rows", partial(self._rope_store, batch, fraction=4)
@@ -313,8 +321,15 @@ class Workloads:
         attend = partial(functional.scaled_dot_product_attention, is_causal=rows > 1, enable_gqa=True)
         return replace(work, in_torch=partial(attend, queries, keys, values))
 
-    def _attend_padded(self, sequences: Sequence[tuple[int, int]], **options: Any) -> Work:
-        """Each sequence has so many new tokens, and such a cache length."""
+    def _attend_padded(
+        self, sequences: Sequence[tuple[int, int]], ranged: bool = False, reach: int = 0, **options: Any
+    ) -> Work:
+        """Each sequence has so many new tokens, and such a cache length. If `ranged`, they see its last two thirds."""
+        if ranged:
+            ranges = [(length // 3, length) for count, length in sequences for _ in range(count)]
+            options["visible"] = torch.tensor(ranges + [(0, 0)] * 5, dtype=torch.int32, device=self._ops.device)
+        if reach:
+            options["relative_bias"] = self._random(self._shape.query_heads, 2 * reach + 1).float()
         rows, lengths = zip(*sequences, strict=True)
         step = padded(scattered_step(sequences, self._ops.device), rows=sum(rows) + 5, sequences=len(rows) + 5)
         work = self._attention(step, sum(lengths), None, **options)[0]

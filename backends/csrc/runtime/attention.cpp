@@ -18,6 +18,9 @@ void narrow_to_visible(const Attend& op, Index length, Span& span) {
     require(range[0] >= 0 && range[0] <= range[1] && range[1] <= length, "a token sees past its sequence");
     span.begin = std::min<Index>(span.begin, range[0]), span.end = std::max<Index>(span.end, range[1]);
   }
+  // If it sees nothing it must read nothing, since a weight of zero would not hide a NaN.
+  const Index earliest = op.window ? span.first_position - op.window + 1 : 0;
+  if (std::max(span.begin, earliest) >= span.end) span.begin = span.end = 0;
 }
 
 std::vector<Span> cut_into_spans(const Attend& op, Index most_tokens) {

@@ -288,7 +288,7 @@ class ReferenceOps(Ops[Matrix, list[Expert]]):
             end = length
             if scores.visible is not None:
                 seen, end = max(seen, int(scores.visible[start:stop, 0].min())), int(scores.visible[start:stop].max())
-            if not end:
+            if end <= max(seen, 0):
                 out[start:stop] = 0
                 continue
             # Slots that no query sees may hold a NaN, which a weight of zero would not hide, so a seen one stands in.

@@ -33,6 +33,50 @@ PUBLISHED_HEADS = [
     *(Heads(query=2, kv=1, size=size, group=2) for size in (80, 96, 112, 256)),
 ]
 
+# A pattern of `visible_ranges`, a window, and the reach of a relative bias.
+each_visibility = pytest.mark.parametrize(
+    ("pattern", "window", "reach"),
+    [
+        ("spans", None, None),
+        ("spans", 9, None),
+        ("everything", None, 100),
+        ("after a memory", None, 7),
+        ("a memory", None, None),
+        ("some memory", None, None),
+        ("some memory", 9, None),
+        ("nothing", None, None),
+        (None, 70, 20),
+    ],
+)
+
+
+def visible_ranges(pattern, sequences, device=None):
+    """For sequences of so many new tokens and such a cache length. Like a step's, they are columns of a wider table."""
+
+    def seen(position, first, length):
+        span = (position - first) // 20
+        return {
+            "spans": (0, position + 1 if span % 2 else min(first + 20 * span + 20, length)),
+            "everything": (0, length),
+            "after a memory": (first // 2, position + 1),
+            "a memory": (0, first // 2),
+            "some memory": [(first // 2, first), (first // 2, first // 2), (first // 4, first // 2)][span % 3],
+            "nothing": (first, first),
+        }[pattern]
+
+    rows = [(0, *seen(at, end - new, end), 0) for new, end in sequences for at in range(end - new, end)]
+    return torch.tensor(rows, dtype=torch.int32, device=device)[:, 1:3]
+
+
+def hide_unseen(step, visible, slot):
+    """Point the positions before and after all that a sequence's tokens see at `slot`."""
+    for row, ranges in zip(step.table_rows, visible.split(step.row_starts.diff().tolist()), strict=True):
+        step.slot_table[row, : ranges.min()] = step.slot_table[row, ranges.max() :] = slot
+
+
+def random_bias(heads, reach, device=None):
+    return reach and 2 * torch.randn(heads.query, 2 * reach + 1, device=device)
+
 
 def random_head_norm(heads, centred, per_head, device=None):
     query, key = (torch.randn(count, heads.size, device=device) for count in (heads.query, heads.kv))

@@ -160,14 +160,14 @@ def test_a_gpu_gets_triton_in_16_bits_unless_told(gpus, stored, asked, dtype):
     assert (ops.name, ops.dtype, ops.fallbacks) == ("triton", dtype, {})
 
 
-@pytest.mark.parametrize("family", ["gemma", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["gemma", "gemma2", "gemma3_text", "t5", "mt5"])
 @pytest.mark.parametrize(
     ("stored", "asked", "dtype"),
     [("float32", None, torch.bfloat16), ("float16", None, torch.bfloat16), ("float16", "float16", torch.float16)],
 )
-def test_gemma_gets_float16_on_a_gpu_only_if_asked(gpus, family, stored, asked, dtype):
+def test_gemma_and_t5_get_float16_on_a_gpu_only_if_asked(gpus, family, stored, asked, dtype):
     gpus.append((8, 0))
-    spec = replace(describe(Settings(SIZES | {"model_type": family}, "config.json")), stored_dtype=stored)
+    spec = replace(describe(Settings(SIZES | {"model_type": family, "d_ff": 8}, "config.json")), stored_dtype=stored)
     usage, kvargs = replace(usage_of(), spec=spec), settings(data_type=asked, kernels="reference")
     assert select_ops(kvargs, usage, GPU, lambda value: [value]).dtype == dtype
 

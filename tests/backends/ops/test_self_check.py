@@ -16,7 +16,7 @@ from tgi_backends.ops.interface import Heads, KvCache
 from tgi_backends.ops.self_check import check_ops
 from tgi_backends.ops.usage import MatrixUse
 from tgi_backends.specs.model import ClampedSwiglu, NormSpec, Temperature
-from tgi_backends.specs.positions import Learned, Rope
+from tgi_backends.specs.positions import Learned, RelativeBuckets, Rope
 
 CPU = torch.device("cpu")
 READERS = ("embed", "linear", "gated_linear", "mix_experts")
@@ -168,6 +168,8 @@ OPTIONS = [
     ({"attention": {"chunk": 8192}}, "attend", {"scores": but(chunk=None)}),
     ({"attention": {"sinks": True}}, "attend", {"scores": but(sinks=None)}),
     ({"attention": {"temperature": Temperature(8192, 0.1)}}, "attend", {"scores": but(temperature=None)}),
+    ({"attention": {"positions": RelativeBuckets(32, 128)}}, "attend", {"scores": but(relative_bias=None)}),
+    ({"attention": {"memory_size": 64}}, "attend", {"scores": but(visible=None)}),
 ]
 
 

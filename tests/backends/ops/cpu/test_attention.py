@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from tests.backends.ops.cpu.inputs import REFERENCE, assert_close, gaps_are_intact, integers, spaced
-from tests.backends.ops.options import PUBLISHED_HEADS, TEMPERATURE, each_rotation, random_head_norm
+from tests.backends.ops.options import (
+    PUBLISHED_HEADS,
+    TEMPERATURE,
+    each_rotation,
+    each_visibility,
+    hide_unseen,
+    random_bias,
+    random_head_norm,
+    visible_ranges,
+)
 from tgi_backends.ops.cpu import CpuOps
 from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Scores, Step
 from tgi_backends.ops.reference import read_cache, write_cache
@@ -153,6 +162,59 @@ def test_attend_with_chunks_sinks_and_a_temperature(make_ops, heads, sinks, opti
     options = {"sinks": torch.tensor([3, -torch.inf, 200, -1])[: heads.query] if sinks else None, **options}
     arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
     assert_close(attend(ops, *arguments, **options), attend(REFERENCE, *arguments, **options))
+
+
+def with_visibility(ops, heads, sequences, pattern, reach):
+    """The arguments and the options of `attend`. What no token sees is a NaN."""
+    counts, lengths = zip(*sequences, strict=True)
+    cache, table = fill_cache(ops, heads, lengths)
+    step, visible = make_step(table, counts, lengths), pattern and visible_ranges(pattern, sequences)
+    if pattern:
+        hide_unseen(step, visible, int(table[-1, -1]))
+    return (random_qkv(sum(counts), heads), step, cache, heads), {
+        "visible": visible,
+        "relative_bias": random_bias(heads, reach),
+    }
+
+
+@each_visibility
+def test_the_reference_sees_its_ranges_and_adds_the_relative_bias(pattern, window, reach):
+    heads, sequences = HEADS[1], [(1, 1), (1, 40), (45, 45), (44, 120)]
+    (qkv, step, cache, _), options = with_visibility(REFERENCE, heads, sequences, pattern, reach)
+    tokens = [
+        (row, at) for row, (new, end) in zip(step.table_rows, sequences, strict=True) for at in range(end - new, end)
+    ]
+    expected = torch.zeros(len(qkv), heads.query, heads.size)
+    for token, (row, position) in enumerate(tokens):
+        first, end = options["visible"][token].tolist() if pattern else (0, position + 1)
+        seen = [key for key in range(first, end) if not window or position - key < window]
+        keys, values = cache.data[step.slot_table[row, seen]].chunk(2, dim=1)
+        for head, query in enumerate(qkv[token].view(-1, heads.size)[: heads.query]):
+            scores = keys[:, head] @ query / 2
+            if reach:
+                scores += options["relative_bias"][
+                    head, [reach + max(min(key - position, reach), -reach) for key in seen]
+                ]
+            expected[token, head] = scores.softmax(0) @ values[:, head]
+    assert_close(attend(REFERENCE, qkv, step, cache, heads, window=window, **options), expected.flatten(1))
+
+
+@pytest.mark.parametrize("heads", HEADS[:3], ids=["whole vectors", "ungrouped", "ragged"])
+@each_visibility
+def test_attend_with_visible_ranges_and_a_relative_bias(make_ops, heads, pattern, window, reach):
+    ops, sequences = make_ops(torch.float16), [(1, 1), (1, 131), (67, 67), (3, 70), (200, 330)]
+    arguments, options = with_visibility(ops, heads, sequences, pattern, reach)
+    assert_close(
+        attend(ops, *arguments, window=window, **options), attend(REFERENCE, *arguments, window=window, **options)
+    )
+
+
+@pytest.mark.parametrize("seen", [(-1, 2), (3, 2), (0, 6)])
+def test_a_range_outside_its_sequence_is_refused(seen):
+    ops, heads = CpuOps(torch.float32, 1), HEADS[1]
+    cache, table = fill_cache(ops, heads, [5])
+    with pytest.raises(ValueError, match="sees past its sequence"):
+        attend(ops, random_qkv(1, heads), make_step(table, [1], [5]), cache, heads, visible=integers([seen]))
 
 
 @pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)

@@ -9,7 +9,16 @@ import torch
 from torch.nn import functional
 
 from benchmarks.gpu.synthetic import scattered_step
-from tests.backends.ops.options import PUBLISHED_HEADS, TEMPERATURE, each_rotation, random_head_norm
+from tests.backends.ops.options import (
+    PUBLISHED_HEADS,
+    TEMPERATURE,
+    each_rotation,
+    each_visibility,
+    hide_unseen,
+    random_bias,
+    random_head_norm,
+    visible_ranges,
+)
 from tests.backends.ops.triton.comparing import activations, assert_matches, blank, widened
 from tgi_backends.ops.interface import KV_DTYPES, HeadNorm, Heads, KvCache, Scores
 from tgi_backends.ops.reference import read_cache, write_cache
@@ -43,13 +52,17 @@ def padded(step, sequences):
 
 
 def check_attention(ops, reference, heads, sequences, kv_format=None, alibi=False, padding=0, sinks=False, **options):
-    """`options` are fields of `Scores`."""
+    """`options` are fields of `Scores`, or a `pattern` of visible ranges, or the `reach` of a relative bias."""
     step = scattered_step(sequences, ops.device)
     rows, used = len(step.slots), sum(length for _, length in sequences)
     cache = poisoned_cache(ops, used, heads, kv_format)
     write_cache(cache, torch.arange(used, device=ops.device), torch.randn_like(cache.data[:used], dtype=torch.float32))
     for row, (new, length) in zip(step.table_rows, sequences, strict=True):  # what has left the window is a NaN
-        step.slot_table[row, : max(length - new + 1 - options.get("window", length), 0)] = used
+        step.slot_table[row, : max(length - new + 1 - (options.get("window") or length), 0)] = used
+    options["relative_bias"] = random_bias(heads, options.pop("reach", None), ops.device)
+    if pattern := options.pop("pattern", None):
+        options["visible"] = visible_ranges(pattern, [*sequences, (padding, padding)], ops.device)
+        hide_unseen(step, options["visible"][:rows], used)
     qkv = activations(ops, rows + padding, (heads.query + 2 * heads.kv) * heads.size)
     qkv[rows:] = torch.nan
     slopes = 0.5 ** torch.arange(2.0, heads.query + 2, device=ops.device) if alibi else None
@@ -146,6 +159,13 @@ def test_chunks_sinks_and_a_temperature(make_ops, reference, heads, options):
     check_attention(make_ops(torch.float16, gpu_of(0)), reference, heads, [(1, 66), (3, 131), (37, 150)], **options)
 
 
+@each_visibility
+def test_visible_ranges_and_a_relative_bias(make_ops, reference, pattern, window, reach):
+    ops, sequences = make_ops(torch.float16, gpu_of(0)), [(1, 1), (1, 131), (3, 70), (70, 150)]
+    heads, padding = (UNEVEN, 0) if pattern == "everything" else (SMALL, 9)
+    check_attention(ops, reference, heads, sequences, padding=padding, pattern=pattern, window=window, reach=reach)
+
+
 @pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)
 def test_the_heads_of_published_models(make_ops, reference, heads):
     prompt = 2 if heads.group > 32 else 17  # the shortest that the kernel for prompts takes
@@ -168,6 +188,10 @@ def test_a_padded_step(make_ops, reference, sequences):
         ([(20, 2000)], {"window": 1025, "alibi": True}, 3),
         ([(1, 1030), (2, 700)], {"chunk": 500, "sinks": True, "temperature": TEMPERATURE}, 8),
         ([(20, 2060)], {"chunk": 1025, "sinks": True}, 3),
+        ([(1, 1030), (2, 700)], {"pattern": "after a memory", "reach": 300}, 8),
+        ([(60, 2000)], {"pattern": "some memory"}, 3),
+        ([(20, 2000)], {"pattern": "spans", "window": 1025}, 3),
+        ([(1, 1030)], {"pattern": "nothing"}, 8),
     ],
     ids=[
         "decoding",
@@ -178,6 +202,10 @@ def test_a_padded_step(make_ops, reference, sequences):
         "prompt in a window",
         "sinks in chunks",
         "prompt across chunks",
+        "relative bias",
+        "memory",
+        "span in a window",
+        "empty range",
     ],
 )
 def test_few_rows_over_a_long_cache_are_split(make_ops, reference, sequences, options, fewest_splits):
@@ -243,11 +271,12 @@ def test_torchs_kernel_is_not_offered_what_it_cannot_compute(monkeypatch):
     step, cache = scattered_step([(600, 600)], ops.device), ops.allocate_cache(600, SMALL)
     qkv, out, slopes = blank(ops, 600, 128), blank(ops, 600, 64), torch.empty(2, device=ops.device)
     beyond = {"soft_cap": 50, "slopes": slopes, "chunk": 9, "sinks": slopes, "temperature": TEMPERATURE}
+    beyond |= {"relative_bias": random_bias(SMALL, 3, ops.device), "visible": step.slots.new_empty(600, 2)}
     unserved = [Scores(0.1, **{name: option}) for name, option in beyond.items()]
     for scores in (Scores(0.1), Scores(0.2), Scores(0.1, window=9), *unserved):
         ops.attend(qkv, step, cache, SMALL, scores, out)
     # The first two share one shape, so that layers which differ only in their scale are tuned once.
-    assert [has_flash for shape, has_flash in offers.items() if "prompt" in shape] == [True] * 2 + [False] * 5
+    assert [has_flash for shape, has_flash in offers.items() if "prompt" in shape] == [True] * 2 + [False] * 7
 
 
 @pytest.mark.slow
@@ -264,6 +293,16 @@ def test_every_candidate_passes_its_trial(make_ops, reference, flash_prompts, mo
             assert_matches(result, trial.expected)
             result.fill_(torch.nan)
     assert flash_prompts == ([512, 448] if padding else [])
+
+
+@pytest.mark.slow
+def test_a_trial_has_ranges_of_its_own(make_ops, reference, monkeypatch):
+    ops = make_ops(torch.float16)
+    offers = choose_last(ops, monkeypatch)
+    check_attention(ops, reference, SMALL, [(1, 5)], pattern="a memory", reach=3)
+    [(candidates, make_trial)] = offers
+    trial = make_trial()
+    assert_matches(trial.run(candidates[0]), trial.expected)
 
 
 def test_slots_past_two_billion_elements(make_ops, reference):
