@@ -70,13 +70,13 @@ def _sequence(
 
 def _apply_layout(sequence: Sequence, layout: Layout, slots: int) -> None:
     """Images' memory and a decoder's start token take slots, but do not count against the longest sequence."""
-    if len(layout.tokens) >= slots:
+    if len(layout.tokens) > slots:
         raise RequestError(
             f"The input takes {len(layout.tokens)} tokens of KV cache, which has {slots}. "
             "Send less, or raise --max-batch-total-tokens."
         )
     _check_room(sequence)
-    sequence.max_length = min(sequence.max_length + len(layout.tokens) - sequence.prompt_length, slots)
+    sequence.max_length = min(sequence.max_length + len(layout.tokens) - sequence.prompt_length, slots + 1)
     sequence.layout, sequence.tokens, sequence.prompt_length = layout, layout.tokens[:], len(layout.tokens)
 
 

@@ -188,7 +188,7 @@ class StepLoop:
     def _queue_step(self) -> QueuedStep | None:
         started = perf_counter()
         plan, works = self.scheduler.schedule()
-        if not works and not plan.compressions:
+        if not (works or plan.compressions or self.scheduler.admitted):
             return None
         for sequence in self.scheduler.admitted:
             if generation := self._generations.get(sequence.id):

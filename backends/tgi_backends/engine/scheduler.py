@@ -208,7 +208,8 @@ class Scheduler:
             return
         start, known = sequence.computed, len(sequence.tokens)
         cost = self._pacer.cost(sequence.cache_length)
-        extra_tokens = int(min(self._token_budget, self._allowance / cost, self._window_room(sequence) - 1))
+        allowed = max(self._allowance / cost, 0)  # a span may have overdrawn it
+        extra_tokens = int(min(self._token_budget, allowed, self._window_room(sequence) - 1))
         scores = sequence.scores_prompt and not (_span_left(sequence) or start < sequence.memory)
         if scores:
             extra_tokens = min(extra_tokens, self._output_budget)
@@ -231,7 +232,8 @@ class Scheduler:
         self._token_budget -= len(tokens) - 1
         self._allowance -= (len(tokens) - 1) * cost
         self.prompt_chunks += sequence.is_prefilling
-        if sequence.memory <= start < known - 1:
+        # Images' memory passes through no layer, so the pacer must not learn from it. An encoder's input does.
+        if start < known - 1 and (start >= sequence.memory or _span_left(sequence)):
             self.prompt_cost += (len(tokens) - 1) * self._pacer.cost(sequence.cache_length + len(tokens) // 2)
         self._output_budget -= max(scored + sampled - 1, 0)
         sequence.computed += len(tokens)

@@ -47,6 +47,11 @@ class Layout:
     marks: dict[int, Hashable] = field(default_factory=dict)
     features: list[tuple[int, Tensor]] = field(default_factory=list)  # runs of rows, each with its first position
 
+    @property
+    def is_encoded(self) -> bool:
+        """Whether its memory is an encoder's input."""
+        return self.memory > 0 and not self.features
+
     def rows(self, start: int, stop: int) -> np.ndarray:
         positions = np.arange(start, stop, dtype=np.int32)
         listed = np.minimum(positions, len(self.tokens))

@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import takewhile
 
 import pytest
+import torch
 
 from tests.support.specs import LLAMA_8B
 from tgi_backends.engine import waiting
@@ -14,10 +16,21 @@ from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.engine.windows import WindowPool
+from tgi_backends.models.layout import VISIBLE, EncodedImage, lay_out
 from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
 from tgi_backends.specs.cache import CompressionRate, peak_cache_length
+from tgi_backends.specs.model import EncoderSpec
+from tgi_backends.specs.vision import VisionSpec
 
 WINDOW = 8
+IMAGE, IMAGE_ROWS = 9, 4
+LAYOUTS = {
+    "encoder": replace(LLAMA_8B, encoder=EncoderSpec(LLAMA_8B.layers, start_token=0)),
+    **{
+        mask: replace(LLAMA_8B, vision=VisionSpec("", IMAGE, "", mask=mask, rows=IMAGE_ROWS))
+        for mask in ("causal", "image", "prompt", "last images")
+    },
+}
 
 
 def nodes(node):
@@ -48,6 +61,25 @@ def path(node):
     return [node, *path(node.parent)] if node and node.parent else []
 
 
+def sent(plan):
+    """All that the other ranks need of a plan, in a form that compares."""
+    tables = [(row, table.tolist()) for row, table in plan.tables]
+    return replace(plan, tables=tables, features=[], memory=plan.memory and sent(plan.memory))
+
+
+def entries_of(sequence, tokens):
+    """For each position, all that its keys and values depend on: the inputs up to the last that it sees."""
+    inputs, ends = tokens[:], range(1, len(tokens) + 1)
+    if layout := sequence.layout:
+        ends = layout.rows(0, len(tokens))[:, VISIBLE][:, 1].tolist()
+        for first, features in layout.features_within(0, len(tokens)):
+            inputs[first : first + len(features)] = map(str, features.flatten().tolist())
+        if layout.is_encoded:
+            inputs[: layout.memory] = [("encoded", token) for token in inputs[: layout.memory]]
+    assert max(ends) <= len(tokens), "a token sees one that comes in a later step"
+    return [(sequence.cache_scope, *inputs[:end]) for end in ends]
+
+
 class Device:
     """Remembers what each slot was computed from, and checks that every row reads the entries of its own sequence."""
 
@@ -60,24 +92,26 @@ class Device:
 
     def run(self, plan, works, truth):
         """`truth` has each sequence's tokens, with those that the host has not read."""
-        assert StepPlan.decode(plan.encode()) == plan
+        assert sent(StepPlan.decode(plan.encode())) == sent(plan)
         for row, slots in plan.prefixes:
             self.table.update({(row, position): slot for position, slot in enumerate(slots)})
         for row, compressed, _, slots in plan.compressions:
             window = tuple(self.read(row, compressed + WINDOW)[compressed:])
             for place, slot in enumerate(slots):
                 self.table[row, compressed + place], self.contents[slot] = slot, (place, window)
-        assert len(set(plan.slots)) == len(plan.slots)
-        self.table.update(zip(zip(plan.owners, plan.positions, strict=True), plan.slots, strict=True))
-        assert plan.token_ids == [token for work in works for token in work.tokens]
+        memory = plan.memory or StepPlan()
+        assert len({*plan.slots, *memory.slots}) == len(plan.slots) + len(memory.slots)
+        for part in (memory, plan):
+            self.table.update(zip(zip(part.owners, part.positions, strict=True), part.slots, strict=True))
+            assert_rows(part, works, is_memory=part is memory)
         histories = []
         for sequence, start, tokens, position, _, _ in works:
             row = sequence.table_row
             tokens = [self.last_sampled[row] if token == LAST_SAMPLED else token for token in tokens]
             known = truth[sequence][start : start + len(tokens)]
             assert known and tokens[: len(known)] == known
-            history = (sequence.cache_scope, *truth[sequence][:start], *tokens)
-            histories.append([history[:end] for end in range(2, len(history) + 1)])
+            assert not sequence.layout or all(start not in span[1:] for span in sequence.layout.spans)
+            histories.append(entries_of(sequence, truth[sequence][:start] + tokens))
             for offset, entry in enumerate(histories[-1][start:]):
                 self.contents[self.table[row, position + offset]] = entry
         for work, entries in zip(works, histories, strict=True):
@@ -100,35 +134,67 @@ class Device:
                 assert self.window_contents[self.window_table[work.sequence.table_row, position]] == entries[position]
 
 
-def random_sequence(rng, key, compresses, pool, drafts):
+def assert_rows(plan, works, is_memory):
+    """Each row of a pass has its token, or else its row of an image."""
+    expected = []
+    for sequence, start, tokens, *_ in works:
+        runs = sequence.layout.features if sequence.layout else ()
+        images = {first + offset: [value] for first, run in runs for offset, value in enumerate(run.flatten().tolist())}
+        expected += [images.get(at, one) for at, one in enumerate(tokens, start) if (at < sequence.memory) == is_memory]
+    rows = plan.token_ids[:]
+    for row, features in plan.features:
+        assert max(rows[row : row + len(features)]) < 0
+        rows[row : row + len(features)] = features.tolist()
+    assert rows == expected
+
+
+def random_layout(rng, spec, prompt):
+    """Few enough images and places that prompts share them, and some with none."""
+    images = [] if spec.encoder else rng.choices(range(2), k=rng.choice([0, 1, 1, 2]))
+    for place in sorted(rng.choices([0, 3, len(prompt)], k=len(images)), reverse=True):
+        prompt = [*prompt[:place], *[IMAGE] * (1 if spec.vision.is_memory else IMAGE_ROWS), *prompt[place:]]
+    features = torch.arange(2 * IMAGE_ROWS).view(2, IMAGE_ROWS, 1)
+    return lay_out(spec, prompt, [EncodedImage(bytes([image]), features[image]) for image in images])
+
+
+def random_sequence(rng, key, compresses, pool, drafts, spec=None):
     """Prompts often share a start. Some come with output, as after a restart, and some need the whole pool."""
     prompt = [0] * rng.randrange(12) + rng.choices(range(3), k=rng.randint(1, 12))
+    if layout := spec and random_layout(rng, spec, prompt := prompt[: rng.choice([1, 4, 12])]):
+        prompt = layout.tokens
     tokens = prompt + rng.choices(range(3), k=rng.choice([0, 0, 0, 1, 5]))
     sequence = Sequence(key, tokens, len(prompt), len(tokens) + rng.randint(1, 16), cache_scope=rng.random() < 0.2)
     sequence.compression = CompressionRate(WINDOW, WINDOW // rng.choice([2, 4])) if compresses else None
     while peak_cache_length(sequence.max_length - 1, sequence.compression) > pool.size:
         sequence.max_length -= 1
+    sequence.layout = layout
     sequence.priority = rng.choice([0, 0, 0, -1, 1])
     sequence.scores_prompt = rng.random() < 0.2
     sequence.drafter = Drafter(3) if drafts and rng.random() < 0.5 else None
     return sequence
 
 
-@pytest.mark.parametrize("seed", range(110))
-def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize(
+    ("seed", "layout"),
+    [*((seed, None) for seed in range(110)), *((seed, layout) for layout in LAYOUTS for seed in range(54, 66))],
+)
+def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed, layout):
+    rng, spec = random.Random(seed), LAYOUTS.get(layout)
     monkeypatch.setattr(waiting, "PATIENCE", rng.choice([2, 32]))
-    sliding = rng.choice([1, 3, 7]) if seed >= 60 else None
-    compresses, overlaps = seed % 5 == 0 and not sliding, seed % 2
+    sliding = rng.choice([1, 3, 7]) if seed >= 60 and layout not in ("encoder", "last images") else None
+    compresses, overlaps = seed % 5 == 0 and not (sliding or layout), seed % 2
     size, rows = rng.choice([28, 40, 70, 2000]), rng.choice([1, 3, 8, 32])
     budget = Budget(rows, outputs=min(rows, 6), sequences=min(rows, 5))
+    if spec:
+        rows = max(rows, spec.longest_span(12 + 2 * IMAGE_ROWS) + budget.outputs)
+        budget = replace(budget, tokens=rows)
     windows = sliding and WindowPool(sliding + rows + rng.choice([0, 5, 25, 25, 1100]), sliding, rows)
     pool = SlotPool(size, not compresses and seed % 7 > 0, windows)
     scheduler = Scheduler(pool, budget, Pacer(LLAMA_8B, 1, [rng.choice([2, 32])]))
     device, live, unread, finished = Device(sliding), {}, [], 0
     for step in range(8000):
         if step < 200 and rng.random() < 0.25:
-            sequence = random_sequence(rng, step, compresses, pool, drafts=not overlaps)
+            sequence = random_sequence(rng, step, compresses, pool, not overlaps, spec)
             scheduler.add(sequence)
             live[sequence] = sequence.tokens[:]
         if live and step < 200 and rng.random() < 0.05:
@@ -138,7 +204,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed):
             sequence.paused = step < 200 and rng.random() < 0.05
 
         plan, works = scheduler.schedule()
-        assert len(plan.token_ids) <= budget.tokens
+        assert sum(len(work.tokens) for work in works) <= budget.tokens
         assert len(plan.output_rows) <= budget.outputs
         assert len({one.table_row for one in scheduler.running}) == len(scheduler.running) <= budget.sequences
         assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(live))
@@ -236,6 +302,15 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     first, second = [1] * 5, [2] * 5
     assert [serve(first), serve(second), serve(first), serve([3] * 4)] == [0, 0, 5, 0]
     assert [serve(first), serve(second)] == [5, 3]
+
+
+def test_the_pacer_learns_from_an_encoders_input():
+    """Or it would keep its first allowance, and every step would encode one prompt."""
+    scheduler = Scheduler(SlotPool(100, shares_prefixes=True), Budget(64, 8, 4), Pacer(LLAMA_8B, 1, [8]))
+    layout = lay_out(LAYOUTS["encoder"], range(40))
+    scheduler.add(Sequence(0, layout.tokens, 41, 50, layout=layout))
+    assert len(scheduler.schedule()[0].memory.token_ids) == 40
+    assert scheduler.prompt_cost >= 39
 
 
 def test_scoring_a_cached_prompt_that_fills_most_of_the_pool_ends():
