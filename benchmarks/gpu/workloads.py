@@ -135,7 +135,7 @@ class Workloads:
         """The attention layers of other families, and the row kernels around them."""
         shape, (_, few, batch, prompt) = self._shape, self._sizes.rows
         mixed = [*[(1, self._sizes.context)] * few, (prompt // 4, prompt)]
-        options = {"chunk": prompt // 4, "temperature": Temperature(prompt // 4, 0.1), "sinks": True}
+        options: dict[str, Any] = {"chunk": prompt // 4, "temperature": Temperature(prompt // 4, 0.1), "sinks": True}
         yield "chunked attention with sinks and a temperature", partial(self._attend_padded, mixed, **options)
         ranged = partial(self._attend_padded, mixed, ranged=True)
         yield "attention with visible ranges, in a window", partial(ranged, window=prompt // 4)

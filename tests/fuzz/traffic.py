@@ -96,7 +96,13 @@ def shared():
     return {
         "settings": SimpleNamespace(model_id="a", max_concurrent_requests=9, disable_grammar_support=False, **limits),
         "model": SimpleNamespace(
-            embeds=False, vision=None, adapter_ids=["a"], vocab_size=576, max_input_tokens=998, max_total_tokens=1000
+            embeds=False,
+            has_encoder=False,
+            vision=None,
+            adapter_ids=["a"],
+            vocab_size=576,
+            max_input_tokens=998,
+            max_total_tokens=1000,
         ),
         "tokenizer": tokenizer(),
         "chat": load_chat(FIXTURES / "llama3-tied", tokenizer()),

@@ -60,6 +60,7 @@ def list_checks(folder, toy, keyword):
         *tests("graphs against eager steps", "test_engine.py::test_graphs", shares=2, gigabytes=10),
         *tests("int8, 4-bit and FP8 models", "test_engine.py::test_quantised_weights", shares=3, gigabytes=7),
         *tests("sampling", "test_engine.py::test_sampling_equals_the_reference_and_never_waits_for_the_gpu"),
+        *tests("T5", "test_encoder.py", shares=2),
         *tests("two GPUs", "test_engine.py::test_two_ranks_with_collectives_in_their_graphs"),
         *tests("every candidate at real shapes", "test_real_shapes.py", shares=6, gigabytes=7),
         *tests("fixtures in float32", "test_fixtures.py::test_in_float32", shares=4),

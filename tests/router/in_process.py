@@ -27,7 +27,7 @@ class InProcess:
         limits = {"vocab_size": tokenizer.vocab_size, "max_input_tokens": 9000, "max_total_tokens": 9999}
         self.service = SimpleNamespace(
             settings=Options(**settings),
-            model=SimpleNamespace(embeds=False, adapter_ids=[], vision=None, **limits),
+            model=SimpleNamespace(embeds=False, has_encoder=False, adapter_ids=[], vision=None, **limits),
             tokenizer=tokenizer,
             chat=load_chat(folder, tokenizer),
             fingerprint="test",

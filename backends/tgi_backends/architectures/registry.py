@@ -20,16 +20,10 @@ FAMILIES = {name: family for name, family in _EVERY.items() if isinstance(family
 VISION_FAMILIES = {name: family for name, family in _EVERY.items() if isinstance(family, VisionFamily)}
 CLASS_PREFIXES: dict[str, str] = {name: family.class_prefix for name, family in _EVERY.items()}
 
-_TASKS: dict[str, Task] = {
-    "ForCausalLM": "generate",
-    "LMHeadModel": "generate",
-    "Model": "embed",
-    "EmbeddingModel": "embed",
-}
 _CLASSES = {
     (family.class_prefix + suffix).lower(): (name, task)
     for name, family in FAMILIES.items()
-    for suffix, task in _TASKS.items()
+    for suffix, task in family.tasks.items()
 }
 _ALIASES = {alias.lower(): name for name, family in FAMILIES.items() for alias in family.aliases}
 # Keys that change the arithmetic in some family, each with the value at which it does not. Another family's config
@@ -92,7 +86,8 @@ def _identify(settings: Settings) -> tuple[str, Task]:
     classes = [str(name).strip().lower() for name in settings.items("architectures")]
     if aliased := next(filter(None, map(_ALIASES.get, classes)), None):
         return aliased, "generate"
-    implied, task = next((_CLASSES[name] for name in classes if name in _CLASSES), ("", _TASKS["ForCausalLM"]))
+    unknown: tuple[str, Task] = ("", "generate")
+    implied, task = next((_CLASSES[name] for name in classes if name in _CLASSES), unknown)
     model_type = settings.word("model_type", implied)
     model_type = _ALIASES.get(model_type, model_type)
     if not model_type:
@@ -103,6 +98,6 @@ def _identify(settings: Settings) -> tuple[str, Task]:
     if classes and not implied:
         if settings.section("auto_map").has("AutoModelForCausalLM"):
             settings.refuse("architectures", "this class comes with code of its own", Inexpressible)
-        known = ", ".join(FAMILIES[model_type].class_prefix + suffix for suffix in _TASKS)
+        known = ", ".join(FAMILIES[model_type].class_prefix + suffix for suffix in FAMILIES[model_type].tasks)
         settings.refuse("architectures", f"only {known} are supported. If it computes what one does, name that one")
     return model_type, task

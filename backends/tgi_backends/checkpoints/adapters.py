@@ -21,7 +21,9 @@ from tgi_backends.specs.weights import Share, Weights, WeightSpec
 Tensors = Mapping[str, StoredTensor]
 
 # The matmuls after which the layers can add a low-rank update.
-LOW_RANK_ROLE = re.compile(r"head|layers\.\d+\.(shared\.)?(q|k|v|o|gate|up|down|q(_up)?_rotary|[qkv]_up|(q|kv)_down)")
+LOW_RANK_ROLE = re.compile(
+    r"head|(encoder\.)?layers\.\d+\.(shared\.|cross\.)?(q|k|v|o|gate|up|down|q(_up)?_rotary|[qkv]_up|(q|kv)_down)"
+)
 # The weights of which the layers can hold a version for each adapter.
 _REPLACEABLE_ROLE = re.compile(r"(embed|head|norm|layers\.\d+\.(attention|mlp)_norm)(\.bias)?")
 _ROWS_COMPARED = 256

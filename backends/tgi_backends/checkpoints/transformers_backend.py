@@ -147,7 +147,7 @@ def _refuse_other_kinds(settings: Settings) -> None:
     for key in filter(settings.has, _OTHER_SENSES):
         settings.refuse(key, f"{name} takes images or sound, and has no family here. Choose one that has")
     if settings.flag("is_encoder_decoder"):
-        settings.refuse("is_encoder_decoder", f"{name} is an encoder-decoder model. Choose a decoder-only one")
+        settings.refuse("is_encoder_decoder", f"{name} is an encoder-decoder model. Of those, choose T5 or mT5")
 
 
 def _refuse_options(settings: Settings, kvargs: Kvargs) -> None:

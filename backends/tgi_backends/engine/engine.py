@@ -255,7 +255,7 @@ def _describe(model: TpPartModel) -> EngineInfo:
         dtype=str(ops.dtype),
         device_type=ops.device.type,
         kernels=ops.name,
-        task=spec.task,
+        task="text2text" if spec.encoder else spec.task,
         vocab_size=spec.vocab_size,
         capacity=max(int(limits.slots * tokens_per_slot), limits.max_seq_length),
         max_seq_length=limits.max_seq_length,

@@ -106,7 +106,13 @@ class Generation:
             output.prefill = Prefill(max(began_at - self.arrived_at, 0), perf_counter() - began_at, cached_tokens)
         if reason:
             seed = self.seed if self.samples else None
-            output.finish = Finish(reason, self._stream.text, len(tokens) - self.sequence.prompt_length, seed)
+            output.finish = Finish(reason, self._whole_text(), len(tokens) - self.sequence.prompt_length, seed)
+
+    def _whole_text(self) -> str:
+        """After an encoder it continues no text, and so loses the tokenizer's leading space. Its token keeps that."""
+        layout, text = self.sequence.layout, self._stream.text
+        drops_space = layout and layout.is_encoded and self._tokenizer.vocabulary.encoder.adds_space
+        return text.removeprefix(" ") if drops_space else text
 
     def forget_device_state(self) -> None:
         """After a failed step, which may have been the one to compute its prompt's logprobs or to store its tokens."""

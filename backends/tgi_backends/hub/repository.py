@@ -13,7 +13,13 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tekken.json",))
+_TOKENIZERS = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("spiece.model",),
+    ("vocab.json", "merges.txt"),
+    ("tekken.json",),
+)
 # These name the tokens that end an answer. A model loads without them, so a cache could lack them unnoticed.
 EOS_FILES = ("generation_config.json", "tokenizer_config.json")
 _TOKENIZER_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json")

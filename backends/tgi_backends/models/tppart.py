@@ -91,6 +91,8 @@ class TpPartModel:
 
         Raises ValueError, and changes nothing, if the arguments disagree or an image cannot be used.
         """
+        if self.spec.encoder:
+            raise ValueError("forward has no argument for an encoder's input. Generate with `LLM` or the server.")
         if self.limits.window_slots:
             raise ValueError("This model was loaded for an engine. To call forward, load it without frees_windows.")
         if self.spec.extra_positions(self.kvargs.max_images):

@@ -23,7 +23,7 @@ from tgi_backends.planning.memory import (
 )
 from tgi_backends.specs.config import ModelConfig
 from tgi_backends.specs.model import ModelSpec
-from tgi_backends.specs.positions import Alibi
+from tgi_backends.specs.positions import Alibi, RelativeBuckets
 
 _MODEL_FIELDS = (
     "family",
@@ -128,6 +128,8 @@ def check_model(kvargs: Kvargs, stored: Tensors | None = None) -> Report:
 def _describe_positions(spec: ModelSpec) -> str:
     if spec.ropes:
         return f"RoPE ({spec.ropes[0].scaling})"
+    if isinstance(spec.attention.positions, RelativeBuckets):
+        return "relative positions"
     return "ALiBi" if spec.attention.positions == Alibi() else "learned positions" if spec.learned_positions else "-"
 
 

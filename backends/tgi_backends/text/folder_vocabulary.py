@@ -25,6 +25,14 @@ from tgi_backends.text.vocabulary import Encoder, Vocabulary
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _PIECE_DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_T5_DEFAULTS = {
+    "eos_token": "</s>",
+    "unk_token": "<unk>",
+    "pad_token": "<pad>",
+    "add_eos_token": True,
+    "extra_ids": 100,
+}
+_MOST_SENTINELS = 10_000
 _BYTE_LEVEL_DEFAULTS = {"eos_token": "<|endoftext|>"}
 
 
@@ -68,7 +76,10 @@ def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary
             settings = settings.with_defaults(add_bos_token=True)  # the file was converted with no BOS, or with UNK
         return _from_backend(backend, path, settings, like_llama)
     if is_present(folder / "tokenizer.model"):
-        return _from_pieces(folder, settings.with_defaults(**_PIECE_DEFAULTS), like_llama and "baichuan" not in kind)
+        converted = like_llama and "baichuan" not in kind
+        return _from_pieces(folder / "tokenizer.model", settings.with_defaults(**_PIECE_DEFAULTS), converted)
+    if is_present(folder / "spiece.model"):
+        return _from_pieces(folder / "spiece.model", settings.with_defaults(**_T5_DEFAULTS), converted=False)
     if is_present(folder / "vocab.json"):
         settings = settings.with_defaults(**_BYTE_LEVEL_DEFAULTS)
         return _from_backend(_read_merges(folder, settings, kind), folder / "vocab.json", settings, heeds_bos=True)
@@ -77,7 +88,7 @@ def read_folder_vocabulary(folder: Path, config_path: Path | None) -> Vocabulary
             backend = read_tekken(path)
         return _from_backend(backend, path, settings.with_defaults(**_PIECE_DEFAULTS, add_bos_token=True), True)
     raise LoadError(
-        f"{folder} has no tokenizer. Add the model's tokenizer.json, tokenizer.model or tekken.json, "
+        f"{folder} has no tokenizer. Add the model's tokenizer.json, tokenizer.model, spiece.model or tekken.json, "
         "or its vocab.json and merges.txt."
     )
 
@@ -134,9 +145,10 @@ def _from_backend(backend: tokenizers.Tokenizer, path: Path, settings: Settings,
     return _vocabulary(path.parent, settings, encoder, prefix, suffix, flagged)
 
 
-def _from_pieces(folder: Path, settings: Settings, converted: bool) -> Vocabulary:
-    """Read tokenizer.model. `converted` is for Llama's kind, where transformers overrides some of the file's rules."""
-    with _parsing(folder / "tokenizer.model") as path, open_binary(path) as file:
+def _from_pieces(path: Path, settings: Settings, converted: bool) -> Vocabulary:
+    """`converted` is for Llama's kind, where transformers overrides some of SentencePiece's rules."""
+    folder = path.parent
+    with _parsing(path), open_binary(path) as file:
         model = ModelProto.FromString(file.read())
         if not model.pieces:
             raise ValueError("it has no pieces")
@@ -149,9 +161,14 @@ def _from_pieces(folder: Path, settings: Settings, converted: bool) -> Vocabular
             for token_id, piece in enumerate(model.pieces)
             if (is_special := piece.piece in special or piece.type == Piece.CONTROL)
             or (converted and piece.type == Piece.USER_DEFINED)
-        } | _added_tokens(folder, settings)
+        }
+        # T5's sentinels follow the pieces, from the last to the first.
+        sentinels = reversed(range(settings.integer("extra_ids", 0, least=0, most=_MOST_SENTINELS)))
+        for token_id, number in enumerate(sentinels, len(model.pieces)):
+            literals[token_id] = AddedToken(f"<extra_id_{number}>", special=True, normalized=False)
+        literals |= _added_tokens(folder, settings)
         encoder = PieceEncoder(model, literals, space_once=not settings.flag("legacy", True))
-    bos = token_content(settings.values["bos_token"])
+    bos = token_content(settings.values.get("bos_token"))
     prefix = _asked_for(encoder, settings, "bos", default=bos is not None and encoder.find(bos) is not None)
     flagged = {token_id for token_id, token in literals.items() if token.special}
     return _vocabulary(folder, settings, encoder, prefix, _asked_for(encoder, settings, "eos"), flagged)

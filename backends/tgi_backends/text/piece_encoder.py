@@ -79,25 +79,13 @@ class PieceEncoder(Encoder):
 
     def to_json(self) -> str:
         spec = self.model.normalizer_spec
-        if self.model.trainer_spec.model_type != TrainerSpec.BPE:
-            raise LoadError("Only a SentencePiece model of type BPE can be exported. Add the model's tokenizer.json.")
-        vocab = {piece.piece: token_id for token_id, piece in enumerate(self.model.pieces)}
         # SentencePiece keeps these whole but, unlike literals, puts no space after them.
         whole = [
             piece.piece
             for piece in self.model.pieces
             if piece.type == Piece.USER_DEFINED and piece.piece not in self._literal_ids
         ]
-        backend = tokenizers.Tokenizer(
-            models.BPE(
-                vocab | self._literal_ids,
-                self._merges(vocab),
-                unk_token=self._processor.id_to_piece(self._processor.unk_id()),
-                fuse_unk=True,
-                byte_fallback=self.model.trainer_spec.byte_fallback,
-                ignore_merges=bool(whole),
-            )
-        )
+        backend = tokenizers.Tokenizer(self._export_model(ignore_merges=bool(whole)))
         steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
         splits: list[Any] = [pre_tokenizers.Split(Regex(_any_of(whole)), "isolated")] if whole else []
         if spec.remove_extra_whitespaces:
@@ -117,6 +105,22 @@ class PieceEncoder(Encoder):
             flags = {flag: getattr(token, flag) for flag in ("special", "lstrip", "rstrip")}
             backend.add_tokens([AddedToken(token.content, normalized=False, **flags)])
         return backend.to_str()
+
+    def _export_model(self, ignore_merges: bool) -> models.Model:
+        trainer, pieces, unk_id = self.model.trainer_spec, self.model.pieces, self._processor.unk_id()
+        if trainer.model_type == TrainerSpec.UNIGRAM:
+            return models.Unigram([(piece.piece, piece.score) for piece in pieces], unk_id, trainer.byte_fallback)
+        if trainer.model_type != TrainerSpec.BPE:
+            raise LoadError("Only SentencePiece's BPE and Unigram can be exported. Add the model's tokenizer.json.")
+        vocab = {piece.piece: token_id for token_id, piece in enumerate(pieces)}
+        return models.BPE(
+            vocab | self._literal_ids,
+            self._merges(vocab),
+            unk_token=pieces[unk_id].piece,
+            fuse_unk=True,
+            byte_fallback=trainer.byte_fallback,
+            ignore_merges=ignore_merges,
+        )
 
     def _merges(self, vocab: Mapping[str, int]) -> list[tuple[str, str]]:
         """Every way to join two pieces into a third, best score first."""

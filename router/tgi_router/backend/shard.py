@@ -32,6 +32,7 @@ class Model:
 
     def __init__(self, info: pb.InfoResponse, limits: pb.WarmupResponse) -> None:
         self.embeds = info.task == "embed"  # and so does not generate
+        self.has_encoder = info.task == "text2text"
         self.vocab_size, self.device_type = info.vocab_size, info.device_type
         self.loads_adapters = info.loads_adapters
         self.vision = _read_vision(info.vision) if info.HasField("vision") else None

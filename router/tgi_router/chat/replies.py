@@ -30,11 +30,12 @@ class Reply:
         logprobs: bool,
         plan: ToolPlan | None,
         reasoning: ReasoningPlan | None,
+        starts_text: bool,
     ) -> None:
         stand_ins = (reasoning.markers.stand_ins if reasoning else {}) | (plan.markup.stand_ins if plan else {})
         # A parser of its own, since stop strings are looked for before the text reaches the other.
         is_thinking = ReasoningParser(reasoning).is_thinking_after if reasoning else None
-        self._reader = PieceReader(tokenizer, sequence, logprobs, stand_ins, is_thinking)
+        self._reader = PieceReader(tokenizer, sequence, logprobs, stand_ins, is_thinking, starts_text)
         self._hidden = dict.fromkeys(map(ord, stand_ins.values()))  # for `str.translate`
         self._calls = CallParser(plan) if plan else None
         self._thinking = ReasoningParser(reasoning) if reasoning else None
@@ -121,5 +122,7 @@ def prepare_chat(
         template.stopping_parameters.stop_until = plan.format.beginning
     refuse_if_huge(service, prompt)
     job = Job(build_requests(service, template, options, prompt.ids, choices), [files] * choices)
-    replies = [Reply(service.tokenizer, sequence, logprobs, plan, reasoning) for sequence in job.sequences]
+    replies = [
+        Reply(service.tokenizer, one, logprobs, plan, reasoning, service.model.has_encoder) for one in job.sequences
+    ]
     return PreparedChat(job, replies, len(prompt.text))

@@ -38,8 +38,13 @@ class PieceReader:
         logprobs: bool,
         shown: Mapping[int, str] | None = None,
         is_thinking: Callable[[str], bool] | None = None,
+        starts_text: bool = False,
     ) -> None:
-        """`shown` has texts for special tokens, by id. The others give none. `is_thinking` is for `StopFilter`."""
+        """`shown` has texts for special tokens, by id. The others give none. `is_thinking` is for `StopFilter`.
+
+        Output that `starts_text`, as it does after an encoder, loses the tokenizer's leading space.
+        """
+        self._drops_space = starts_text and tokenizer.vocabulary.encoder.adds_space
         self._shown = shown or {}
         self._tokenizer = tokenizer
         self._sequence = sequence
@@ -60,11 +65,13 @@ class PieceReader:
             pieces = self.take()
             scored = [one for piece in pieces for one in piece.scored]
             return Piece("".join(piece.text for piece in pieces), scored, pieces[-1].finish_reason)
-        return self._last(self._score(self._sequence.tokens, self._sequence.top_tokens) if self._logprobs else [])
+        tokens = self._trimmed(self._sequence.tokens)
+        return self._last(self._score(tokens, self._sequence.top_tokens) if self._logprobs else [])
 
     def take(self) -> list[Piece]:
         """One for each token that has come since the last call."""
         tokens, top_tokens = self._sequence.take()
+        tokens = self._trimmed(tokens)
         scores = self._score(tokens, top_tokens) if self._logprobs else []
         ends = bool(tokens and self._sequence.end)
         pieces = []
@@ -78,6 +85,13 @@ class PieceReader:
     def score_prompt(self) -> list[Scored]:
         scores = self._sequence.prompt_scores
         return self._score(read_tokens(scores.prefill_tokens), scores.prefill_top_tokens)
+
+    def _trimmed(self, tokens: list[Token]) -> list[Token]:
+        for index, (token_id, logprob, text, special) in enumerate(tokens if self._drops_space else ()):
+            if text and not special:
+                self._drops_space = False
+                return [*tokens[:index], (token_id, logprob, text.removeprefix(" "), False), *tokens[index + 1 :]]
+        return tokens
 
     def _last(self, scored: list[Scored], ending: str = "") -> Piece:
         text, reason = self._sequence.result.text[self._characters :] + ending, self._sequence.finish_reason

@@ -151,7 +151,7 @@ def test_a_repositorys_code_runs_only_when_trusted(phi3, tmp_path, monkeypatch):
     ("changes", "kvargs", "message"),
     [
         ({"model_type": "llava", "architectures": ["Llava"], "vision_config": {}}, {}, "Llava takes images"),
-        ({"model_type": "t5", "architectures": ["T5"], "is_encoder_decoder": True}, {}, "T5 is an encoder-decoder"),
+        ({"model_type": "bart", "architectures": ["Bart"], "is_encoder_decoder": True}, {}, "Bart is an encoder-dec"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "BertForMaskedLM is not a decoder"),
         ({"model_type": "novel", "architectures": None}, {}, "'novel': it is not a decoder"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "only from unquantised weights"),

@@ -8,8 +8,14 @@ from typing import Any
 from tgi_backends.architectures.parts.config import Config
 from tgi_backends.architectures.parts.names import LLAMA, Names
 from tgi_backends.common.settings import Settings
-from tgi_backends.specs.model import ModelSpec
+from tgi_backends.specs.model import ModelSpec, Task
 
+_TASKS: dict[str, Task] = {
+    "ForCausalLM": "generate",
+    "LMHeadModel": "generate",
+    "Model": "embed",
+    "EmbeddingModel": "embed",
+}
 # MPT's and DBRX's `Family.keys`.
 MOSAIC_KEYS = {
     "d_model": "hidden_size",
@@ -31,6 +37,8 @@ class Family:
     keys: Mapping[str, str] = field(default_factory=dict)
     # Other values of `model_type`, and other classes in `architectures`, that mean this family generating text.
     aliases: tuple[str, ...] = ()
+    # What each of its classes does, by what follows `class_prefix`.
+    tasks: Mapping[str, Task] = field(default_factory=_TASKS.copy)
 
     def read(self, settings: Settings, model_type: str) -> Config:
         """The config of the decoder, which a vision model keeps under `text_config`."""

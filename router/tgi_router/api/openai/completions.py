@@ -28,6 +28,10 @@ def completions(service: Service, body: CompletionRequest, images: Images = NO_I
     """Continue one or more prompts."""
     infill = plan_infill(service, body.suffix) if body.suffix else None
     require(not (infill and body.echo), "`suffix` cannot be combined with `echo`")
+    require(
+        not (body.scores_prompt and service.model.has_encoder),
+        "an encoder gives no logprobs for the prompt: leave out `echo` or `logprobs`",
+    )
     starts_with_gap = infill and body.prompt == ""
     given: list[str | list[int]] = [""] if starts_with_gap else as_list(body.prompt)
     if len(given) > service.settings.max_client_batch_size:
@@ -99,7 +103,7 @@ class _Choice:
     ) -> None:
         self.prompt = prompt
         self.sequence = sequence
-        self.reader = PieceReader(service.tokenizer, sequence, body.has_logprobs)
+        self.reader = PieceReader(service.tokenizer, sequence, body.has_logprobs, starts_text=service.model.has_encoder)
         self.must_echo = bool(body.echo)  # until its first piece is written
         self._body = body
         self._index = index
