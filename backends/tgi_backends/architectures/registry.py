@@ -76,7 +76,7 @@ def identify_vision(settings: Settings) -> str | None:
     """Gemma 3's and Llama 4's decoders answer for their other classes, and for a config with no `text_config`."""
     classes = {str(name).strip().lower() for name in settings.items("architectures")}
     for name, family in VISION_FAMILIES.items():
-        is_named = f"{family.class_prefix}ForConditionalGeneration".lower() in classes
+        is_named = f"{family.class_prefix}{family.class_suffix}".lower() in classes
         if is_named or (settings.word("model_type") == name and not classes):
             return name if settings.has("text_config") or not family.is_optional else None
     return None

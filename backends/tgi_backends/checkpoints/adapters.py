@@ -98,7 +98,8 @@ def read_shared_adapter(folder: str, model: ModelSpec, weights: Weights, base: T
 def vocabulary_size(saved: SavedAdapter, model: ModelSpec, base: Tensors) -> int:
     """Training may have added tokens, and then PEFT saves the embedding."""
     table = saved.replacements.get(_spelling(saved, model, base)["embed"].name)
-    return table.shape[0] if table and len(table.shape) == 2 and table.size else model.vocab_size
+    is_matrix = table and len(table.shape) == 2 and table.size
+    return table.shape[0] - model.input_only_tokens if table and is_matrix else model.vocab_size
 
 
 def match_adapter(saved: SavedAdapter, model: ModelSpec, weights: Weights, base: Tensors) -> Adapter:

@@ -31,6 +31,7 @@ from tgi_backends.checkpoints.quantised.detection import (
 from tgi_backends.checkpoints.slices import TensorSlice, own_rows, spans_of
 from tgi_backends.checkpoints.sources.folder import read_folder
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf
+from tgi_backends.checkpoints.sources.joined import join_rows
 from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.reshaped import reshaped
 from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, SIZES, StoredTensor
@@ -173,7 +174,7 @@ def _open_folder(path: Path, kvargs: Kvargs, stored: Tensors | None) -> Checkpoi
         stored = {name: tensor for name, tensor in stored.items() if name not in tower}
     # A quantised matrix is stored in parts, under other suffixes than ".weight".
     names, weights = best_match(spellings, spec, {*stored, *map(matrix_name, stored)})
-    tensors = gather_matrices(quantisation, weights, stored, origin)
+    tensors = gather_matrices(quantisation, weights, join_rows(stored, names.continued), origin)
     for name, weight in {weight.name: weight for weight in weights.values()}.items():
         if name in tensors and not isinstance(tensors[name], CodedTensor):
             tensors[name] = _upright(tensors[name], weight)

@@ -21,8 +21,9 @@ class Adapted(NamedTuple):
 def apply_adapter(saved: SavedAdapter, spec: ModelSpec, base_weights: Weights, base: Tensors) -> Adapted:
     spec = replace(spec, vocab_size=vocabulary_size(saved, spec, base))
     adapter = match_adapter(saved, spec, base_weights, base)
+    rows = {"vocab": spec.vocab_size, "input_vocab": spec.input_vocab_size}
     weights = {
-        role: replace(weight, shape=(spec.vocab_size, *weight.shape[1:])) if weight.rows_by == "vocab" else weight
+        role: replace(weight, shape=(rows[weight.rows_by], *weight.shape[1:])) if weight.rows_by in rows else weight
         for role, weight in base_weights.items()
     }
     if spec.tied_head and spec.task == "generate" and _unties(saved, adapter):

@@ -59,7 +59,7 @@ def _sequence(
 ) -> Sequence:
     if not prompt:
         raise RequestError("The prompt has no tokens. Send some text.")
-    _check_ids(model, prompt, "The prompt")
+    _check_ids(model, prompt, "The prompt", model.spec.input_only_tokens)
     rate = model.spec.cache_policy.rate(len(prompt))
     # The last token needs no slot. Mild compression may fill the pool before the longest sequence is reached.
     max_length = bisect_right(range(max_length), model.limits.slots, key=lambda length: peak_cache_length(length, rate))
@@ -88,7 +88,8 @@ def _check_room(sequence: Sequence) -> None:
         )
 
 
-def _check_ids(model: TpPartModel, ids: Tokens[int], where: str) -> None:
+def _check_ids(model: TpPartModel, ids: Tokens[int], where: str, more: int = 0) -> None:
+    size = model.vocab_size + more
     for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < model.vocab_size:
-            raise RequestError(f"{where} has the token id {token}. This model's are 0 to {model.vocab_size - 1}.")
+        if not 0 <= token < size:
+            raise RequestError(f"{where} has the token id {token}. This model's are 0 to {size - 1}.")

@@ -26,6 +26,7 @@ class Logprobs:
     def score(self, logits: Tensor, scored: list[tuple[int, int]], out: Tensor) -> None:
         """For each (row, token), put that token's logprob in `out[row]`."""
         rows, tokens = self._indices.put(*np.array(scored, np.int64).T)
+        tokens.clamp_(max=logits.shape[1] - 1)  # the score of a token that has no logit is not read
         scores = self._scores[: len(scored)]
         for part, logprobs in self._distributions(logits, rows):
             torch.gather(logprobs, 1, tokens[part, None], out=scores[part])

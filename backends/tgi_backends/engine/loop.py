@@ -63,7 +63,7 @@ class StepLoop:
         self._sampler = Sampler(runner, LogitsProcessors(model, eos_ids, budget.sequences), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
-        self._embeds = model.spec.task == "embed"
+        self._embeds, self._vocab_size = model.spec.task == "embed", model.vocab_size
         self._embeddings: dict[Hashable, Future[np.ndarray]] = {}
         self._paused: list[Sequence] = []  # too far ahead of their readers
         self._queued: QueuedStep | None = None
@@ -256,7 +256,8 @@ class StepLoop:
             try:
                 if scored:
                     for index, (_, logprob, top) in enumerate(rows[first : first + scored], start + 1):
-                        generation.add_prompt_logprob(index, logprob, top)
+                        if sequence.tokens[index] < self._vocab_size:
+                            generation.add_prompt_logprob(index, logprob, top)
                 if not sampled:
                     continue
                 sequence.in_flight -= 1

@@ -118,16 +118,16 @@ class Decoder(Network):
     ) -> None:
         """`delta` comes with this rank's part of the attention's output, and leaves with the MLP's whole output."""
         if layer.mlp is None:
-            self._complete(delta, layer.attention_output_norm, layer.attention_scale)
+            self._complete(delta, layer.attention_output_norm, layer.spec.residual_scale)
             return
         if layer.spec.parallel:  # one all-reduce serves both
             beside = self._beside[: len(delta)]
             layer.mlp.forward(self._input(residual, None, layer.mlp_norm, adapters, normed), adapters, beside)
             self.ops.add(beside, delta)
         else:
-            self._complete(delta, layer.attention_output_norm, layer.attention_scale)
+            self._complete(delta, layer.attention_output_norm, layer.spec.residual_scale)
             layer.mlp.forward(self._input(residual, delta, layer.mlp_norm, adapters, normed), adapters, delta)
-        self._complete(delta, layer.mlp_output_norm, layer.mlp_scale)
+        self._complete(delta, layer.mlp_output_norm, layer.spec.residual_scale)
         if layer.spec.mlp_needs_memory:
             self.ops.add_gated(delta, gates, residual)
             self.ops.scale(delta, 0)

@@ -12,6 +12,9 @@ from tgi_backends.layers.replacements import load_norm
 from tgi_backends.ops.interface import Norm
 from tgi_backends.specs.model import LayerSpec, MoeSpec
 
+# With the square of this as its epsilon, an RMSNorm divides by exactly this. So it serves to multiply by a vector.
+_HUGE = 2.0**40
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -23,8 +26,6 @@ class Layer:
     mlp: Mlp | SparseMlp | None  # none if cross-attention follows, as a layer of its own
     mlp_output_norm: Norm | None
     cache_index: int
-    attention_scale: float  # of its output
-    mlp_scale: float
 
 
 def load_layers(builder: Builder, stack: str, specs: Sequence[LayerSpec]) -> list[Layer]:
@@ -38,21 +39,22 @@ def _load_layer(builder: Builder, stack: str, index: int, spec: LayerSpec) -> It
     def norm(name: str, place: str) -> Norm | None:
         return load_norm(builder, role(name), spec.norm) if spec.norms_at in (place, "both") else None
 
-    def scale(gate: str) -> float:
-        return builder.vector(role(gate)).tanh().item() if spec.tanh_gated else spec.residual_scale
+    def after(block: str) -> Norm | None:
+        if not spec.gate_size:
+            return norm(f"{block}_output_norm", "output")
+        gate = builder.vector(role(f"{block}_gate")).tanh().expand(builder.spec.hidden_size)
+        return Norm(gate * _HUGE, _HUGE**2)
 
     kind = LatentAttention if spec.attention.latent else CrossAttention if spec.attention.memory_size else Attention
     layer = Layer(
         spec,
         norm("attention_norm", "input"),
         kind(builder, spec.attention, role),
-        norm("attention_output_norm", "output"),
+        after("attention"),
         norm("attention_norm" if spec.one_norm else "mlp_norm", "input"),
         SparseMlp(builder, spec.mlp, role) if isinstance(spec.mlp, MoeSpec) else Mlp(builder, spec.mlp, role),
-        norm("mlp_output_norm", "output"),
+        after("mlp"),
         index,
-        scale("attention_gate"),
-        scale("mlp_gate"),
     )
     if spec.cross:
         yield replace(layer, mlp=None)

@@ -6,6 +6,7 @@ positions of the sequence. Those are scheduled, cached and pre-empted like any p
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -139,4 +140,9 @@ def _memory_layout(vision: VisionSpec, prompt: list[int], images: Sequence[Encod
         table[size + place :, MEMORY_VISIBLE] = first, starts[index] + len(runs[index])
     table[size + places[0] :, READS_MEMORY] = _OPEN
     marks: dict[int, Hashable] = {0: tuple(image.digest for image in images)}
+    for place, stop in pairwise([*places, len(prompt) + 1]):
+        if vision.end_token is not None and vision.end_token in prompt[place : min(stop, len(prompt) - 1)]:
+            after = size + prompt.index(vision.end_token, place) + 1
+            table[after : size + stop, MEMORY_VISIBLE] = 0
+            marks[after] = "no image"  # as output, the same tokens would have gone on reading it
     return Layout([0] * size + prompt, table, size, [], marks, list(zip(starts, runs, strict=True)))

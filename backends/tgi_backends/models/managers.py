@@ -48,6 +48,16 @@ class MemoryManager(_Counted):
         self.size = slots
         self.kv_buffer = [layer[:slots] for layer in kv_buffer]
         self.mem_state = torch.from_numpy(self._counts)
+        # By table row, the slots of images that cross-attention reads. Callers never see them: they go with the row.
+        self.image_slots: dict[int, list[int]] = {}
+
+    def free_all(self) -> None:
+        super().free_all()
+        self.image_slots.clear()
+
+    def free_images(self, rows: Sequence[int]) -> None:
+        for row in self.image_slots.keys() & rows:
+            self.free(self.image_slots.pop(row))
 
     @property
     def can_use_mem_size(self) -> int:
@@ -89,6 +99,11 @@ class RequestManager(_Counted):
     def clear(self, rows: list[int]) -> None:
         self.req_to_token_indexs[rows] = -1
         self._was_cleared[rows] = True
+        self.mem_manager.free_images(rows)
+
+    def free_all(self) -> None:
+        super().free_all()
+        self.mem_manager.free_images(range(len(self._counts)))
 
     def holds(self, rows: list[int], lengths: list[int]) -> list[bool]:
         """Whether each row starts with that many slots that are in use. A caller may have written them there itself."""
@@ -108,6 +123,7 @@ class RequestManager(_Counted):
 
     def free_req(self, rows: Indices) -> None:
         self._add(rows, -1)
+        self.mem_manager.free_images(torch.as_tensor(rows).flatten().tolist())
 
     def free_token(self, slots: Indices) -> None:
         self.mem_manager.free(slots)

@@ -21,7 +21,7 @@ class MediaInputs:
         self._is_causal = spec.vision is not None and spec.vision.mask == "causal"
         self._features: Tensor | None = None  # zeros, but for the rows of images
         self._filled = 0  # the rows that an earlier step may have written
-        if spec.vision:
+        if not spec.encoder:
             width = spec.memory_size or spec.hidden_size
             self._features = torch.zeros(step_tokens, width, dtype=ops.activation_dtype, device=ops.device)
 

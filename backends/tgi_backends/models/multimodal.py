@@ -34,11 +34,11 @@ def encode_params(params: object, count: int, encoder: ImageEncoder | None, grou
             encoded = [[encoder.encode(file).result.result() for file in own] for own in files]
         except Exception as error:  # whatever it is, the other ranks must not be left waiting
             problem = f"multimodal_params: {error}"
-    shapes = [[(len(image.features), image.grid) for image in own] for own in encoded]
+    shapes = [[(len(image.features), image.grid, image.padding) for image in own] for own in encoded]
     shapes, problem = group.all_gather([shapes, problem])[0]
     if problem:
         raise RequestError(problem)
-    return encoded or [[EncodedImage(b"", torch.empty(rows, 0), grid) for rows, grid in own] for own in shapes]
+    return encoded or [[EncodedImage(b"", torch.empty(rows, 0), *rest) for rows, *rest in own] for own in shapes]
 
 
 def _images(entry: Any) -> list[Any]:

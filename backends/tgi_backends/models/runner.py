@@ -1,5 +1,6 @@
 """Runs step plans through the decoder, from fixed buffers, so that a pass can be captured and replayed."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -66,7 +67,8 @@ class Runner:
         self.downloads = Downloads(device, capacity.output_rows * result_words)
         self.sampler = DeviceSampler(self._ops, self.uploads, decoder.outputs[: capacity.output_rows], self.last_tokens)
         self._samples = generates and decoder.group.rank == 0
-        media = MediaInputs(decoder, capacity.step_tokens, self.uploads) if spec.vision or spec.encoder else None
+        media = MediaInputs(decoder, capacity.step_tokens, self.uploads) if spec.vision or spec.memory_size else None
+        self._stretches = bool(spec.memory_size) and spec.stable_length < math.inf
         self._inputs = StepInputs(capacity, self.uploads, self.slot_table, decoder.takes_adapters, media)
         self._adapters = Mirror(self.uploads, capacity.sequences + 1)  # by table row
         self._angles = StepAngles(
@@ -246,7 +248,11 @@ class Runner:
     def _prepare_rows(self, views: Views, feeds_back: bool) -> None:
         """This calls torch, which a CUDA graph can capture and the C++ kernels' recording cannot."""
         step, rows = views.step, views.positions.shape[0]
-        self._angles.prepare(views.positions, views.prompt_lengths, step.axes)
+        positions, prompt_lengths = views.positions, views.prompt_lengths
+        if step.visible is not None and self._stretches:
+            # Such a rotation depends on the length of the text, which starts after the memory.
+            positions, prompt_lengths = positions - step.visible[:, 0], prompt_lengths - step.visible[:, 0]
+        self._angles.prepare(positions, prompt_lengths, step.axes)
         if step.adapters is not None:
             torch.index_select(self._adapters.tensor, 0, views.owners, out=step.adapters)
         if feeds_back:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -57,7 +57,10 @@ class TpPartModel:
             self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)
         buffers = [cache.data for cache in self.runner.caches]
         self.mem_manager = MemoryManager(self.limits.slots, buffers, self.runner.slot_table.device)
-        self.req_manager = RequestManager(self.runner.slot_table[:-1], self.mem_manager)
+        table = self.runner.slot_table[:-1]
+        # The runner's rows then start with the images, and a caller's hold only the text. An engine needs no copy.
+        self._has_own_table = bool(self.spec.vision and self.spec.vision.is_memory) and not frees_windows
+        self.req_manager = RequestManager(torch.empty_like(table) if self._has_own_table else table, self.mem_manager)
 
     @classmethod
     def loads(cls, checkpoint: Checkpoint) -> bool:
@@ -93,10 +96,8 @@ class TpPartModel:
         """
         if self.spec.encoder:
             raise ValueError("forward has no argument for an encoder's input. Generate with `LLM` or the server.")
-        if self.limits.window_slots:
+        if self.limits.window_slots or (self.spec.vision and self.spec.vision.is_memory and not self._has_own_table):
             raise ValueError("This model was loaded for an engine. To call forward, load it without frees_windows.")
-        if self.spec.extra_positions(self.kvargs.max_images):
-            raise ValueError("forward has no slots for what this model's cross-attention reads. Use `LLM`.")
         tokens, table_rows = _integers("input_ids", input_ids), _integers("b_req_idx", b_req_idx)
         lengths = _integers("b_seq_len", b_seq_len)
         counts = lengths if is_prefill else [1] * len(lengths)
@@ -109,10 +110,11 @@ class TpPartModel:
         else:
             self._check_cached(table_rows, lengths)
             layouts = list(map(self._layouts.get, table_rows))
-        allocated = self.mem_manager.alloc(len(tokens))
+        needed = len(tokens) + sum(layout.memory for layout in layouts if layout and is_prefill)
+        allocated = self.mem_manager.alloc(needed)
         if allocated is None:
             raise ValueError(
-                f"{len(tokens)} KV slots are needed and {self.mem_manager.can_use_mem_size} are free. "
+                f"{needed} KV slots are needed and {self.mem_manager.can_use_mem_size} are free. "
                 "Free finished requests or raise max_total_token_num."
             )
         if is_prefill:
@@ -121,7 +123,16 @@ class TpPartModel:
                 self._layouts[table_row] = layout and replace(layout, features=[])
         slots, every_row = allocated.tolist(), is_prefill and self.kvargs.return_all_prompt_logprobs
         capacity, plan, results, done = self.runner.capacity, StepPlan(), [], 0
+        spare = iter(slots[len(tokens) :])
         for table_row, length, left, layout in zip(table_rows, lengths, counts, layouts, strict=True):
+            if self._has_own_table:
+                if layout and is_prefill:
+                    self._store_images(table_row, layout, list(islice(spare, layout.memory)))
+                layout = layout if table_row in self.mem_manager.image_slots else None
+                text, first = self.req_manager.req_to_token_indexs[table_row, :length], layout.memory if layout else 0
+                text[-left:] = allocated[done : done + left]
+                length += first
+                self.runner.slot_table[table_row, first:length] = text
             while left:
                 output_room = capacity.output_rows - len(plan.output_rows)
                 count = min(left, capacity.step_tokens - len(plan.token_ids), output_room if every_row else left)
@@ -136,6 +147,13 @@ class TpPartModel:
                 plan.add(table_row, tokens[rows], length - left, slots[rows], length, outputs, layout)
                 done, left = done + count, left - count
         return torch.cat([*results, self._step_for_every_rank(plan).float()])
+
+    def _store_images(self, table_row: int, layout: Layout, slots: list[int]) -> None:
+        self.mem_manager.image_slots[table_row], most = slots, self.runner.capacity.step_tokens
+        for start in range(0, len(slots), most):
+            plan, own = StepPlan(), slots[start : start + most]
+            plan.add(table_row, [0] * len(own), start, own, len(layout.tokens), 0, layout)
+            self.step(plan)
 
     def _lay_out(self, tokens: list[int], lengths: list[int], params: object) -> list[Layout | None]:
         if not holds_media(params):
@@ -154,7 +172,7 @@ class TpPartModel:
         return outputs
 
     def _check(self, tokens: list[int], table_rows: list[int], lengths: list[int], expected_tokens: int) -> None:
-        longest = self.runner.capacity.cache_length
+        longest = min(self.runner.capacity.cache_length, self.limits.max_seq_length)
         longest = min(longest, self.spec.cache_policy.compresses_from or longest)  # only the engine compresses
         if len(tokens) != expected_tokens:
             raise ValueError(f"input_ids has {len(tokens)} tokens, and b_seq_len calls for {expected_tokens}.")
@@ -163,8 +181,8 @@ class TpPartModel:
         own_rows = {row for row in table_rows if 0 <= row < self.kvargs.max_req_num}
         if not len(own_rows) == len(table_rows) == len(lengths):
             raise ValueError("b_req_idx must hold a different row from req_manager.alloc for each request.")
-        if not all(0 <= token < self.vocab_size for token in tokens):
-            raise ValueError(f"input_ids must be from 0 to {self.vocab_size - 1}.")
+        if not all(0 <= token < self.spec.input_vocab_size for token in tokens):
+            raise ValueError(f"input_ids must be from 0 to {self.spec.input_vocab_size - 1}.")
 
     def _check_cached(self, table_rows: list[int], lengths: list[int]) -> None:
         cached = [length - 1 for length in lengths]

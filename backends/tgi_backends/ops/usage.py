@@ -94,7 +94,6 @@ class Usage:
         every = [Scaling(spec.embedding_scale), Scaling(spec.logit_scale, spec.logit_soft_cap, of_logits=True)]
         for layer in self.layers:
             every += [Scaling(layer.residual_scale), Scaling(clip=layer.attention.clip)]
-            every += [Scaling(0.5)] * layer.tanh_gated
         return [one for one in dict.fromkeys(every) if one.factor != 1 or one.soft_cap or one.clip]
 
     @property

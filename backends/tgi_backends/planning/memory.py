@@ -207,6 +207,12 @@ def _fit(
         notes.append(
             f"--max-total-tokens {longest} is past the model's {trained} tokens; answers degrade beyond those."
         )
+    if spec.vision and spec.vision.is_memory and (images := (slots - 2) // spec.vision.rows) < kvargs.max_images:
+        remedy = "raise --max-batch-total-tokens" if kvargs.max_total_token_num else "give the KV cache more memory"
+        notes.append(
+            f"A request can have {images} images instead of {kvargs.max_images}: each takes {spec.vision.rows} of the "
+            f"KV cache's {slots} tokens. For more, {remedy}."
+        )
     is_usual = slots <= usual_slots and not kvargs.max_total_token_num
     window_slots = split.window_slots(usual_room if is_usual else room, slots) if split else 0
     return Limits(slots, longest, tuple(notes), window_slots)

@@ -37,10 +37,12 @@ def share_of(checkpoint: Checkpoint, rank: int, world_size: int) -> Share:
     # A rank gets all the query heads of a KV head. With more ranks than KV heads, those are replicated.
     group = attention.heads // attention.kv_heads
     heads = part(attention.heads, group if world_size <= attention.kv_heads else 1)
+    vocab = part(spec.vocab_size)
     return Share(
         heads=heads,
         kv_heads=range(heads.start // group, (heads.stop - 1) // group + 1),
-        vocab=part(spec.vocab_size),
+        vocab=vocab,
+        input_vocab=range(vocab.start, spec.input_vocab_size) if rank == world_size - 1 else vocab,
         mlp=part_of_width("mlp"),
         expert=part_of_width("expert"),
         shared_expert=part_of_width("shared_expert"),

@@ -113,7 +113,7 @@ class LayerSpec:
     one_norm: bool = False  # a parallel MLP shares the attention's norm
     residual_scale: float = 1.0  # multiplies what each of the two adds to the residual stream
     cross: AttentionSpec | None = None  # a third block between the two, which shares the layer's KV cache
-    tanh_gated: bool = False  # the attention's and the MLP's outputs are each multiplied by the tanh of a weight
+    gate_size: int = 0  # the attention's and the MLP's outputs are each multiplied by the tanh of so many weights
     mlp_needs_memory: bool = False  # the MLP adds nothing for a token that has no image before it
 
     @property
@@ -147,6 +147,7 @@ class ModelSpec:
     task: Task = "generate"
     stored_dtype: DtypeName = "float16"  # until the tensors say otherwise
     overflows_float16: bool = False  # its activations do, whatever type its weights are stored in
+    input_only_tokens: int = 0  # follow the vocabulary. They have an embedding, and no logit
     embedding_scale: float = 1.0
     embedding_norm: NormSpec | None = None
     tied_head: bool = False
@@ -163,6 +164,10 @@ class ModelSpec:
     def attention(self) -> AttentionSpec:
         """The first layer's. All layers have its numbers of heads and its head size."""
         return self.layers[0].attention
+
+    @property
+    def input_vocab_size(self) -> int:
+        return self.vocab_size + self.input_only_tokens
 
     @property
     def memory_size(self) -> int:

@@ -17,7 +17,8 @@ BY_HEAD = (".k_up", ".v_up")
 def end_weights(spec: ModelSpec) -> Weights:
     """Those before and after the layers."""
     table = WeightSpec("", (spec.vocab_size, spec.hidden_size), rows_by="vocab")
-    weights = {"embed": table, **stack_weights(spec, spec.attention), "head": table}
+    embedding = WeightSpec("", (spec.input_vocab_size, spec.hidden_size), rows_by="input_vocab")
+    weights = {"embed": embedding, **stack_weights(spec, spec.attention), "head": table}
     if learned := spec.learned_positions:
         weights["positions.embed"] = WeightSpec("", (learned.rows, spec.hidden_size))
     if spec.embedding_norm:
@@ -42,8 +43,8 @@ def layer_weights(layer: LayerSpec, hidden: int) -> Weights:
     if layer.cross:
         cross = _norms(["norm"], layer.norm, hidden) | _attention(layer.cross, hidden)
         weights |= {f"cross.{role}": weight for role, weight in cross.items()}
-    if layer.tanh_gated:
-        weights |= dict.fromkeys(("attention_gate", "mlp_gate"), WeightSpec("", (1,)))
+    if layer.gate_size:
+        weights |= dict.fromkeys(("attention_gate", "mlp_gate"), WeightSpec("", (layer.gate_size,), reshaped=True))
     return weights
 
 

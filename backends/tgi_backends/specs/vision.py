@@ -21,6 +21,7 @@ class VisionSpec:
     adds_special_tokens: bool = True  # false if the rewrites put BOS into a prompt with images
     mask: Mask = "causal"
     rows: int = 0  # of the features of every image. Needed only for the "image" mask and for cross-attention
+    end_token: int | None = None  # with cross-attention, the prompt's tokens after it read no image until the next
 
     @property
     def is_memory(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # The fields of `Share`: the dimensions along which ranks divide the model.
-Axis = Literal["heads", "kv_heads", "vocab", "mlp", "expert", "shared_expert"]
+Axis = Literal["heads", "kv_heads", "vocab", "input_vocab", "mlp", "expert", "shared_expert"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Share:
     heads: range
     kv_heads: range
     vocab: range
+    input_vocab: range  # the same, and on the last rank the tokens that have no logit
     mlp: range
     expert: range  # of the width of every expert
     shared_expert: range

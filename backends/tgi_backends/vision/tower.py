@@ -47,7 +47,8 @@ class Tower:
     def preprocess(self, file: bytes) -> tuple[Expansion, Inputs]:
         image = as_shown(open_image(file, self._most_pixels))
         try:
-            inputs = dict(self._processor([[image]], return_tensors="pt", **self._family.preprocessing))
+            made = self._processor([[image]], return_tensors="pt", **self._family.preprocessing)
+            inputs = {"pixel_values": made} if torch.is_tensor(made) else dict(made)  # Idefics's gives a bare tensor
             return self._family.expand(self._model, inputs), inputs
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
             raise RequestError(

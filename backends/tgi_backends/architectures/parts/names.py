@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from tgi_backends.specs.model import LayerSpec, ModelSpec
@@ -29,7 +29,8 @@ class Names:
     interleaved: Collection[str] = ()
     reshaped: Collection[str] = ()  # roles whose stacked experts are stored as one tall matrix
     encoder: "Names | None" = None
-    cross: "Names | None" = None  # of the layers whose attention is cross-attention
+    cross: Mapping[str, str] = field(default_factory=dict)  # what differs in layers whose attention is cross-attention
+    continued: Mapping[str, str] = field(default_factory=dict)  # a tensor's last rows may be stored as another
 
     def but(self, **modules: str) -> "Names":
         return replace(self, modules={**self.modules, **modules})
@@ -47,7 +48,7 @@ class Names:
         weights: Weights = {}
         numbers: dict[str, Iterator[int]] = defaultdict(count)  # each of a checkpoint's lists of layers counts alone
         for index, layer in enumerate(layers):
-            names = self.cross if self.cross and layer.attention.memory_size else self
+            names = self.but(**self.cross) if layer.attention.memory_size else self
             prefix = f"{names.modules['layers']}.{next(numbers[names.modules['layers']])}."
             kv_heads = layer.attention.heads if layer.attention.latent else layer.attention.kv_heads  # as stored
             own = names._named(layer_weights(layer, hidden_size), prefix, kv_heads)

@@ -38,7 +38,7 @@ def image_features(model: Any, inputs: Inputs) -> Any:
 class VisionFamily:
     """Its functions get transformers' whole model, in which only the `tower` has weights."""
 
-    class_prefix: str  # of its "ForConditionalGeneration" class
+    class_prefix: str
     decoder: str  # the `model_type` of a `text_config` that names none
     describe: Callable[[Settings, ModelSpec], ModelSpec]  # from the whole config and the decoder's spec
     expand: Callable[[Any, Inputs], Expansion]
@@ -49,6 +49,7 @@ class VisionFamily:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # what its processor passes to the image processor
     text_config: Callable[[Settings], Settings] = lambda settings: settings.section("text_config")
     is_optional: bool = False  # it is served for text where its images cannot be
+    class_suffix: str = "ForConditionalGeneration"
 
     def decoder_settings(self, settings: Settings) -> Settings:
         text = self.text_config(settings)

@@ -128,6 +128,8 @@ class Penalties(LogitsProcessor):
         torch.lt(positions, lengths, out=is_token)
         torch.mul(positions, is_token, out=indices).add_(history_starts)
         torch.index_select(self._history.view(-1), 0, flat, out=tokens.view(-1))
+        if space.model.spec.input_only_tokens:  # they count as the last with a logit, which Mllama keeps in reserve
+            tokens.clamp_(max=logits.shape[1] - 1)
         torch.add(tokens, logit_starts, out=indices)
         torch.index_select(flat_logits, 0, flat, out=scores.view(-1))
         return Seen(scores, is_token, flat, spare_floats, spare_flags, flat_logits, positions, lengths, prompt_lengths)
