@@ -30,15 +30,17 @@ class Tower:
         self._family = VISION_FAMILIES[checkpoint.spec.vision.model_type]
         self._device, self._dtype, self._most_pixels = ops.device, ops.activation_dtype, most_pixels
         self._stream = torch.cuda.Stream(ops.device) if ops.device.type == "cuda" else None
+        self._kernels: Any = nullcontext()
         self._abandoned = Event()
         with explained(checkpoint.origin), self._on_stream():
             self._processor = load_processor(folder)
             self._model = empty_model(checkpoint, self._family, self._dtype)
             tensors = tower_tensors(checkpoint, self._family, self._model)
             if ops.recorder.name.startswith("cpu"):
-                from tgi_backends.vision.cpu import move_to_kernels
+                from tgi_backends.vision.cpu import Kernels
 
-                tensors = move_to_kernels(self._model, tensors, ops.dtype, ops.recorder.threads)
+                self._kernels = Kernels(ops.dtype, ops.recorder.threads)
+                tensors = self._kernels.take_linears(self._model, tensors)
             self._load(tensors)
 
     def check(self, file: bytes) -> None:
@@ -59,7 +61,7 @@ class Tower:
     def encode(self, inputs: Inputs, abandoned: Event) -> Tensor:
         """A row for each of the image's tokens, on the CPU. Raises Abandoned at the next layer once that is set."""
         self._abandoned = abandoned
-        with self._on_stream():
+        with self._on_stream(), self._kernels:
             placed = {key: self._place(value) if torch.is_tensor(value) else value for key, value in inputs.items()}
             return self._family.encode(self._model, placed).flatten(0, -2).to("cpu", self._dtype).contiguous()
 
