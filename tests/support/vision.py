@@ -1,14 +1,14 @@
 """Random vision checkpoints with their processors, made by transformers, which is then the reference for them."""
 
 import copy
-import random
 from io import BytesIO
 from typing import NamedTuple
 
 import torch
 import transformers as hf
-from PIL import Image, ImageDraw
+from PIL import Image
 
+from benchmarks.pictures import picture as picture
 from tests.support.families import GEMMA3, LLAMA4
 from tests.support.fixtures import FIXTURES
 from tests.support.tiny_models import SIZES
@@ -174,15 +174,6 @@ def make_vision_model(folder, name, **changes):
             weight.normal_(float(key.endswith("weight") and bool((weight == 1).all())), 0.15)
     model.save_pretrained(folder)
     return Reference(folder, model, processor)
-
-
-def picture(seed, size=(60, 37)):
-    """Coloured discs, as a PNG file."""
-    draw, image = random.Random(seed), Image.new("RGB", size, "white")
-    for _ in range(12):
-        centre, colour = [draw.randrange(side) for side in size], tuple(draw.randbytes(3))
-        ImageDraw.Draw(image).circle(centre, max(size) / 5, colour)
-    return saved(image)
 
 
 def saved(image, kind="PNG", **options):

@@ -1,9 +1,10 @@
 """Idefics 3: a grid of tiles, each labelled with its place, and then the whole image as one more."""
 
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
-from tgi_backends.architectures.parts.vision import Expansion, Inputs, VisionFamily, image_features
+from tgi_backends.architectures.parts.vision import Expansion, Inputs, VisionFamily
 from tgi_backends.common.settings import Settings
 from tgi_backends.specs.model import ModelSpec
 from tgi_backends.specs.vision import VisionSpec
@@ -26,7 +27,11 @@ def expand(model: Any, inputs: Inputs) -> Expansion:
 
 
 def encode(model: Any, inputs: Inputs) -> Any:
-    return image_features(model, {key: value for key, value in inputs.items() if key not in ("rows", "cols")})
+    """A tile at a time, which needs a fraction of the memory and stays in a CPU's caches."""
+    pixels, mask = inputs["pixel_values"], inputs.get("pixel_attention_mask")
+    masks = repeat(None) if mask is None else mask.split(1, dim=1)
+    tiles = zip(pixels.split(1, dim=1), masks, strict=False)
+    return [model.get_image_features(*tile).pooler_output[0] for tile in tiles]
 
 
 FAMILY = VisionFamily(

@@ -63,7 +63,9 @@ class Tower:
         self._abandoned = abandoned
         with self._on_stream(), self._kernels:
             placed = {key: self._place(value) if torch.is_tensor(value) else value for key, value in inputs.items()}
-            return self._family.encode(self._model, placed).flatten(0, -2).to("cpu", self._dtype).contiguous()
+            features = self._family.encode(self._model, placed)
+            features = features if torch.is_tensor(features) else torch.cat(features)
+            return features.flatten(0, -2).to("cpu", self._dtype).contiguous()
 
     def _load(self, tensors: Tensors) -> None:
         model = self._model

@@ -93,3 +93,13 @@ def test_a_busy_hub_holds_up_a_cached_model_only_briefly(hub, tmp_path, monkeypa
     assert locate_model(REPOSITORY, report=lines.append) == snapshot
     assert 0 < sum(pauses) <= 5
     assert "HTTP status 429" in lines[0]
+
+
+def test_a_cached_vision_model_gets_the_settings_of_its_image_processor(hub, tmp_path):
+    files = hub.revisions["main"]
+    files["config.json"] = files["config.json"].replace(b"{", b'{"vision_config": {},', 1)
+    files[GENERATION] = b"{}"
+    snapshot = fill(tmp_path / "data/hub", files)
+    files["preprocessor_config.json"] = b'{"do_resize": true}'
+    assert locate_model(REPOSITORY, report=print) == snapshot
+    assert (snapshot / "preprocessor_config.json").read_bytes() == files["preprocessor_config.json"]

@@ -45,7 +45,7 @@ class VisionFamily:
     tower: tuple[str, ...]  # the modules that encode an image, with the projector
     # Where checkpoints keep the decoder and its head, if not where its own family looks for them.
     decoder_at: tuple[tuple[str, str], ...] = ()
-    encode: Callable[[Any, Inputs], Any] = image_features  # gives a tensor whose last dimension is the features' width
+    encode: Callable[[Any, Inputs], Any] = image_features  # gives features as `[..., width]`, or a list of such parts
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # what its processor passes to the image processor
     text_config: Callable[[Settings], Settings] = lambda settings: settings.section("text_config")
     is_optional: bool = False  # it is served for text where its images cannot be
