@@ -44,7 +44,8 @@ def _served(server: Server, pictures: Iterator[bytes], workload: Workload) -> Ru
         started = time.perf_counter()
         usages = list(pool.map(ask, files))
         seconds = time.perf_counter() - started
-    return Run(workload, seconds, *(sum(one[key] for one in usages) for key in ("prompt_tokens", "completion_tokens")))
+    prompt_tokens, generated = (sum(one[key] for one in usages) for key in ("prompt_tokens", "completion_tokens"))
+    return Run(workload, seconds, prompt_tokens, generated)
 
 
 def _batched(model: Any, processor: Any, pictures: Iterator[bytes], workload: Workload) -> Run:

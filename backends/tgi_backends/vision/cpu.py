@@ -37,7 +37,7 @@ class Kernels(TorchFunctionMode):
         if func is functional.gelu:
             return self._gelu(*args, **kwargs)
         if func is functional.scaled_dot_product_attention and _is_plain(*args, **kwargs):
-            return self._attend(*args, kwargs.get("scale"))
+            return self._attend(args[0], args[1], args[2], kwargs.get("scale"))
         return func(*args, **kwargs)
 
     def _gelu(self, x: Tensor, approximate: str = "none") -> Tensor:

@@ -142,7 +142,13 @@ def test_what_a_header_shows_is_refused_at_once(engine, files, message):
 def test_preemption_and_resuming_keep_the_answer(references, name):
     reference, text, files = references(name), f"{KINDS[name].marker}Say", [picture(seed) for seed in range(3)]
     with running_engine(reference.folder, max_total_token_num=90) as engine:
-        outputs = generate(engine, *(asking(reference, file, 40, text) for file in files))
+        generate(engine, *(asking(reference, file, 1, text) for file in files))  # so that none waits to be encoded
+        requests, all_added = [asking(reference, file, 40, text) for file in files], threading.Event()
+        engine._commands.put(all_added.wait)
+        for one in requests:
+            engine.add(one)
+        all_added.set()
+        outputs = collect(engine, requests)
         assert engine.stats().preemptions
         so_far = tuple(ids(outputs[0])[:30])
         (resumed,) = generate(engine, asking(reference, files[0], 40, text, generated_ids=so_far))
