@@ -30,7 +30,7 @@ class Reply:
         logprobs: bool,
         plan: ToolPlan | None,
         reasoning: ReasoningPlan | None,
-        starts_text: bool,
+        starts_text: bool = False,
     ) -> None:
         stand_ins = (reasoning.markers.stand_ins if reasoning else {}) | (plan.markup.stand_ins if plan else {})
         # A parser of its own, since stop strings are looked for before the text reaches the other.
