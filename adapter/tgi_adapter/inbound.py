@@ -1,10 +1,12 @@
 """A request on the wire becomes a request to the engine."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tgi_adapter.images import split_inputs
 from tgi_backends.engine.requests import Request
 from tgi_backends.options.sampling import DEFAULTS, SamplingParams
+from tgi_backends.specs.vision import ImageFile
 from tgi_backends.text.images import prompt_between, truncated_ids
 from tgi_proto.sampling import from_wire
 from tgi_proto.v3 import generate_pb2 as pb
@@ -34,7 +36,7 @@ def read_request(
     wire: pb.Request,
     engine_id: int,
     prompt: list[int],
-    images: tuple[bytes, ...],
+    images: Sequence[bytes | ImageFile],
     prompt_logprobs: bool,
     adapter_id: str | None,
 ) -> Request:

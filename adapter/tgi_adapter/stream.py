@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import grpc
@@ -11,6 +11,7 @@ import grpc
 from tgi_adapter.inbound import read_prompt, read_request
 from tgi_adapter.outbound import failed_start, write_outputs
 from tgi_adapter.timings import Timings
+from tgi_backends.specs.vision import ImageFile
 from tgi_proto.v3 import generate_pb2 as pb
 
 if TYPE_CHECKING:
@@ -71,13 +72,15 @@ class GenerateCall:
             self._commanded.set()
 
     def _add_all(self, wires: Iterable[pb.Request]) -> None:
-        images: tuple[bytes, ...] = ()
+        images: Sequence[bytes | ImageFile] = ()
         for wire in wires:
             engine_id = self._first_id + wire.id
             self._open[engine_id] = wire.streamed
             try:
                 prompt, own = read_prompt(wire, self._engine, says_special_tokens=True)
                 images = images if wire.repeats_images else own
+                if images:  # once for all of a prompt's choices, since other requests wait behind them
+                    images = self._engine.check_images(images)
                 adapter_id = wire.adapter_key or wire.adapter_id or None
                 self._engine.add(read_request(wire, engine_id, prompt, images, wire.prefill_logprobs, adapter_id))
             except Exception as error:

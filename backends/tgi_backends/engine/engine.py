@@ -22,10 +22,10 @@ from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError, StepTime
 from tgi_backends.engine.speculation import Drafter
 from tgi_backends.layers.activity import ACTIVITY
-from tgi_backends.models.images import ImageEncoder, ImageFile
+from tgi_backends.models.images import ImageEncoder
 from tgi_backends.models.layout import EncodedImage
 from tgi_backends.models.tppart import TpPartModel
-from tgi_backends.specs.vision import VisionSpec
+from tgi_backends.specs.vision import ImageFile, VisionSpec
 from tgi_backends.text.tokenizer import Tokenizer
 
 _PAUSED_POLL = 0.01  # seconds between looks at whether a slow reader has caught up
@@ -69,7 +69,7 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raise RequestError if the request cannot be served. Unlike `add`, this waits for its grammar to compile."""
         sequence_for_request(self._model, request)
-        self._check_images(request.images)
+        self.check_images(request.images)
         if request.sampling.grammar:
             self._grammars.check(request.sampling.grammar)
 
@@ -77,14 +77,18 @@ class Engine:
         if self._stopped.done():
             raise EngineStopped(self._why_stopped())
 
+    def check_images(self, files: Sequence[bytes | ImageFile]) -> list[ImageFile]:
+        """Requests that share the result are added without hashing the files again."""
+        return self._encoder.check(files) if files else []
+
     def expand_images(self, files: Sequence[bytes]) -> list[str]:
         """The text that replaces each image's placeholder. This waits for those that are new to be decoded."""
-        return [self._encoder.expand(file) for file in self._check_images(files)]
+        return [self._encoder.expand(file) for file in self.check_images(files)]
 
     def add(self, request: Request) -> None:
         """Its grammar compiles first, and then its images are encoded. Both happen on other threads."""
         generation = self._generation(request)
-        generation.image_files = self._check_images(request.images)
+        generation.image_files = self.check_images(request.images)
         if not self._mailbox.open(request.id):
             raise RequestError(f"The request id {request.id} is in use. Choose another.")
         if self._stopped.done():
@@ -149,9 +153,6 @@ class Engine:
         if not self._model.image_encoder:
             raise RequestError(self._model.no_images)
         return self._model.image_encoder
-
-    def _check_images(self, files: Sequence[bytes]) -> list[ImageFile]:
-        return self._encoder.check(files) if files else []
 
     def _generation(self, request: Request, images: Sequence[EncodedImage] = ()) -> Generation:
         sequence = sequence_for_request(self._model, request, images)

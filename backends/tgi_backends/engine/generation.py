@@ -10,7 +10,7 @@ import numpy as np
 from tgi_backends.engine.logits_processors import processors_for
 from tgi_backends.engine.requests import Finish, FinishReason, Output, Prefill, Request, Token
 from tgi_backends.engine.sequence import Sequence
-from tgi_backends.models.images import ImageFile
+from tgi_backends.specs.vision import ImageFile
 from tgi_backends.text.stream import TextStream
 from tgi_backends.text.tokenizer import Tokenizer
 

@@ -1,10 +1,12 @@
 """What goes into the engine and what comes out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tgi_backends.common.errors import RequestError as RequestError
 from tgi_backends.options.sampling import SamplingParams
+from tgi_backends.specs.vision import ImageFile
 
 FinishReason = Literal["length", "eos_token", "stop_sequence", "error"]
 
@@ -21,7 +23,7 @@ class Request:
     generated_ids: tuple[int, ...] = ()  # output that the sender already has; generation goes on after it
     adapter_id: str | None = None
     priority: int = 0  # lower goes first
-    images: tuple[bytes, ...] = ()  # files, in the order of their tokens in the prompt
+    images: Sequence[bytes | ImageFile] = ()  # files, in the order of their tokens in the prompt
 
 
 class Token(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import cast
 
 from tgi_backends.engine.prefix_cache import Node
 from tgi_backends.engine.speculation import Drafter
@@ -51,7 +52,7 @@ class Sequence:
 
     def cache_keys(self, start: int, stop: int) -> list[Hashable]:
         """What the prefix cache matches. The first carries `cache_scope`, so adapters and the like never share."""
-        keys: list[Hashable] = [*self.tokens[start:stop]]
+        keys = cast("list[Hashable]", self.tokens[start:stop])
         for position, mark in self.layout.marks.items() if self.layout else ():
             if 0 <= position - start < len(keys):
                 keys[position - start] = (mark, keys[position - start])

@@ -18,6 +18,7 @@ from tgi_backends.models.layout import EncodedImage
 from tgi_backends.ops.interface import Ops
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.memory import PREPROCESSED_BYTES
+from tgi_backends.specs.vision import ImageFile
 
 if TYPE_CHECKING:
     from tgi_backends.vision.tower import Tower
@@ -27,11 +28,6 @@ Value = TypeVar("Value")
 _TEXT_BYTES = 16 << 20
 _DECODED_AT_ONCE = 4  # the largest photo takes most of a gigabyte on its way to the tower's size
 _NICENESS = 5  # beside streams that fill the cores, encoding gets about a quarter of them
-
-
-class ImageFile(NamedTuple):
-    digest: bytes
-    data: bytes
 
 
 class Encoding(NamedTuple):
@@ -87,16 +83,14 @@ class ImageEncoder:
         self._tower = self._thread.submit(_load_tower, checkpoint, kvargs, ops).result()
         torch.set_num_threads(threads)  # each thread has its own number, but the last one set is that of new threads
 
-    def check(self, files: Sequence[bytes]) -> list[ImageFile]:
-        """What can be told without decoding."""
+    def check(self, files: Sequence[bytes | ImageFile]) -> list[ImageFile]:
+        """What can be told without decoding. A file that it has returned is not read again."""
         if len(files) > self._most_images:
             raise RequestError(
                 f"The request has {len(files)} images, and the limit is {self._most_images}. "
                 "Send fewer, or raise --max-images."
             )
-        for file in files:
-            self._tower.check(file)
-        return [ImageFile(hashlib.sha256(file).digest(), file) for file in files]
+        return [file if isinstance(file, ImageFile) else self._check(file) for file in files]
 
     def expand(self, file: ImageFile) -> str:
         """The text that replaces its placeholder."""
@@ -114,7 +108,14 @@ class ImageEncoder:
             result: Future[EncodedImage] = Future()
             result.set_result(image)
             return Encoding(result, abandoned)
-        return Encoding(self._thread.submit(self._encode, file, abandoned), abandoned)
+        held = [file]  # a cancelled call stays in the thread's queue until its turn, and must not keep the file
+        result = self._thread.submit(lambda: self._encode(held[0], abandoned))
+        result.add_done_callback(lambda _: held.clear())
+        return Encoding(result, abandoned)
+
+    def _check(self, file: bytes) -> ImageFile:
+        self._tower.check(file)
+        return ImageFile(hashlib.sha256(file).digest(), file)
 
     def _preprocess(self, file: ImageFile) -> tuple[Expansion, Inputs]:
         with self._decoding:

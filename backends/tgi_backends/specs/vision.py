@@ -1,7 +1,7 @@
 """How images enter a decoder."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # Who sees whom. In the first three, an image's features take the place of its tokens' embeddings.
 #   "causal": as in text.  "image": an image's tokens all see each other.  "prompt": so do all tokens of the prompt.
@@ -26,3 +26,10 @@ class VisionSpec:
     @property
     def is_memory(self) -> bool:
         return self.mask in ("last image", "last images")
+
+
+class ImageFile(NamedTuple):
+    """One whose header has been checked."""
+
+    digest: bytes
+    data: bytes

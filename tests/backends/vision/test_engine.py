@@ -113,6 +113,33 @@ def test_cancelling_stops_an_encoding_and_skips_a_queued_one(engine, reference, 
     assert tower.endings == ["abandoned", "encoded"]
 
 
+def test_a_cancelled_request_lets_go_of_its_file_while_the_tower_is_busy(engine, reference, tower):
+    freed = threading.Event()
+
+    class Watched(bytes):
+        def __del__(self):
+            freed.set()
+
+    busy = asking(reference, picture(17))
+    with tower.held():
+        engine.add(busy)
+        queued = request(busy.prompt_ids, images=(Watched(picture(18)),))
+        engine.add(queued)
+        engine.cancel(queued.id)
+        del queued
+        generate(engine, request([1, 2], 1))
+        assert freed.is_set()
+    assert_right(reference, collect(engine, [busy])[0], picture(17))
+
+
+def test_choices_do_not_read_a_checked_file_again(engine, reference, monkeypatch):
+    file = picture(19)
+    prompt, checked = asking(reference, file).prompt_ids, engine.check_images([file])
+    monkeypatch.delattr(Tower, "check")
+    for output in generate(engine, *(request(prompt, 6, images=checked) for _ in range(2))):
+        assert_right(reference, output, file)
+
+
 def test_a_failure_ends_its_request_alone(engine, reference, monkeypatch):
     good = asking(reference, picture(15))
     cut_short = request(good.prompt_ids, images=(picture(15)[:-200],))
