@@ -20,7 +20,7 @@ from tgi_backends.engine.images import ImageQueue
 from tgi_backends.engine.loop import StepLoop
 from tgi_backends.engine.mailbox import Mailbox
 from tgi_backends.engine.requests import EngineStats, EngineStopped, Finish, Output, Request, RequestError, StepTime
-from tgi_backends.engine.speculation import Drafter
+from tgi_backends.engine.speculation.loading import load_proposer
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.models.images import ImageEncoder
 from tgi_backends.models.layout import EncodedImage
@@ -57,7 +57,7 @@ class Engine:
         self.info = _describe(model)
         self._model = model
         self._mailbox = Mailbox()
-        self._loop = StepLoop(model, tokenizer.eos_ids, self._mailbox)
+        self._loop = StepLoop(model, tokenizer.eos_ids, self._mailbox, load_proposer(model))
         self.adapters = AdapterControl(model, self._loop, self._between_steps)
         self._grammars = GrammarQueue(tokenizer, self.info.vocab_size, self._on_compiled)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -156,10 +156,7 @@ class Engine:
 
     def _generation(self, request: Request, images: Sequence[EncodedImage] = ()) -> Generation:
         sequence = sequence_for_request(self._model, request, images)
-        generation = Generation(request, sequence, self.tokenizer)
-        if self.info.speculate and not generation.processors:
-            sequence.drafter = Drafter(self.info.speculate)
-        return generation
+        return Generation(request, sequence, self.tokenizer)
 
     def _between_steps(self, work: Callable[[], Any]) -> Any:
         result: Future[Any] = Future()

@@ -22,6 +22,8 @@ from tgi_backends.engine.requests import Output, StepTime
 from tgi_backends.engine.sampler import SampledTokens, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.engine.speculation.proposer import Proposer
+from tgi_backends.engine.speculation.speculator import Speculator
 from tgi_backends.engine.telemetry import Counts, StepTimes
 from tgi_backends.engine.windows import WindowPool
 from tgi_backends.models.runner import Runner
@@ -47,7 +49,9 @@ class _StepFailed(Exception):
 
 
 class StepLoop:
-    def __init__(self, model: TpPartModel, eos_ids: frozenset[int], mailbox: Mailbox) -> None:
+    def __init__(
+        self, model: TpPartModel, eos_ids: frozenset[int], mailbox: Mailbox, proposer: Proposer | None = None
+    ) -> None:
         self._model = model
         self._runner = runner = model.runner
         self._group = runner.decoder.group
@@ -59,7 +63,8 @@ class StepLoop:
         self._new_scheduler = lambda: Scheduler(_make_pool(model), budget, pacer, self.counts)
         self.scheduler = self._new_scheduler()
         # A draft is made from the last token, so speculation cannot run ahead of the host.
-        self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not kvargs.speculate
+        self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not proposer
+        self._speculator = proposer and Speculator(proposer, kvargs.speculate)
         self._sampler = Sampler(runner, LogitsProcessors(model, eos_ids, budget.sequences), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
@@ -85,6 +90,8 @@ class StepLoop:
         self._need_host.discard(request_id)
         if generation := self._generations.pop(request_id, None):
             self.scheduler.remove(generation.sequence)
+            if self._speculator:
+                self._speculator.forget(generation.sequence)
 
     def end_unloaded(self) -> None:
         """End the requests whose adapter has gone, which would otherwise go on with the base model."""
@@ -180,6 +187,8 @@ class StepLoop:
 
     def _fail(self, sequence: Sequence, message: str) -> None:
         self._need_host.discard(sequence.id)
+        if self._speculator:
+            self._speculator.forget(sequence)
         if generation := self._generations.pop(sequence.id, None):
             self._mailbox.post({sequence.id: Output(finish=generation.fail(message))})
         else:
@@ -233,6 +242,8 @@ class StepLoop:
         self.step_times.add(StepTime(read_at - started, self._last_read - read_at, prompts, len(works) - prompts))
         if prompt_cost:
             self._pacer.learn(len(works) + prompt_cost, self._last_read - started)
+        if self._speculator:
+            self._speculator.after_step(works, self._generations, self.scheduler.pool)
 
     def _deliver_embeddings(self, works: list[Work], states: list[list[float]]) -> None:
         for work, state in zip((work for work in works if work.sampled), states, strict=True):
@@ -294,8 +305,6 @@ class StepLoop:
         while accepted < len(draft) and not output.finish and rows[accepted][0] == draft[accepted]:
             accepted += 1
             generation.accept(rows[accepted], output)
-        assert generation.sequence.drafter
-        generation.sequence.drafter.learn(len(draft), accepted)
         self.counts.draft_tokens += len(draft)
         self.counts.accepted_draft_tokens += accepted
         self.scheduler.retract(generation.sequence, len(draft) - accepted)

@@ -89,7 +89,7 @@ class Scheduler:
             known = len(sequence.tokens)
             if sequence.paused or known + sequence.in_flight >= sequence.max_length:
                 continue
-            is_plain = not (sequence.compression or sequence.drafter or sequence.scores_prompt or sequence.layout)
+            is_plain = not (sequence.compression or sequence.draft or sequence.scores_prompt or sequence.layout)
             if (
                 is_plain
                 and sequence.prompt_length <= sequence.computed >= known - 1
@@ -221,9 +221,10 @@ class Scheduler:
                 return
         tokens = sequence.tokens[start : start + 1 + extra_tokens] or [LAST_SAMPLED]
         sampled = int(start + len(tokens) >= known)
-        if sequence.drafter and start == known - 1:
+        draft, sequence.draft = sequence.draft, []
+        if draft and start == known - 1:
             room = min(extra_tokens, self._output_budget, sequence.max_length - known - 1, self.pool.room - 1)
-            tokens += sequence.drafter.propose(sequence.tokens, room)
+            tokens += draft[: max(room, 0)]
             sampled = len(tokens)
         if not self.queues.grow(sequence, sequence.cache_length + len(tokens)):
             return

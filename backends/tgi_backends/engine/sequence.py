@@ -6,7 +6,6 @@ from itertools import count
 from typing import cast
 
 from tgi_backends.engine.prefix_cache import Node
-from tgi_backends.engine.speculation import Drafter
 from tgi_backends.models.layout import Layout
 from tgi_backends.specs.cache import CompressionRate
 
@@ -23,7 +22,8 @@ class Sequence:
     adapter: int = 0  # 0 is the base model
     layout: Layout | None = None  # if it has images, or the model an encoder
     scores_prompt: bool = False  # its prompt's logprobs are wanted, and not yet computed
-    drafter: Drafter | None = None
+    # Guesses at what follows `tokens`, for its next step to check. Whoever sets it first outranks the proposer.
+    draft: list[int] = field(default_factory=list)
     paused: bool = False  # its reader is far behind
     first_try: "Sequence | None" = None  # set on the second try after a NaN; see poison.py
 

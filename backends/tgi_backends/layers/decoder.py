@@ -41,6 +41,16 @@ class Decoder(Network):
             self._beside = builder.buffer("parallel delta", spec.hidden_size)
         self._wanted_gates = builder.buffer("wanted gates", 1, torch.float32)
         self.outputs = self._head.logits if self._head else self._normed
+        self.final_states = self._normed  # of the last step's output rows, after the final norm
+        self._kept_inputs: dict[int, tuple[Tensor, Tensor]] = {}  # by the layer's `id`: every row, and their copies
+
+    def keep_layer_inputs(self, indices: Sequence[int]) -> Tensor:
+        """A buffer for what enters these layers, side by side, for each token of a step. Passes must be made anew."""
+        rows = torch.arange(len(self.residual), dtype=torch.int32, device=self.residual.device)
+        kept = self.residual.new_zeros(len(rows), len(indices) * self.spec.hidden_size)
+        for index, columns in zip(indices, kept.split(self.spec.hidden_size, 1), strict=True):
+            self._kept_inputs[id(self.layers[index])] = rows, columns
+        return kept
 
     def forward(self, step: Step, angles: Angles, caches: Sequence[KvCache]) -> None:
         self.forward_body(step, angles, caches)
@@ -100,6 +110,8 @@ class Decoder(Network):
             x = self._input(
                 residual, pending if layer is layers[0] else delta, layer.attention_norm, step.adapters, normed
             )
+            if kept := self._kept_inputs.get(id(layer)):
+                self.ops.take_rows(residual, kept[0][:tokens], kept[1][:tokens])
             if layer is layers[-1]:
                 layer.attention.mix(x, step, angles, cache, attends=step.output_rows.shape[0] > 0)
             else:

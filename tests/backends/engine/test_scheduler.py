@@ -14,7 +14,6 @@ from tgi_backends.engine.pacing import Pacer
 from tgi_backends.engine.pool import SlotPool
 from tgi_backends.engine.scheduler import Budget, Scheduler
 from tgi_backends.engine.sequence import Sequence
-from tgi_backends.engine.speculation import Drafter
 from tgi_backends.engine.windows import WindowPool
 from tgi_backends.models.layout import VISIBLE, EncodedImage, lay_out
 from tgi_backends.models.plan import LAST_SAMPLED, StepPlan
@@ -157,7 +156,7 @@ def random_layout(rng, spec, prompt):
     return lay_out(spec, prompt, [EncodedImage(bytes([image]), features[image]) for image in images])
 
 
-def random_sequence(rng, key, compresses, pool, drafts, spec=None):
+def random_sequence(rng, key, compresses, pool, spec=None):
     """Prompts often share a start. Some come with output, as after a restart, and some need the whole pool."""
     prompt = [0] * rng.randrange(12) + rng.choices(range(3), k=rng.randint(1, 12))
     if layout := spec and random_layout(rng, spec, prompt := prompt[: rng.choice([1, 4, 12])]):
@@ -170,7 +169,6 @@ def random_sequence(rng, key, compresses, pool, drafts, spec=None):
     sequence.layout = layout
     sequence.priority = rng.choice([0, 0, 0, -1, 1])
     sequence.scores_prompt = rng.random() < 0.2
-    sequence.drafter = Drafter(3) if drafts and rng.random() < 0.5 else None
     return sequence
 
 
@@ -194,7 +192,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed, layo
     device, live, unread, finished = Device(sliding), {}, [], 0
     for step in range(8000):
         if step < 200 and rng.random() < 0.25:
-            sequence = random_sequence(rng, step, compresses, pool, not overlaps, spec)
+            sequence = random_sequence(rng, step, compresses, pool, spec)
             scheduler.add(sequence)
             live[sequence] = sequence.tokens[:]
         if live and step < 200 and rng.random() < 0.05:
@@ -229,6 +227,7 @@ def test_random_traffic_loses_no_slot_and_starves_nobody(monkeypatch, seed, layo
                 sequence.tokens += new
                 sequence.in_flight -= 1
                 scheduler.retract(sequence, sampled - len(new))
+                sequence.draft = [] if overlaps else rng.choices(range(3), k=rng.choice([0, 0, 1, 3]))
                 if len(sequence.tokens) == sequence.max_length or rng.random() < 0.02:
                     scheduler.remove(sequence)
                     del live[sequence]
