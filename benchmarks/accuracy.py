@@ -43,7 +43,8 @@ def peer_logprobs(program: Path, gguf: Path, text: Path) -> tuple[Tensor, Tensor
 def our_logprobs(gguf: Path, tokens: Tensor) -> tuple[Tensor, int]:
     """Also gives how much loading added to the resident memory of this process."""
     before = psutil.Process().memory_info().rss
-    model = TpPartModel({"weight_dir": gguf, "max_total_token_num": tokens.numel(), "return_all_prompt_logprobs": True})
+    kvargs = {"weight_dir": gguf, "max_total_token_num": tokens.numel(), "return_all_prompt_logprobs": True}
+    model = TpPartModel(kvargs, frees_windows=True)  # with the KV cache that a server has
     resident = psutil.Process().memory_info().rss - before
     chunks, lengths = len(tokens), torch.full([len(tokens)], _CONTEXT)
     logits = model.forward(

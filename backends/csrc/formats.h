@@ -18,6 +18,9 @@ constexpr int kBlock = 32;
 constexpr int kBlocksPerGroup = 8;
 constexpr int kCacheLine = 64;
 
+constexpr Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index multiple) { return divide_up(value, multiple) * multiple; }
+
 // The orders of both enums are repeated in `tgi_backends.ops.cpu`.
 // clang-format off
 enum class Format : Index {
@@ -25,10 +28,11 @@ enum class Format : Index {
   Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K,
   Int4G32, Int4G64, Int4G128, Int8G32, Int8G128, Fp8G32, Fp8G128,
   Nf4G64, Fp4G64, Mxfp4G32, Iq4G32,
+  Int16,  // no file's: 16-bit floats, rounded as they are packed (see `kernels/shorts.h`)
   Count
 };
 // clang-format on
-enum class CacheFormat : Index { F32, F16, Int8, E4M3, E5M2 };
+enum class CacheFormat : Index { F32, F16, Int8, E4M3, E5M2, Int16 };
 
 // A quantised weight is `scale * (q - zero) + minimum`, with q unsigned.
 //
@@ -65,7 +69,9 @@ struct Layout {
     return block * block_bytes() + (block / blocks_per_head() + 1) * head_bytes();
   }
   constexpr Index head_start(Index block) const { return bytes(block - block % blocks_per_head()); }
-  constexpr Index bytes(Index blocks) const { return block_start(blocks) - head_bytes(); }
+  constexpr Index bytes(Index blocks) const {
+    return blocks * block_bytes() + divide_up(blocks, blocks_per_head()) * head_bytes();
+  }
 };
 
 constexpr Layout integer_groups(int bits, int size) {
@@ -118,12 +124,11 @@ constexpr Layout layout_of(Format format) {
       return table_groups(Table::MXFP4, 32);
     case Format::Iq4G32:
       return table_groups(Table::IQ4, 32);
+    case Format::Int16:
+      return {16, 0, false, false, 1, 4};
     default:
       return {16};
   }
 }
-
-constexpr Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
-constexpr Index round_up(Index value, Index multiple) { return divide_up(value, multiple) * multiple; }
 
 }  // namespace lightshard

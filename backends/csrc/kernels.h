@@ -55,6 +55,7 @@ struct Kernels {
   void (*widen[static_cast<int>(Format::Count)])(const Byte* panel, Index first_block, Index blocks, float* out);
   // The epilogue: applies the bias, the activation and any gate to one panel's sums. `bias` is that panel's own.
   void (*finish)(const float* sums, const Panels& panels, const float* bias, const Rows& out);
+  float (*round_to_shorts)(const float* x, Index count, Byte* out);  // gives their scale
 
   void (*add_norm)(const AddNorm& op, Index token);
   void (*add_scaled)(const float* x, float factor, Index count, float* out);

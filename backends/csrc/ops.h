@@ -79,7 +79,7 @@ struct Cache {
 
 struct Pack {
   Panels panels;
-  const Byte* source;  // whole rows, as floats of the panels' format or as its blocks
+  const Byte* source;  // whole rows, as floats of the panels' format (float32 for Int16) or as its blocks
   Index first_row, rows, row_bytes;
   Index vector;  // of a gated pair: 0 for the gate, 1 for the up projection
 };

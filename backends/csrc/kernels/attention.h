@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/activations.h"
-#include "kernels/key_block.h"
+#include "kernels/short_attention.h"
 
 namespace lightshard::LEVEL {
 
@@ -66,7 +66,9 @@ class Attention {
         queries_(weights_ + kQueries * kKeys),
         outputs_(queries_ + count_ * padded_key_),
         totals_(outputs_ + count_ * padded_),
-        states_(reinterpret_cast<Query*>(totals_ + count_ * kLanes)) {}
+        states_(reinterpret_cast<Query*>(totals_ + count_ * kLanes)),
+        uses_shorts_(op.cache.format == CacheFormat::Int16),
+        shorts_(op, keys_, values_) {}
 
   void run() {
     read_queries();
@@ -135,6 +137,9 @@ class Attention {
         store(queries_ + query * padded_key_ + i, load_some(from + i, size_ - i) * scale);
       }
       if (op_.heads.rotary) read_rotary_query(query, scale);
+      if (float* row = queries_ + query * padded_key_; uses_shorts_) {
+        row[size_ / 2] = round_to_shorts(row, size_, reinterpret_cast<Byte*>(row));
+      }
     }
     std::memset(outputs_, 0, count_ * (padded_ + kLanes) * sizeof(float));  // and the totals
   }
@@ -160,15 +165,18 @@ class Attention {
       float* to = op_.out[states_[query].token] + states_[query].head * size_;
       const float total = sum_lanes(load(totals_ + query * kLanes));
       const float inverse = states_[query].latest < states_[query].earliest ? 0 : 1 / total;
-      for (Index i = 0; i < size_; i += kLanes) {
-        store_some(to + i, size_ - i, load(outputs_ + query * padded_ + i) * inverse);
-      }
+      float* output = outputs_ + query * padded_;
+      for (Index i = 0; i < size_; i += kLanes)
+        store_some(uses_shorts_ ? output + i : to + i, size_ - i, load(output + i) * inverse);
+      for (Index i = 0; uses_shorts_ && i < size_; i += 4)
+        std::memcpy(to + i, output + ShortBlock::place_of(i), 4 * sizeof(float));
     }
   }
 
   void add_block(Index first_query, Index end_query) {
     // Values that are used only once are not worth copying.
     reads_cache_ = end_query - first_query <= kQueries && op_.cache.format == CacheFormat::F16 && size_ % kKeys == 0;
+    if (uses_shorts_) shorts_.read(block_, next_, end_query - first_query > kQueries);
     with_head(op_.cache, op_.heads.value_head(block_.kv_head), size_, [&](auto values) {
       using Head = decltype(values);
       read_keys<Head>(op_.cache, size_, block_, next_, keys_);
@@ -194,8 +202,9 @@ class Attention {
     if constexpr (R > 1) {
       if (count < R) return add_tile<R - 1>(query, count, depth);
     }
-    score<R>(query);
+    uses_shorts_ ? shorts_.score<R>(queries_ + query * padded_key_, padded_key_, weights_) : score<R>(query);
     for (int r = 0; r < R; ++r) weigh(query + r, weights_ + r * kKeys);
+    if (uses_shorts_) return shorts_.add_values<R>(block_, weights_, depth, outputs_ + query * padded_);
     if (reads_cache_) return add_cached_values<R>(query, depth);
     Index channel = 0;
     const auto read = [&, values = values_, stride = padded_](Index key, auto& columns) {
@@ -218,7 +227,7 @@ class Attention {
     UNROLL for (int i = 0; i < R * kKeyVectors; ++i) store(to + i * kLanes, scores[i / kKeyVectors][i % kKeyVectors]);
   }
 
-  __attribute__((noinline)) void read_relative_bias(const Query& state, float* row) const {
+  NO_INLINE void read_relative_bias(const Query& state, float* row) const {
     const Index reach = op_.reach, first = block_.first - state.position;
     const float* by_distance = op_.relative_bias + state.head * (2 * reach + 1) + reach;
     if (first >= -reach && first + kKeys - 1 <= reach) {
@@ -298,6 +307,8 @@ class Attention {
   const Index key_size_, padded_key_, count_;
   float *const keys_, *const values_, *const weights_, *const queries_, *const outputs_, *const totals_;
   Query* const states_;
+  const bool uses_shorts_;
+  ShortBlock shorts_;
   KeyBlock block_, next_;
   bool reads_cache_ = false;
 };

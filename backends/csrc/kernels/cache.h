@@ -2,12 +2,12 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd/simd.h"
+#include "kernels/shorts.h"
 
 namespace lightshard::LEVEL {
 
 constexpr int value_bytes(CacheFormat format) {
-  return format == CacheFormat::F32 ? 4 : format == CacheFormat::F16 ? 2 : 1;
+  return format == CacheFormat::F32 ? 4 : format == CacheFormat::F16 || format == CacheFormat::Int16 ? 2 : 1;
 }
 
 // An 8-bit float with a sign, an exponent, and `Mantissa` bits.
@@ -40,7 +40,7 @@ class CachedHead {
 
   INLINE CachedHead(const Cache& cache, Index head, Index size)
       : data_(cache.data + head * cache.head_stride * kBytes),
-        scales_(C == CacheFormat::Int8 ? cache.scales + head * cache.slots : nullptr),
+        scales_(C == CacheFormat::Int8 || C == CacheFormat::Int16 ? cache.scales + head * cache.slots : nullptr),
         size_(size),
         stride_(cache.slot_stride) {}
 
@@ -56,6 +56,21 @@ class CachedHead {
     UNROLL for (int i = 0; i < Channels * kBytes; i += kCacheLine) __builtin_prefetch(at(slot, first) + i, 0, 2);
   }
 
+  INLINE void prefetch_scales(const std::int32_t* slots, Index count) const {
+    for (Index i = 0; i < count; i += kLanes / 2) __builtin_prefetch(scales_ + slots[i], 0, 2);
+  }
+
+  // Of a vector of slots, which mostly follow each other.
+  INLINE F32 scales(const std::int32_t* slots) const {
+    if (!any_at_least(abs(to_float(load<I32>(slots) - lane_numbers() - *slots)), splat(1)))
+      return load(scales_ + *slots);
+    F32 gathered;
+    UNROLL for (int i = 0; i < kLanes; ++i) gathered[i] = scales_[slots[i]];
+    return gathered;
+  }
+
+  INLINE U32 raw(Index slot, Index channel) const { return load<U32>(at(slot, channel)); }
+
   // A whole vector of channels.
   INLINE F32 read(Index slot, Index channel) const { return decode(at(slot, channel), slot); }
 
@@ -67,6 +82,7 @@ class CachedHead {
   }
 
   void write(Index slot, const float* values) const {
+    if constexpr (C == CacheFormat::Int16) return void(scales_[slot] = round_to_shorts(values, size_, at(slot, 0)));
     float scale = 1;
     if constexpr (C == CacheFormat::Int8) {
       F32 largest = splat(1e-20f);
@@ -104,7 +120,7 @@ class CachedHead {
   Index size_, stride_;
 };
 
-// Calls `use` with the `CachedHead` of the cache's format.
+// Calls `use` with the `CachedHead` of the cache's format, unless that is Int16, which is never read as floats.
 template <class Use>
 INLINE void with_head(const Cache& cache, Index head, Index size, Use use) {
   switch (cache.format) {
@@ -118,6 +134,8 @@ INLINE void with_head(const Cache& cache, Index head, Index size, Use use) {
       return use(CachedHead<CacheFormat::E4M3>(cache, head, size));
     case CacheFormat::E5M2:
       return use(CachedHead<CacheFormat::E5M2>(cache, head, size));
+    case CacheFormat::Int16:
+      return;
   }
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/quantised.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/short_matmul.h"
 #include "kernels/tiny_floats.h"
 
 namespace lightshard::LEVEL {
@@ -18,6 +19,8 @@ constexpr MatmulKernel matmul_kernel() {
     return quantised_kernel<F>();
   } else if constexpr (layout_of(F).tiny_floats) {
     return tiny_float_kernel<F>();
+  } else if constexpr (F == Format::Int16) {
+    return ShortMatmul::kernel(std::make_integer_sequence<int, kDenseRows>());
   } else if constexpr (F == Format::BF16) {
     return dense_kernel<Bfloat16Matmul>();
   } else {
@@ -31,6 +34,8 @@ constexpr auto widening() {
     return widen_quantised<F>;
   } else if constexpr (layout_of(F).tiny_floats) {
     return TinyFloatMatmul<F>::widen;
+  } else if constexpr (F == Format::Int16) {
+    return ShortMatmul::widen;
   } else {
     return widen_dense<F>;
   }
@@ -42,6 +47,7 @@ constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
           {matmul_kernel<Format(F)>()...},
           {widening<Format(F)>()...},
           finish,
+          round_to_shorts,
           add_norm,
           add_scaled,
           add_low_rank,

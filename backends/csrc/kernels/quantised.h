@@ -191,26 +191,29 @@ void multiply_quantised(const Tile& tile, float* __restrict sums) {
   constexpr int kHeld = kRegisters == 32 && sizeof(Dot) <= 2 * kVectorBytes ? 2 : 1;
   constexpr int kTogether = sizeof(Dot) == kVectorBytes ? 2 : 1;
   const Index rows = tile.rows, blocks = tile.blocks;
-  const Byte* panel = tile.panel;
-  for (Index i = 0; i < 2 * rows; ++i) store(sums + i * kLanes, F32{});
+  const Index panels = tile.panels, stride = tile.panel_stride;
+  for (Index i = 0; i < 2 * rows * panels; ++i) store(sums + i * kLanes, F32{});
   Prefetcher<kPanel * kLayout.bytes(kBlocksPerGroup) / kBlocksPerGroup> prefetcher(tile);
   const auto* x = reinterpret_cast<const RoundedBlock*>(tile.x);
   for (Index block = 0; block < blocks; ++block, x += rows, prefetcher.advance()) {
-    prefetcher.fetch();
-    for (int vector = 0; vector < 2; vector += kHeld) {
-      WeightBlock<F> weights[kHeld];
-      UNROLL for (int i = 0; i < kHeld; ++i) weights[i].read(panel, block, vector + i);
-      float* to = sums + vector * kLanes;
-      Index row = 0;
-      for (; row + kTogether <= rows; row += kTogether) add_block<F, kTogether>(weights, x + row, to + row * kPanel);
-      if (kTogether > 1 && row < rows) add_block<F, 1>(weights, x + row, to + row * kPanel);
+    for (Index panel = 0; panel < panels; ++panel) {
+      prefetcher.fetch(panel * stride);
+      for (int vector = 0; vector < 2; vector += kHeld) {
+        WeightBlock<F> weights[kHeld];
+        UNROLL for (int i = 0; i < kHeld; ++i) weights[i].read(tile.panel + panel * stride, block, vector + i);
+        float* to = sums + panel * rows * kPanel + vector * kLanes;
+        Index row = 0;
+        for (; row + kTogether <= rows; row += kTogether) add_block<F, kTogether>(weights, x + row, to + row * kPanel);
+        if (kTogether > 1 && row < rows) add_block<F, 1>(weights, x + row, to + row * kPanel);
+      }
     }
   }
 }
 
 template <Format F>
 constexpr MatmulKernel quantised_kernel() {
-  return {kMostTileRows, 1, sizeof(RoundedBlock), prepare_rounded<F>, multiply_quantised<F>, rounding_remainder};
+  return {kMostTileRows,      kMostTileRows / kMostTilePanels, sizeof(RoundedBlock),
+          prepare_rounded<F>, multiply_quantised<F>,           rounding_remainder};
 }
 
 }  // namespace lightshard::LEVEL

@@ -97,7 +97,9 @@ inline void rope_store(const RopeStore& op, Index token, float* scratch) {
   for (Index i = 0; i < heads.query; ++i, head += heads.size) rotate_head(op, token, head, op.query_norm, i, head);
   for (Index i = 0; i < 2 * heads.kv; ++i, head += heads.size) {
     const float* vector = i < heads.kv ? rotate_head(op, token, head, op.key_norm, i, scratch) : head;
-    with_head(op.cache, i, heads.size, [&](auto cached) { cached.write(op.slots[token], vector); });
+    const auto write = [&](auto cached) { cached.write(op.slots[token], vector); };
+    if (op.cache.format == CacheFormat::Int16) write(CachedHead<CacheFormat::Int16>(op.cache, i, heads.size));
+    with_head(op.cache, i, heads.size, write);
   }
 }
 

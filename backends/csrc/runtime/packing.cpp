@@ -1,4 +1,4 @@
-// Repacks a checkpoint's rows into the panels of `formats.h`. No weight changes its value.
+// Repacks a checkpoint's rows into the panels of `formats.h`. Only for Int16 does a weight change its value.
 #include <algorithm>
 #include <cstring>
 
@@ -115,12 +115,27 @@ void write_head(const Layout& layout, const Byte* row, Index index, const Lane& 
   if (layout.has_minimum) std::memcpy(head + 4 * lane.width() + 2 * lane.column, from + 4, 2);
 }
 
+void pack_shorts(const Kernels& kernels, const float* row, Index first, Index end, const Lane& lane) {
+  constexpr Layout kLayout = layout_of(Format::Int16);
+  constexpr Index kSpan = kLayout.span * kBlock;
+  for (; first < end; first += kSpan) {
+    Byte shorts[2 * kSpan];
+    const Index count = std::min(kSpan, end - first);
+    const float scale = kernels.round_to_shorts(row + first, count, shorts);
+    Byte* head = lane.panel + lane.width() * kLayout.head_start(first / kBlock);
+    std::memcpy(head + 4 * lane.column, &scale, 4);
+    scatter<4>(shorts, 0, 2 * count, {head + 4 * lane.width(), lane.lanes, lane.column});
+  }
+}
+
 // One group of blocks at a time, so that the lines being filled stay in the cache from row to row.
 template <Format F>
-void pack_group(const Byte* row, Index inputs, Index group, const Lane& lane) {
+void pack_group(const Kernels& kernels, const Byte* row, Index inputs, Index group, const Lane& lane) {
   constexpr Layout kLayout = layout_of(F);
   const Index first = group * kBlocksPerGroup * kBlock, end = std::min<Index>(first + kBlocksPerGroup * kBlock, inputs);
-  if constexpr (!kLayout.quantised()) {
+  if constexpr (F == Format::Int16) {
+    pack_shorts(kernels, reinterpret_cast<const float*>(row), first, end, lane);
+  } else if constexpr (!kLayout.quantised()) {
     scatter<F == Format::F16 ? 2 : 4>(row, first * kLayout.bits / 8, end * kLayout.bits / 8, lane);
   } else {
     for (Index index = first / kBlock; index < end / kBlock; ++index) {
@@ -159,7 +174,7 @@ void run(Context& context, const Pack& op) {
     for (Index group = 0; group < groups; ++group) {
       for (Index row = std::max(base, op.first_row); row < std::min(base + per_panel, end_row); ++row) {
         const Lane lane{data, lanes, row - base + op.vector * lanes};
-        pack(op.source + (row - op.first_row) * op.row_bytes, panels.inputs, group, lane);
+        pack(context.kernels, op.source + (row - op.first_row) * op.row_bytes, panels.inputs, group, lane);
       }
     }
   });

@@ -57,6 +57,17 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
   }
 }
 
+INLINE void dot_shorts(U32 a, U32 b, I32& sum) {
+  sum += I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));  // or GCC would make every product before it added any, and run out of registers
+}
+INLINE void store_rounded_shorts(void* to, F32 value) {
+  const __m256i rounded = _mm256_cvtps_epi32(value);
+  store(to, _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
+}
+INLINE U32 interleave_low_shorts(U32 a, U32 b) { return U32(_mm256_unpacklo_epi16(__m256i(a), __m256i(b))); }
+INLINE U32 interleave_high_shorts(U32 a, U32 b) { return U32(_mm256_unpackhi_epi16(__m256i(a), __m256i(b))); }
+
 INLINE I16 multiply_byte_pairs(U32 weights, U32 x) { return I16(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))); }
 INLINE I32 add_short_pairs(I16 value, short factor) {
   return I32(_mm256_madd_epi16(__m256i(value), _mm256_set1_epi16(factor)));

@@ -46,6 +46,18 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
   }
 }
 
+INLINE void dot_shorts(U32 a, U32 b, I32& sum) {
+#ifdef LEVEL_VNNI
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(sum));
+#endif
+}
+INLINE void store_rounded_shorts(void* to, F32 value) { store(to, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(value))); }
+INLINE U32 interleave_low_shorts(U32 a, U32 b) { return U32(_mm512_unpacklo_epi16(__m512i(a), __m512i(b))); }
+INLINE U32 interleave_high_shorts(U32 a, U32 b) { return U32(_mm512_unpackhi_epi16(__m512i(a), __m512i(b))); }
+
 INLINE I16 multiply_byte_pairs(U32 weights, U32 x) { return I16(_mm512_maddubs_epi16(__m512i(weights), __m512i(x))); }
 INLINE I32 add_short_pairs(I16 value, short factor) {
   return I32(_mm512_madd_epi16(__m512i(value), _mm512_set1_epi16(factor)));

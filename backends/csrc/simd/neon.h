@@ -2,6 +2,7 @@
 
 #include <arm_neon.h>
 
+#include "simd/plain_shorts.h"
 #include "simd/vector.h"
 
 namespace lightshard::LEVEL {

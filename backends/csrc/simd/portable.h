@@ -1,6 +1,7 @@
 // The operations that every instruction set provides, for any little-endian processor.
 #pragma once
 
+#include "simd/plain_shorts.h"
 #include "simd/vector.h"
 
 namespace lightshard::LEVEL {

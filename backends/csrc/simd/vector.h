@@ -8,6 +8,7 @@
 #include "formats.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 

@@ -70,7 +70,9 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
 
     cache_length = min(limits.max_seq_length + extra, limits.slots)
     capacity = replace(capacity, slots=limits.slots, cache_length=cache_length, window_slots=limits.window_slots)
-    runner = Runner(decoder, capacity, kvargs.kv_format, buckets, compressor)
+    # A caller of `forward` may read `mem_manager.kv_buffer`.
+    kv_format = kvargs.kv_format or (None if frees_windows else ops.recorder.float_kv_format)
+    runner = Runner(decoder, capacity, kv_format, buckets, compressor)
     group.least(0)  # a barrier: ranks load at different speeds, and a pass's collectives would time out
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
         runner.warm_up()

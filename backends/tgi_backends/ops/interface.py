@@ -159,7 +159,7 @@ class KvCache:
     """One layer's keys and values. Each implementation chooses the strides."""
 
     data: Tensor  # [slots, 2 x KV heads, head size], keys first
-    scales: Tensor | None = None  # int8 only: float32 [slots, 2 x KV heads], max abs / 127
+    scales: Tensor | None = None  # of integers: float32 [slots, 2 x KV heads]; for int8, max abs / 127
     # With so many channels, `data` is [slots, 1, latent and rotary key]. Each has a scale, as their sizes differ a lot.
     rotary: int = 0
 
@@ -221,6 +221,7 @@ class Ops(ABC, Generic[Matrix, Experts]):
     captures_any_shape = False
     # No op reads a tensor on the host, so a capture stays right when lengths change, and steps can be padded.
     captures_buckets = False
+    float_kv_format: str | None = None  # the format that keeps the KV cache as floats, if by default it is not
     threads = 1  # in the implementation's own pool, if it has one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

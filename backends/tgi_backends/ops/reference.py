@@ -123,6 +123,8 @@ def rotate(x: Tensor, rotation: Tensor, interleaved: bool = False) -> Tensor:
 def write_cache(cache: KvCache, slots: Tensor, vectors: Tensor) -> None:
     if cache.scales is not None:
         scales = torch.cat([part.abs().amax(-1) for part in _scaled_parts(cache, vectors)], 1).clamp_min(1e-20) / 127
+        if cache.data.dtype == torch.int16:  # as in csrc/kernels/shorts.h
+            scales = torch.maximum(scales * 127 / 32767, vectors.norm(dim=-1) / 46300)
         cache.scales[slots] = scales
         vectors = (vectors / _spread(cache, scales)).round()
     elif cache.data.element_size() == 1:

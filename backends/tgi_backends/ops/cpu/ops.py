@@ -31,7 +31,7 @@ from tgi_backends.ops.interface import (
 from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 # In the order of the C++ `CacheFormat`.
-_CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
+_CACHE_DTYPES = [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, torch.int16]
 # In the order of the C++ `Scoring`.
 _SCORINGS = ["softmax", "sigmoid", "sparsemixer"]
 
@@ -48,7 +48,8 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
     """Activations are float32, and a token's result is the same to the last bit whatever shares its step.
 
     With a 16-bit `dtype`, matmuls round their input to 8 bits for quantised weights, and to bfloat16 for bfloat16
-    weights at the `avx512_bf16` level; `logits` keeps twice as many. With float32 nothing is rounded.
+    weights at the `avx512_bf16` level; `logits` keeps twice as many. On x86, other 16-bit weights and their
+    inputs are rounded to scaled int16, which loses less than float16. With float32 nothing is rounded.
     One thread at a time may call the ops.
     """
 
@@ -62,7 +63,11 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
         self.name = f"cpu ({self.level}, {self.threads} thread{'s' if self.threads > 1 else ''})"
         executor = _kernels.Executor(self.level, self.threads)
         self._execute = partial(_execute, executor)
-        self._packer = Packer(dtype, executor.lanes, self._execute)
+        uses_shorts = self.level.startswith("avx") and dtype != torch.float32
+        has_own_kernel = (self.level, dtype) == ("avx512_bf16", torch.bfloat16)
+        self._packer = Packer(dtype, executor.lanes, self._execute, uses_shorts and not has_own_kernel)
+        self._shorts_per_vector = 2 * executor.lanes if uses_shorts else 0
+        self.float_kv_format = "float16" if uses_shorts else None
         self._precision = _Precision.EXACT if dtype == torch.float32 else _Precision.ROUNDED
         self.program = Program()
         # While capturing: the programs so far, and between them the collectives, which run in Python.
@@ -95,10 +100,12 @@ class CpuOps(Ops[PackedMatrix, PackedExperts]):
         return pack_updates(updates, torch.float32 if self.dtype == torch.float32 else torch.float16)
 
     def allocate_cache(self, slots: int, heads: Heads, kv_format: str | None = None) -> KvCache:
-        """Laid out head by head. Even beside bfloat16 weights the cache is float16, which has three more bits."""
-        dtype = KV_DTYPES[kv_format] if kv_format else torch.float32 if self.dtype == torch.float32 else torch.float16
+        """Laid out head by head. Beside 16-bit weights it is scaled int16 where that is faster, or else float16."""
+        dtype = KV_DTYPES.get(kv_format or "", torch.float32 if self.dtype == torch.float32 else torch.float16)
+        if self._shorts_per_vector and not (kv_format or heads.rotary or heads.size % self._shorts_per_vector):
+            dtype = torch.int16
         vectors, size = heads.slot_shape
-        scales = _map_by_head(torch.float32, 2 * heads.kv, slots) if dtype == torch.int8 else None
+        scales = None if dtype.is_floating_point else _map_by_head(torch.float32, 2 * heads.kv, slots)
         return KvCache(_map_by_head(dtype, vectors, slots, size), scales, heads.rotary)
 
     def embed(self, token_ids: Tensor, matrix: PackedMatrix, first_id: int, out: Tensor) -> None:

@@ -17,7 +17,7 @@ from tgi_backends.ops.interface import ExpertBiases, WeightRows
 from tgi_backends.specs.model import Activation, ClampedSwiglu
 
 # In the order of the C++ `Format`.
-_FORMATS = [*BLOCKS, *GROUP_FORMATS]
+_FORMATS = [*BLOCKS, *GROUP_FORMATS, "Int16"]
 _FLOAT_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 # In the order of the C++ `Activation`.
 ACTIVATIONS: list[Activation | None] = [None, "silu", "gelu", "gelu_tanh", "relu"]
@@ -54,9 +54,11 @@ def _join(matrices: Sequence[PackedMatrix], outputs: int) -> PackedMatrix:
 
 
 class Packer:
-    def __init__(self, dtype: torch.dtype, lanes: int, execute: Callable[[Program], None]) -> None:
+    def __init__(self, dtype: torch.dtype, lanes: int, execute: Callable[[Program], None], as_shorts: bool) -> None:
+        """With `as_shorts`, floats are held as scaled 16-bit integers."""
         self._dtype = dtype
-        self._float_format = _FLOAT_FORMATS[dtype]
+        self._given_dtype = torch.float32 if as_shorts else dtype
+        self._as_shorts = as_shorts
         self._lanes = lanes
         self._execute = execute
         self._arena = Arena()
@@ -116,13 +118,14 @@ class Packer:
         activation: Activation | None,
         first_output: int = 0,
     ) -> PackedMatrix:
-        name, inputs = parts[0].block_format or self._float_format, parts[0].held_columns
+        name, inputs = parts[0].block_format or _FLOAT_FORMATS[self._given_dtype], parts[0].held_columns
         if name not in _FORMATS or inputs % SIZES[name][0]:
             raise ValueError(f"The C++ kernels cannot hold rows of {inputs} weights as {name}")
         paired = ending == _Ending.GATED_PAIR
         outputs = parts[0].rows if paired else sum(part.rows for part in parts)
         per_panel = self._lanes if paired else 2 * self._lanes
-        panels, format_number = -(-outputs // per_panel), _FORMATS.index(name)
+        panels = -(-outputs // per_panel)
+        format_number = _FORMATS.index("Int16" if self._as_shorts and name == "F32" else name)
         data = self._arena.take(panels * 2 * self._lanes * _kernels.packed_row_bytes(format_number, inputs))
         if bias is not None:
             halves = 2 if paired else 1
@@ -143,7 +146,12 @@ class Packer:
     def _fill(self, matrix: PackedMatrix, name: str, part: WeightRows, first_row: int, vector: int) -> None:
         row_bytes = bytes_of(name, part.held_columns)
         for start, piece in part.pieces(2 * self._lanes):
-            raw = (piece if part.block_format else piece.to(self._dtype)).contiguous().flatten().view(torch.uint8)
+            raw = (
+                (piece if part.block_format else piece.to(self._dtype).to(self._given_dtype))
+                .contiguous()
+                .flatten()
+                .view(torch.uint8)
+            )
             if len(raw) != len(piece) * row_bytes:
                 raise ValueError(
                     f"Rows of {len(raw) // len(piece)} bytes are not {part.held_columns} weights of {name}"

@@ -51,6 +51,11 @@ def fill_cache(ops, heads, lengths, kv_format=None):
     return cache, table
 
 
+def tolerance_on(cache):
+    """Beside an int16 cache, queries and softmax weights are rounded too. Float16's own step is 1e-3."""
+    return 1e-3 if cache.data.dtype == torch.int16 else 2e-5
+
+
 def attend(ops, qkv, step, cache, heads, slopes=None, window=None, scale=None, soft_cap=None, **options):
     out = spaced(len(qkv), heads.query * heads.size)
     ops.attend(qkv, step, cache, heads, Scores(scale or heads.size**-0.5, soft_cap, slopes, window, **options), out)
@@ -132,7 +137,9 @@ def test_attend_with_a_scale_and_a_soft_cap(make_ops, heads, soft_cap, alibi, wi
     cache, table = fill_cache(ops, heads, lengths, kv_format)
     slopes = torch.rand(heads.query) if alibi else None
     arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads, slopes, window
-    assert_close(attend(ops, *arguments, 0.9, soft_cap), attend(REFERENCE, *arguments, 0.9, soft_cap))
+    assert_close(
+        attend(ops, *arguments, 0.9, soft_cap), attend(REFERENCE, *arguments, 0.9, soft_cap), tolerance_on(arguments[2])
+    )
 
 
 @each_cache
@@ -141,7 +148,7 @@ def test_attend_on_narrow_caches(make_ops, heads, kv_format):
     ops, counts, lengths = make_ops(torch.float16), [1, 10], [90, 70]
     cache, table = fill_cache(ops, heads, lengths, kv_format)
     arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
-    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
+    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments), tolerance_on(arguments[2]))
 
 
 @pytest.mark.parametrize("heads", HEADS[:3:2], ids=["whole vectors", "ragged"])
@@ -161,7 +168,9 @@ def test_attend_with_chunks_sinks_and_a_temperature(make_ops, heads, sinks, opti
     cache, table = fill_cache(ops, heads, lengths)
     options = {"sinks": torch.tensor([3, -torch.inf, 200, -1])[: heads.query] if sinks else None, **options}
     arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
-    assert_close(attend(ops, *arguments, **options), attend(REFERENCE, *arguments, **options))
+    assert_close(
+        attend(ops, *arguments, **options), attend(REFERENCE, *arguments, **options), tolerance_on(arguments[2])
+    )
 
 
 def with_visibility(ops, heads, sequences, pattern, reach):
@@ -205,7 +214,9 @@ def test_attend_with_visible_ranges_and_a_relative_bias(make_ops, heads, pattern
     ops, sequences = make_ops(torch.float16), [(1, 1), (1, 131), (67, 67), (3, 70), (200, 330)]
     arguments, options = with_visibility(ops, heads, sequences, pattern, reach)
     assert_close(
-        attend(ops, *arguments, window=window, **options), attend(REFERENCE, *arguments, window=window, **options)
+        attend(ops, *arguments, window=window, **options),
+        attend(REFERENCE, *arguments, window=window, **options),
+        tolerance_on(arguments[2]),
     )
 
 
@@ -222,7 +233,7 @@ def test_attend_with_the_heads_of_published_models(make_ops, heads):
     ops, counts, lengths = make_ops(torch.float16), [1, 7], [70, 9]
     cache, table = fill_cache(ops, heads, lengths)
     arguments = random_qkv(sum(counts), heads), make_step(table, counts, lengths), cache, heads
-    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments))
+    assert_close(attend(ops, *arguments), attend(REFERENCE, *arguments), tolerance_on(arguments[2]))
 
 
 def test_a_common_prefix_in_an_earlier_chunk_is_not_read(make_ops):
@@ -271,3 +282,28 @@ def test_sequences_with_a_common_prefix_give_the_same_bits_as_alone(make_ops, he
         for index, (rows, length) in enumerate(zip(qkv.split(counts), lengths, strict=True))
     ]
     assert torch.equal(attend(ops, qkv, make_step(table, counts, lengths), cache, heads, slopes), torch.cat(alone))
+
+
+@pytest.mark.parametrize("size", [32, 96, 256])
+@pytest.mark.parametrize("pattern", ["equal", "one channel", "tiny", "huge"])
+def test_stored_vectors_of_any_size_neither_overflow_nor_vanish(make_ops, size, pattern):
+    ops, heads, slots = make_ops(torch.float16), Heads(query=1, kv=1, size=size, group=1), integers(range(130))
+    vector = {"one channel": torch.eye(size)[3], "tiny": torch.ones(size) / 1e3, "huge": -6e4 * torch.ones(size)}
+    qkv = vector.get(pattern, torch.ones(size)).repeat(130, 3)
+    qkv[1::2, size:] /= 2  # an overflow would favour the wrong keys
+    cache, expected = ops.allocate_cache(130, heads), KvCache(torch.zeros(130, 2, size))
+    ops.rope_store(qkv, None, slots, cache, heads, None)
+    REFERENCE.rope_store(qkv, None, slots, expected, heads, None)
+    step, scale = make_step(slots[None], [130], [130]), 4 / float(qkv[0, :size].square().sum())
+    actual = attend(ops, qkv, step, cache, heads, scale=scale)
+    assert_close(actual, attend(REFERENCE, qkv, step, expected, heads, scale=scale), 3e-3)
+
+
+@pytest.mark.parametrize("column", [64, 128], ids=["key", "value"])
+def test_a_stored_nan_is_not_hidden(make_ops, column):
+    ops, heads, slots = make_ops(torch.float16), Heads(query=1, kv=1, size=64, group=1), integers(range(3))
+    qkv, cache = torch.randn(3, 192), ops.allocate_cache(3, heads)
+    qkv[1, column] = torch.nan
+    ops.rope_store(qkv, None, slots, cache, heads, None)
+    ops.attend(qkv[2:], make_step(slots[None], [1], [3]), cache, heads, Scores(0.1), out := torch.zeros(1, 64))
+    assert out.isnan().any()

@@ -37,6 +37,12 @@ def as_seen_by_floats(ops, x):
     return x.bfloat16().float() if (ops.level, ops.dtype) == ("avx512_bf16", torch.bfloat16) else x
 
 
+def tolerance_on_floats(ops):
+    """Most x86 levels round 16-bit weights, and their inputs, to scaled int16."""
+    is_exact = ops.dtype == torch.float32 or (ops.level, ops.dtype) == ("avx512_bf16", torch.bfloat16)
+    return 2e-4 if ops.level.startswith("avx") and not is_exact else 2e-5
+
+
 def as_seen_by_blocks(ops, x):
     if ops.dtype == torch.float32:
         return x
@@ -50,7 +56,23 @@ def as_seen_by_blocks(ops, x):
 def test_linear_on_floats(make_ops, dtype, rows, outputs, inputs):
     ops, x = make_ops(dtype), spaced(rows, inputs)
     parts, bias = [float_weight(outputs, inputs, dtype), float_weight(5, inputs, dtype)], torch.randn(outputs + 5)
-    assert_close(linear(ops, x, parts, bias), linear(REFERENCE, as_seen_by_floats(ops, x), parts, bias))
+    assert_close(
+        linear(ops, x, parts, bias), linear(REFERENCE, as_seen_by_floats(ops, x), parts, bias), tolerance_on_floats(ops)
+    )
+
+
+def test_float16_weights_lose_less_than_float16_inputs_would(make_ops):
+    x, parts = torch.randn(20, 960), [float_weight(64, 960, torch.float16)]
+    exact = linear(REFERENCE, x, parts)
+    error = linear(make_ops(torch.float16), x, parts) - exact
+    assert error.norm() < (linear(REFERENCE, x.half().float(), parts) - exact).norm()
+
+
+@pytest.mark.parametrize("rows", [1, 4, 13])
+def test_floats_that_are_all_alike_do_not_overflow(make_ops, rows):
+    values = torch.cat([torch.ones(200, 300), -torch.ones(200, 300), torch.eye(300)]).half()
+    x, parts = values[[0, 200, 400, 699] * 4][:rows].float(), [interface.WeightRows(700, 300, lambda a, b: values[a:b])]
+    assert_close(linear(make_ops(torch.float16), x, parts), linear(REFERENCE, x, parts), 3e-4)
 
 
 def test_linear_on_more_rows_than_fit_the_cache(make_ops):
@@ -98,7 +120,7 @@ def test_parts_of_different_formats(make_ops, dtype):
     ops, bias = make_ops(dtype), torch.randn(4 * 19)
     x = torch.randint(-127, 128, (5, 256)).index_fill(1, torch.arange(0, 256, 32), 127) / 64  # exact in 8 bits
     parts = [*(block_weight(19, 256, name) for name in ["Q4_K", "Q4_K", "Q6_K"]), float_weight(19, 256, dtype)]
-    assert_close(linear(ops, x, parts, bias), linear(REFERENCE, x, parts, bias))
+    assert_close(linear(ops, x, parts, bias), linear(REFERENCE, x, parts, bias), tolerance_on_floats(ops))
     assert_close(gated(ops, x, *parts[1:3], bias[:38]), gated(REFERENCE, x, *parts[1:3], bias[:38]))
 
 
@@ -152,7 +174,9 @@ def test_embed_gives_back_every_weight(make_ops, kind, monkeypatch):
     for ops in make_ops(torch.float16 if quantised else kind), REFERENCE:
         results.append(spaced(len(ids), weight.columns))
         ops.embed(ids, ops.pack([weight]), 100, results[-1])
-    assert torch.equal(*results)
+    if quantised or tolerance_on_floats(make_ops(kind)) == 2e-5:
+        assert torch.equal(*results)
+    assert_close(*results, 1e-4)
     assert gaps_are_intact(results[0])
 
 
