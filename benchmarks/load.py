@@ -28,6 +28,8 @@ class Run:
     @property
     def rate(self) -> float:
         """The workload's figure, in tokens a second of its whole wall-clock time."""
+        if self.workload.counts_all:
+            return (self.prompt_tokens + self.generated_tokens) / self.seconds
         return (self.prompt_tokens if self.workload.counts_prompts else self.generated_tokens) / self.seconds
 
     @property

@@ -11,11 +11,12 @@ from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, bytes_of
 from tgi_backends.ops.cpu import default_threads, machine_limits
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
+from tgi_backends.specs.model import ModelSpec, MoeSpec
 
 
 @dataclass(frozen=True)
 class ModelCost:
-    """Of the matmuls alone."""
+    """Of the matmuls alone, and of as many experts as one token uses."""
 
     bytes_per_step: int
     layer_weights: int
@@ -27,7 +28,7 @@ class ModelCost:
         checkpoint = open_checkpoint(Kvargs(str(model)))
         share = share_of(checkpoint, 0, 1)
         head = checkpoint.slice("head" if "head" in checkpoint.weights else "embed", share)
-        layers = [checkpoint.slice(role, share) for role in checkpoint.weights if role.startswith("layers.")]
+        layers = [checkpoint.slice(role, share) for role in checkpoint.weights if _is_used(role, checkpoint.spec)]
         quantised = any(part.dtype not in FLOAT_TYPES.values() for part in layers)
         return cls(
             sum(part.rows * bytes_of(part.held_as, part.held_columns) for part in [*layers, head]),
@@ -35,6 +36,13 @@ class ModelCost:
             head.rows * head.columns,
             "int8" if quantised else checkpoint.config.stored_dtype,
         )
+
+
+def _is_used(role: str, spec: ModelSpec) -> bool:
+    if expert := re.match(r"layers\.(\d+)\.experts\.(\d+)\.", role):
+        mlp = spec.layers[int(expert[1])].mlp
+        return isinstance(mlp, MoeSpec) and int(expert[2]) < mlp.experts_per_token
+    return role.startswith("layers.")
 
 
 class Machine:
@@ -55,7 +63,7 @@ class Machine:
     def share_used(self, cost: ModelCost, run: Run) -> str:
         """One client's decoding is bound by memory, and all else by arithmetic."""
         workload = run.workload
-        if workload.clients == 1 and not workload.counts_prompts:
+        if workload.clients == 1 and not (workload.counts_prompts or workload.counts_all):
             return f"{run.rate * cost.bytes_per_step / self._bandwidth:.0%} of bandwidth"
         rows = run.prompt_tokens + run.generated_tokens - (workload.requests - 1) * workload.shared_prefix
         operations = 2 * ((rows - workload.requests) * cost.layer_weights + run.generated_tokens * cost.head_weights)

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+OURS = "Lightshard"
 _START_TIMEOUT = 900
 
 
@@ -41,23 +42,19 @@ def peak_resident_bytes(pid: int) -> int:
 
 def lightshard(model: Path, *args: str, env: Mapping[str, str] | None = None) -> AbstractContextManager[Server]:
     command = [sys.executable, "-m", "tgi_launcher", "--model-id", str(model), "--hostname", "127.0.0.1", *args]
-    return _serve("Lightshard", command, env)
-
-
-def llama_server(program: Path, gguf: Path, args: Sequence[str]) -> AbstractContextManager[Server]:
-    return _serve("llama.cpp", [str(program), "--model", str(gguf), "--host", "127.0.0.1", *args], None)
+    return serve(OURS, [*command, "--port", "{port}"], env)
 
 
 @contextmanager
-def _serve(name: str, command: list[str], env: Mapping[str, str] | None) -> Iterator[Server]:
+def serve(name: str, command: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """Run `command`, with a free port in place of `{port}`, from when its `/health` answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log, httpx.Client(trust_env=False, timeout=_START_TIMEOUT) as client:
         started = time.perf_counter()
-        process = subprocess.Popen(
-            [*command, "--port", str(port)], env={**os.environ, **(env or {})}, stdout=log, stderr=subprocess.STDOUT
-        )
+        words = [word.replace("{port}", str(port)) for word in command]
+        process = subprocess.Popen(words, env={**os.environ, **(env or {})}, stdout=log, stderr=subprocess.STDOUT)
         try:
             while not _is_healthy(client, url):
                 if process.poll() is not None or time.perf_counter() - started > _START_TIMEOUT:

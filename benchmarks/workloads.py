@@ -16,6 +16,7 @@ class Workload:
     own_prompt: int
     new_tokens: int
     shared_prefix: int = 0
+    counts_all: bool = False  # whether its figure is prompt and generated tokens together
 
     @property
     def counts_prompts(self) -> bool:
@@ -30,6 +31,7 @@ WORKLOADS = {
         Workload("batch", clients=16, requests=32, own_prompt=128, new_tokens=64),
         Workload("prefill", clients=1, requests=3, own_prompt=1024, new_tokens=1),
         Workload("prefix", clients=8, requests=16, own_prompt=32, new_tokens=32, shared_prefix=1024),
+        Workload("long", clients=1, requests=1, own_prompt=8000, new_tokens=64, counts_all=True),
     )
 }
 WARM_UP = Workload("warm-up", clients=1, requests=1, own_prompt=32, new_tokens=8)
