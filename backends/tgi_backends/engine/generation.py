@@ -2,11 +2,11 @@
 
 import math
 import secrets
+from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from tgi_backends.engine.constraint import Constraint
 from tgi_backends.engine.logits_processors import processors_for
 from tgi_backends.engine.requests import Finish, FinishReason, Output, Prefill, Request, Token
 from tgi_backends.engine.sequence import Sequence
@@ -38,8 +38,7 @@ class Generation:
         self.processors = processors_for(params)
         # Its next logits cannot be processed until the host has read its last token.
         self.needs_host = any(processor.needs_last_token for processor in self.processors)
-        self._matched = sequence.prompt_length  # the grammar has been advanced past this many tokens
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._eos_ids = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)))
         self._prompt = sequence.tokens[sequence.memory : sequence.prompt_length]  # as the decoder reads it
         self._stream = TextStream(tokenizer, self._prompt, params.stop, params.stop_until)
@@ -56,13 +55,10 @@ class Generation:
         cached = min(self.sequence.cached_tokens, self.sequence.prompt_length)
         self._began = self._began or (now, max(cached - unseen, 0))
 
-    def fill_mask(self, words: np.ndarray) -> None:
-        """Set the bits of the tokens that the grammar allows after the output so far."""
-        assert self.matcher
-        for token_id in self.sequence.tokens[self._matched :]:
-            self.matcher.advance(token_id)
-        self._matched = len(self.sequence.tokens)
-        self.matcher.fill_mask(words)
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        """Only to be read once its grammar has compiled."""
+        return Constraint(self.matcher, self.sequence.prompt_length) if self.matcher else None
 
     def add_prompt_logprob(self, index: int, logprob: float, top: TopTokens) -> None:
         """Record the logprob of a token of the prompt. After pre-emption, some come a second time."""
@@ -89,7 +85,7 @@ class Generation:
             reason = "length"
         elif token_id in self._eos_ids:
             reason = "eos_token"
-        special = token_id in self._tokenizer.special_ids
+        special = token_id in self.tokenizer.special_ids
         if reason and not special and token_id in self.params.stop_token_ids:
             text = stream.flush()
         else:
@@ -111,7 +107,7 @@ class Generation:
     def _whole_text(self) -> str:
         """After an encoder it continues no text, and so loses the tokenizer's leading space. Its token keeps that."""
         layout, text = self.sequence.layout, self._stream.text
-        drops_space = layout and layout.is_encoded and self._tokenizer.vocabulary.encoder.adds_space
+        drops_space = layout and layout.is_encoded and self.tokenizer.vocabulary.encoder.adds_space
         return text.removeprefix(" ") if drops_space else text
 
     def forget_device_state(self) -> None:
@@ -123,7 +119,7 @@ class Generation:
         return Finish("error", message, len(self.sequence.tokens) - self.sequence.prompt_length, invalid=invalid)
 
     def _describe_token(self, token_id: int, logprob: float, top: TopTokens | None = None) -> Token:
-        text, special = self._tokenizer.token_text(token_id), token_id in self._tokenizer.special_ids
+        text, special = self.tokenizer.token_text(token_id), token_id in self.tokenizer.special_ids
         return Token(token_id, logprob, text, special, self._top_tokens(top) if top else ())
 
     def _top_tokens(self, top: TopTokens) -> tuple[Token, ...]:

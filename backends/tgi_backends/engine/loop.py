@@ -22,6 +22,7 @@ from tgi_backends.engine.requests import Output, StepTime
 from tgi_backends.engine.sampler import SampledTokens, Sampler
 from tgi_backends.engine.scheduler import Budget, Scheduler, Work
 from tgi_backends.engine.sequence import Sequence
+from tgi_backends.engine.speculation.forced import ForcedTokens
 from tgi_backends.engine.speculation.proposer import Proposer
 from tgi_backends.engine.speculation.speculator import Speculator
 from tgi_backends.engine.telemetry import Counts, StepTimes
@@ -32,6 +33,8 @@ from tgi_backends.models.transfer import Download
 
 # By device: how many seconds a step may take while others wait for tokens, and the fewest prompt tokens in a step.
 _PACES = {"cuda": (0.04, 128), "cpu": (0.26, 16)}
+# Checking forced tokens suspends overlap for the whole batch, so they must come to this many for each sequence.
+_OVERLAP_WORTH = 0.25
 
 
 class QueuedStep(NamedTuple):
@@ -65,6 +68,9 @@ class StepLoop:
         # A draft is made from the last token, so speculation cannot run ahead of the host.
         self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not proposer
         self._speculator = proposer and Speculator(proposer, kvargs.speculate)
+        # A cache that transformers keeps cannot drop a rejected draft.
+        self._forced = ForcedTokens() if runner.caches else None
+        self._awaits_forced = False  # the queued step is worth waiting for, since forced tokens will follow it
         self._sampler = Sampler(runner, LogitsProcessors(model, eos_ids, budget.sequences), self._overlaps)
         self._generations: dict[Hashable, Generation] = {}
         self._need_host: set[Hashable] = set()  # those with a grammar or a watermark
@@ -129,9 +135,13 @@ class StepLoop:
             self.scheduler.queues.most_running = None
         self.read_queued()
         self._queued = queued
-        if not self._overlaps:
+        if not self._overlaps or (self._need_host and queued and self._holds_up_next(queued)):
             self.read_queued()
         return busy
+
+    def _holds_up_next(self, step: QueuedStep) -> bool:
+        """A draft can be made only from tokens that have been read, and no step planned until it is checked."""
+        return self._awaits_forced or any(work.sampled > 1 for work in step.works)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if self._isolation:
@@ -242,8 +252,23 @@ class StepLoop:
         self.step_times.add(StepTime(read_at - started, self._last_read - read_at, prompts, len(works) - prompts))
         if prompt_cost:
             self._pacer.learn(len(works) + prompt_cost, self._last_read - started)
+        if self._forced and self._need_host:
+            self._draft_forced(self._forced, works)
         if self._speculator:
             self._speculator.after_step(works, self._generations, self.scheduler.pool)
+
+    def _draft_forced(self, forced: ForcedTokens, works: list[Work]) -> None:
+        drafts = {
+            work.sequence: forced.guess(generation, len(works))
+            for work in works
+            if work.sampled and (generation := self._generations.get(work.sequence.id)) and generation.constraint
+        }
+        # A token that is already being sampled saves nothing.
+        saved = sum(len(draft[sequence.in_flight :]) for sequence, draft in drafts.items())
+        pays = not self._overlaps or saved >= _OVERLAP_WORTH * len(works)
+        self._awaits_forced = pays and any(sequence.in_flight and draft[1:] for sequence, draft in drafts.items())
+        for sequence, draft in drafts.items():
+            sequence.draft = draft if pays and not sequence.in_flight else []
 
     def _deliver_embeddings(self, works: list[Work], states: list[list[float]]) -> None:
         for work, state in zip((work for work in works if work.sampled), states, strict=True):

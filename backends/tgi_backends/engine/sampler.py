@@ -104,8 +104,8 @@ class Sampler:
             if generation.samples:
                 any_sampled = True
             if generation.processors:
-                for row in range(first + scored_rows, first + count):
-                    processed.append(Target(row, generation, lengths[row], table_row))
+                for drafted, row in enumerate(range(first + scored_rows, first + count)):
+                    processed.append(Target(row, generation, lengths[row], table_row, tokens[1 : 1 + drafted]))
             if generation.params.top_n_tokens:
                 top_rows += range(first, first + count)
                 top_n = max(top_n, generation.params.top_n_tokens)

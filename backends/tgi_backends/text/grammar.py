@@ -44,6 +44,10 @@ class Matcher:
         row[self._words :] = 0
         _check(self._matcher)
 
+    def mask(self) -> np.ndarray:
+        self.fill_mask(row := np.empty(self._words, np.int32))
+        return row
+
     def advance(self, token_id: int) -> None:
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token_id)

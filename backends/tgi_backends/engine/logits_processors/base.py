@@ -21,12 +21,24 @@ _ARGUMENT_WORDS_PER_ROW = 20  # the most that a processor uploads for one row, w
 
 
 class Target(NamedTuple):
-    """A row of logits, from which the token that follows `length` tokens of a sequence will be sampled."""
+    """A row of logits, from which the token that follows `length` tokens of a sequence will be sampled.
+
+    The last of those tokens may be a draft's, which count as if they had been accepted. If they are not, the row's
+    token is thrown away. So a processor must keep nothing from such a row that the next step would read.
+    """
 
     row: int
     generation: "Generation"
     length: int
     table_row: int
+    drafted: list[int]
+
+    def last_token(self) -> int:
+        """-1 if it is still on the device alone."""
+        if self.drafted:
+            return self.drafted[-1]
+        tokens = self.generation.sequence.tokens
+        return tokens[self.length - 1] if self.length <= len(tokens) else -1
 
 
 class Workspace:

@@ -17,7 +17,7 @@ class LogitBias(LogitsProcessor):
         indices: list[int] = []
         biases: list[float] = []
         vocab_size = logits.shape[1]
-        for row, generation, _, _ in targets:
+        for row, generation, _, _, _ in targets:
             by_token = generation.params.logit_bias or {}
             indices += [row * vocab_size + token for token in by_token]
             biases += by_token.values()
@@ -35,7 +35,7 @@ class MinLength(LogitsProcessor):
         vocab_size = logits.shape[1]
         indices = [
             row * vocab_size + token
-            for row, generation, length, _ in targets
+            for row, generation, length, _, _ in targets
             if is_too_short(generation, length)
             for token in (*self.workspace.eos_ids, *generation.params.stop_token_ids)
         ]

@@ -21,9 +21,11 @@ class GrammarMask(LogitsProcessor):
 
     def apply(self, logits: Tensor, targets: list[Target]) -> None:
         allowed = np.empty((len(targets), self.workspace.mask_words), np.int32)
-        for words, (_, generation, length, _) in zip(allowed, targets, strict=True):
+        for words, (_, generation, length, _, drafted) in zip(allowed, targets, strict=True):
+            assert generation.constraint
             try:
-                generation.fill_mask(words)
+                generation.constraint.follow(generation.sequence.tokens)
+                words[:] = generation.constraint.mask(drafted)
             except ValueError as error:  # the matcher has met one of its limits
                 generation.error = f"`grammar`: {error}"
                 words[:] = -1

@@ -93,12 +93,12 @@ class Penalties(LogitsProcessor):
             self._penalise(logits, targets[first : first + together])
 
     def _penalise(self, logits: Tensor, targets: list[Target]) -> None:
-        row_list, generations, length_list, table_row_list = zip(*targets, strict=True)
+        row_list, generations, length_list, table_row_list, _ = zip(*targets, strict=True)
         rows, lengths, table_rows = np.array([row_list, length_list, table_row_list], np.int64)
         prompt_lengths = np.array([generation.sequence.prompt_length for generation in generations], np.int64)
         memory = np.array([generation.sequence.memory for generation in generations], np.int64)  # which is no text
         lengths, prompt_lengths = lengths - memory, prompt_lengths - memory
-        last_tokens = np.fromiter(map(_last_token, generations, length_list), np.int32)
+        last_tokens = np.fromiter(map(Target.last_token, targets), np.int32)
         values = chain.from_iterable([_penalties_of(generation.params) for generation in generations])
         penalties = np.fromiter(values, np.float32).reshape(-1, len(_FIELDS))
         starts = table_rows * self._history.shape[1]
@@ -135,7 +135,7 @@ class Penalties(LogitsProcessor):
         return Seen(scores, is_token, flat, spare_floats, spare_flags, flat_logits, positions, lengths, prompt_lengths)
 
     def _store_new_sequences(self, targets: list[Target]) -> None:
-        for _, generation, _, table_row in targets:
+        for _, generation, _, table_row, _ in targets:
             if self._owners.get(table_row) is not generation or generation.history_row != table_row:
                 self._owners[table_row], generation.history_row = generation, table_row
                 self._runner.uploads.copy(
@@ -143,14 +143,11 @@ class Penalties(LogitsProcessor):
                 )
 
     def _store_last_tokens(self, known: Tensor, table_rows: Tensor, indices: Tensor) -> None:
-        """Append each sequence's last token to its history: the `known` one, or if that is -1 the last sampled."""
+        """Put each row's last token in its sequence's history: the `known` one, or if that is -1 the last sampled.
+
+        A draft's rows so store the draft, and the token that replaces a rejected one overwrites it in the next step.
+        """
         space, count = self.workspace, len(known)
         sampled = torch.index_select(self._runner.last_tokens, 0, table_rows, out=space.int32[:count])
         torch.where(torch.lt(known, 0, out=space.flags[0, :count]), sampled, known, out=sampled)
         self._history.view(-1).index_copy_(0, indices, sampled)
-
-
-def _last_token(generation: "Generation", length: int) -> int:
-    """-1 if it is still on the device alone."""
-    tokens = generation.sequence.tokens
-    return tokens[length - 1] if length <= len(tokens) else -1

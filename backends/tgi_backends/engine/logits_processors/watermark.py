@@ -21,8 +21,7 @@ class Watermark(LogitsProcessor):
 
     def apply(self, logits: Tensor, targets: list[Target]) -> None:
         kvargs = self.workspace.model.kvargs
-        last_tokens = [generation.sequence.tokens[length - 1] for _, generation, length, _ in targets]
-        masks = np.stack([_green_list(token, logits.shape[1], kvargs.watermark_gamma) for token in last_tokens])
+        masks = np.stack([_green_list(one.last_token(), logits.shape[1], kvargs.watermark_gamma) for one in targets])
         for target, green in zip(targets, self.workspace.unpack(masks), strict=True):
             logits[target.row].add_(green, alpha=kvargs.watermark_delta)
 

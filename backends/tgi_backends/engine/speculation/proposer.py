@@ -21,6 +21,8 @@ class Draft:
 
     def add(self, token: int, confidence: float | None = None) -> bool:
         """False if no more are wanted. `confidence` is the probability that the proposer gives the token."""
+        if (constraint := self.generation.constraint) and not constraint.allows(self.tokens, token):
+            return False
         self.tokens.append(token)
         return len(self.tokens) < self.most
 

@@ -24,7 +24,7 @@ class Speculator:
             generation = generations.get(sequence.id)
             if not sampled or generation is None or generation.sequence is not sequence:
                 continue
-            if sequence.draft or generation.processors or not self._proposer.accepts(sequence):
+            if sequence.draft or not self._proposer.accepts(sequence):
                 continue
             rejected = start + len(tokens) - sequence.computed
             if sampled > 1:
