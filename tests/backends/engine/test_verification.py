@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.engines import generate, ids, logprobs, request, running_engine
+from tests.support.engines import collect, generate, ids, logprobs, request, running_engine
 from tests.support.fixtures import FIXTURES, TOLERANCE, cases
 from tests.support.t5 import write_t5
 from tests.support.tiny_models import ABSENT, make_model
@@ -168,11 +168,18 @@ def test_a_models_own_split_is_learnt():
 
 
 def test_a_few_forced_tokens_do_not_hold_up_a_large_overlapped_batch():
+    requests = [request([5], 12, grammar=Grammar("regex", r"([a-z]~\|~)+")), *(request([5], 20) for _ in range(40))]
     with running_engine("llama3-tied", overlap=True) as engine:
-        for _ in range(40):
-            engine.add(request(PROMPT, 400))
-        generate(engine, request(PROMPT, 12, grammar=Grammar("regex", r"([a-z]~\|~)+")))
+        with patch.object(StepLoop, "step", return_value=False):  # so that all start together
+            for one in requests:
+                engine.add(one)
+            while engine._between_steps(lambda: len(engine._grammars)):
+                pass
+        engine._between_steps(engine.stats)
+        collect(engine, requests)
         assert engine.stats().draft_tokens == 0
+        generate(engine, requests[0])
+        assert engine.stats().draft_tokens
 
 
 def test_a_limit_met_inside_a_draft_ends_the_request_where_it_would_have(engine, monkeypatch):

@@ -35,5 +35,14 @@ class GrammarMask(LogitsProcessor):
                     without_eos.view(np.uint8)[token // 8] &= 0xFF ^ (1 << token % 8)
                 if without_eos.any():  # a grammar that is complete allows nothing but EOS
                     words[:] = without_eos
-        for target, banned in zip(targets, self.workspace.unpack(~allowed), strict=True):
-            logits[target.row].masked_fill_(banned, -torch.inf)
+        self._ban(logits, [target.row for target in targets], ~allowed)
+
+    def _ban(self, logits: Tensor, rows: list[int], masks: np.ndarray) -> None:
+        if logits.is_cpu and not self.workspace.model.runner.buckets:  # numpy takes a third of torch's time
+            on_host = logits.numpy()
+            for row, mask in zip(rows, masks.view(np.uint8), strict=True):
+                flags = np.unpackbits(mask, count=on_host.shape[1], bitorder="little")
+                np.copyto(on_host[row], -np.inf, where=flags.view(np.bool_))
+        else:
+            for row, banned in zip(rows, self.workspace.unpack(masks), strict=True):
+                logits[row].masked_fill_(banned, -torch.inf)
