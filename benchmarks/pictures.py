@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from tgi_backends.checkpoints.tower import PREPROCESSOR
+from tgi_backends.checkpoints.layout import PREPROCESSOR
 
 
 def picture(seed: int, size: tuple[int, int] = (60, 37)) -> bytes:

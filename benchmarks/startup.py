@@ -15,6 +15,7 @@ from benchmarks.rounds import table
 from benchmarks.servers import Server, lightshard
 
 _IMPORT, _READY, _RESTART = "`python -c 'import torch'`", "Launcher: until `/health`", "Killed rank: until an answer"
+_SIZES = {"RSS": "Rss", "PSS": "Pss", "Anonymous": "Anonymous"}
 _REQUEST = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 16}}
 _FIRST_TOKEN = {"inputs": "Hello", "parameters": {"max_new_tokens": 1}}
 
@@ -25,6 +26,22 @@ def import_seconds() -> float:
     return time.perf_counter() - started
 
 
+def sizes_of(pid: int) -> list[int]:
+    """In KiB."""
+    text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return [int(text.partition(f"\n{field}:")[2].split()[0]) for field in _SIZES.values()]
+
+
+def import_sizes() -> list[int]:
+    program = "import torch; print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.readline()
+        sizes = sizes_of(process.pid)
+        process.communicate(b"\n")
+    return sizes
+
+
 def name_of(process: psutil.Process) -> str:
     command = process.cmdline()
     if "serve" in command:
@@ -32,11 +49,10 @@ def name_of(process: psutil.Process) -> str:
     return next(name for name in ("router", "reaper", "launcher", "") if name in " ".join(command[1:4])) or "other"
 
 
-def memory(server: Server) -> dict[str, tuple[int, int]]:
-    """Each process's RSS and PSS, in MiB, and their sums."""
-    sizes = [(name_of(process), process.memory_full_info()) for process in server.processes()]
-    rows = {name: (size.rss >> 20, size.pss >> 20) for name, size in sizes}
-    return rows | {"**all**": (sum(size.rss for _, size in sizes) >> 20, sum(size.pss for _, size in sizes) >> 20)}
+def memory(server: Server) -> dict[str, list[int]]:
+    """Each process's sizes, and their sums."""
+    rows = {name_of(process): sizes_of(process.pid) for process in server.processes()}
+    return rows | {"**all**": list(map(sum, zip(*rows.values(), strict=True)))}
 
 
 def ask(server: Server, body: object) -> None:
@@ -57,7 +73,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     given, flags = parser.parse_known_args()
     seconds: dict[str, list[float]] = defaultdict(list)
-    import_seconds()  # so that the first round, too, finds torch's files in the page cache
+    bare_sizes = import_sizes()  # first, so that every round finds torch's files in the page cache
     for _ in range(given.rounds):
         seconds[_IMPORT].append(import_seconds())
         with lightshard(given.model, *flags) as server:
@@ -72,9 +88,11 @@ def main() -> None:
         for name, each in seconds.items()
     ]
     print(table(["Seconds", "Median", "Range", "Over the import"], times))
-    header = ["MiB, last round", "RSS when ready", "PSS when ready", "RSS after a request", "PSS after a request"]
-    print(table(header, [[name, *sizes, *after_request[name]] for name, sizes in when_ready.items()]))
-    print("RSS counts a shared page in full for every process that maps it; PSS divides it among them.")
+    rows = {name: sizes + after_request[name] for name, sizes in when_ready.items()} | {_IMPORT: bare_sizes * 2}
+    header = ["MiB, last round", *(f"{size} {when}" for when in ("when ready", "after a request") for size in _SIZES)]
+    print(table(header, [[name, *(size >> 10 for size in sizes)] for name, sizes in rows.items()]))
+    print("RSS counts a shared page in every process that maps it. PSS divides it among them, other programs included.")
+    print("Anonymous is the part of both that no file backs, and that the system therefore cannot take back.")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from loguru import logger
 
 from tgi_adapter.logs import configure_logs
 from tgi_adapter.model_files import check_found, find, locate_adapters, located_kvargs
-from tgi_backends.common.channel import report_fatal, tell_launcher
+from tgi_backends.common.channel import STANDBY_VARIABLE, report_fatal, tell_launcher
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
 from tgi_backends.options.command_line import HELP_SETTINGS, Given, click_flags
@@ -44,6 +44,10 @@ def _start(program: Program, flags: dict[str, Any]) -> Options:
 @_command("serve", Program.SERVE)
 def serve(**flags: Any) -> None:
     """Run one rank of a model, as RANK of WORLD_SIZE, behind a gRPC socket."""
+    if os.environ.pop(STANDBY_VARIABLE, None):
+        from tgi_adapter.standby import await_model
+
+        flags["model_id"] = await_model()
     options = _start(Program.SERVE, flags)
     from tgi_adapter.shard import run_idle_shard, run_shard
 

@@ -5,6 +5,7 @@ import select
 import signal
 import threading
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from tgi_adapter import sockets
 from tgi_adapter.heartbeat import start_heartbeat
 from tgi_adapter.summary import log_summary
 from tgi_backends.common.channel import report_fatal, tell_launcher
+from tgi_backends.common.heap import lasting_objects
 from tgi_backends.hub import identity
 from tgi_backends.layers.activity import ACTIVITY
 from tgi_backends.options.schema import Options
@@ -31,6 +33,7 @@ def run_shard(kvargs: dict[str, Any], options: Options) -> int:
     path = _begin(options)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing needs cleaning up until there is a socket
 
+    import_engine()
     from tgi_backends.engine.rank import load_rank
 
     rank = load_rank(kvargs)
@@ -58,6 +61,12 @@ def run_shard(kvargs: dict[str, Any], options: Options) -> int:
     deadline.start()
     rank.close()
     return status
+
+
+def import_engine() -> None:
+    """This brings in torch, which takes most of a small model's start."""
+    with lasting_objects():
+        import_module("tgi_backends.engine.rank")
 
 
 def run_idle_shard(options: Options) -> None:

@@ -31,6 +31,7 @@ class Child:
         environ: Mapping[str, str],
         cwd: Path | None = None,
         ready_text: str = "",
+        has_input: bool = False,
     ) -> None:
         """`ready_text` is for TGI's router, which does not use our channel: how its log line starts once it serves."""
         self.name = name
@@ -46,7 +47,7 @@ class Child:
                 command,
                 env={**environ, CHANNEL_VARIABLE: str(channel_end)},
                 cwd=cwd,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if has_input else subprocess.DEVNULL,
                 stdout=log_end,
                 stderr=log_end,
                 pass_fds=[channel_end],

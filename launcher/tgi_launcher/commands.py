@@ -43,6 +43,10 @@ def server_command(program: Program, options: Options, environ: Mapping[str, str
     return [*start, _SUBCOMMANDS[program], *_arguments(program, options, environ), "--", *map(str, positional)]
 
 
+def rank_options(options: Options, prefix: Path, rank: int, port: int | None) -> Options:
+    return replace(options, uds_path=str(prefix), world_size=options.num_shard, rank=rank, master_port=port)
+
+
 def router_command(options: Options, model_path: Path, socket: Path, environ: Mapping[str, str]) -> list[str]:
     snapshots = [folder for folder in (model_path, *model_path.parents) if folder.parent.name == "snapshots"]
     commit = snapshots[0].name if snapshots and not os.path.lexists(options.model_id) else None

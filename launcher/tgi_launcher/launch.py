@@ -23,6 +23,7 @@ from tgi_launcher.ranks import Ranks
 from tgi_launcher.reaper import Reaper
 from tgi_launcher.resolve import log_no_effect
 from tgi_launcher.stalls import Clock
+from tgi_launcher.standby import start_standby
 from tgi_launcher.supervisor import Supervisor
 from tgi_launcher.tgi_router import READY_TEXT, TgiRouter, needs_export, tgi_router_environment, tokenizer_name
 from tgi_launcher.worker_links import WorkerLinks
@@ -68,6 +69,8 @@ class _Server:
         self._socket = addresses.socket_paths(prefix, options)[0]
         self._supervisor = supervisor
         self._model = Path(options.model_id).absolute()
+        standby = start_standby(options, environ, prefix)
+        self._standby = standby and supervisor.watch(standby)
 
     def find_model(self) -> None:
         options = self._options
@@ -84,7 +87,7 @@ class _Server:
     def supervise(self, checked: Status, tgi_router: TgiRouter | None, workdir: Path) -> None:
         options, supervisor = self._options, self._supervisor
         files = ModelFiles(options, self._model, checked["adapter_folders"])
-        ranks = Ranks(options, self._environ, files, self._prefix, supervisor)
+        ranks = Ranks(options, self._environ, files, self._prefix, supervisor, self._standby)
         config = cluster_config(options, files, checked["device"]) if options.nnodes > 1 else {}
         if options.node_rank:
             WorkerNode(options, config, ranks, supervisor).run()

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from tgi_backends.common.channel import Status
@@ -13,16 +12,25 @@ from tgi_launcher.children import Child
 from tgi_launcher.errors import Fault
 from tgi_launcher.model_files import ModelFiles
 from tgi_launcher.stalls import Liveness, find_stalled
+from tgi_launcher.standby import release
 from tgi_launcher.supervisor import Supervisor
 
 
 class Ranks:
     def __init__(
-        self, options: Options, environ: Mapping[str, str], files: ModelFiles, prefix: Path, supervisor: Supervisor
+        self,
+        options: Options,
+        environ: Mapping[str, str],
+        files: ModelFiles,
+        prefix: Path,
+        supervisor: Supervisor,
+        standby: Child | None,
     ) -> None:
         self.status: Status = {}  # what the first rank has reported, even after its end
-        self._options = replace(options, uds_path=str(prefix), world_size=options.num_shard)
-        self._environ = {**environ, **files.environ, "LIGHTSHARD_HEARTBEAT": str(supervisor.clock.interval)}
+        self._options = options
+        self._environ = environ
+        self._prefix = prefix
+        self._standby = standby
         self._files = files
         self._supervisor = supervisor
         self._clock = supervisor.clock
@@ -45,14 +53,26 @@ class Ranks:
         """`port` is for the rendezvous of all hosts' ranks. Raises a LoadError if the files have changed."""
         self._files.require_unchanged()
         traits = self.status.get("router_traits", {})
-        environ = self._environ | {"LIGHTSHARD_ROUTER_TRAITS": json.dumps(traits)}
+        variables = self._files.environ | {
+            "LIGHTSHARD_HEARTBEAT": str(self._clock.interval),
+            "LIGHTSHARD_ROUTER_TRAITS": json.dumps(traits),
+        }
         for rank in addresses.local_ranks(self._options):
-            options = replace(self._options, rank=rank, master_port=port)
-            command = commands.server_command(Program.SERVE, options, environ, self._files.path)
-            child = Child(f"rank {rank}", command, commands.environment(Program.SERVE, options, environ))
-            self._ranks.append(Liveness(self._supervisor.watch(child), self._clock))
+            self._ranks.append(Liveness(self._start_rank(rank, port, variables), self._clock))
         self.status = self._ranks[0].child.status
         self.status["router_traits"] = traits
+
+    def _start_rank(self, rank: int, port: int | None, variables: Mapping[str, str]) -> Child:
+        standby, self._standby = self._standby, None
+        if standby and standby.running:
+            release(standby, self._files.path, variables)
+            return standby
+        self._supervisor.kill([standby] if standby else [])
+        options = commands.rank_options(self._options, self._prefix, rank, port)
+        environ = {**self._environ, **variables}
+        command = commands.server_command(Program.SERVE, options, environ, self._files.path)
+        environ = commands.environment(Program.SERVE, options, environ)
+        return self._supervisor.watch(Child(f"rank {rank}", command, environ))
 
     def check(self) -> None:
         """Raises a Fault if one has ended or stalled."""

@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from tgi_backends.common.heap import trim_heap
 from tgi_backends.hub import identity
 from tgi_backends.options.schema import Options
 from tgi_backends.text.chat import load_chat
@@ -47,4 +48,5 @@ async def serve(settings: Options) -> None:
         app = RequestLog(limit_connections(create_app(service)))  # outermost, so that every answer gets an id
         sys.setswitchinterval(0.001)  # a thread with a long prompt must hand the GIL back between others' tokens
         gc.freeze()  # or each full collection walks every imported module, and streams stutter
+        trim_heap()  # of what reading the tokenizer has left
         await serve_http(app, listener, settings)

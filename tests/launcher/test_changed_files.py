@@ -56,6 +56,7 @@ def test_a_rank_does_not_serve_files_that_were_replaced_while_it_started(tmp_pat
     ) as server:
         server.wait_until(lambda: server.rank(0), "the rank")
         (rank := server.rank(0)).suspend()
+        server.wait_for_log("Starting")  # by when the launcher has looked at the files
         place(FIXTURES / "qwen2-moe", model)
         rank.resume()
         assert (server.process.wait(120), server.log.count(CHANGED), "Shard ready" in server.log) == (1, 1, False)

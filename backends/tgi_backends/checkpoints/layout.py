@@ -11,6 +11,7 @@ INDEX = ".index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 OWN_ADAPTER = "lightshard-adapter"  # in a model's folder, a link to the adapter that was given as the model
+PREPROCESSOR = "preprocessor_config.json"
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)", re.DOTALL)
 _NOT_WEIGHTS = re.compile(

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from tgi_backends.checkpoints.layout import PREPROCESSOR
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.files import is_present, read_optional_json
 
-PREPROCESSOR = "preprocessor_config.json"
 _EXTRA = ("transformers", "PIL", "torchvision")
 
 

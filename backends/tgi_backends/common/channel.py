@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict, Unpack
 from loguru import logger
 
 CHANNEL_VARIABLE = "LIGHTSHARD_CHANNEL"  # the pipe's file descriptor
+STANDBY_VARIABLE = "LIGHTSHARD_STANDBY"  # set for a rank that will be told its model on stdin
 _ONE_WRITER = threading.Lock()
 
 Heartbeat = Literal[

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tgi_backends.common.channel import report_fatal
+from tgi_backends.common.heap import trim_heap
 from tgi_backends.engine.adapters import ORDER, obey
 from tgi_backends.engine.engine import Engine
 from tgi_backends.layers.activity import ACTIVITY
@@ -59,6 +60,7 @@ def load_rank(kvargs: Mapping[str, Any] | Kvargs) -> Rank:
     if model.kvargs.tp_rank == 0:
         engine = Engine(model, load_tokenizer(model.kvargs.weight_dir))
     quieten_garbage_collector()
+    trim_heap()  # of what reading the files has left
     return Rank(model, engine)
 
 

@@ -6,9 +6,14 @@ from itertools import chain
 from pathlib import Path
 
 from tgi_backends.architectures.registry import has_family
-from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, choose_gguf, weight_entries, weight_files
-from tgi_backends.checkpoints.sources.folder import read_folder
-from tgi_backends.checkpoints.tower import PREPROCESSOR
+from tgi_backends.checkpoints.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PREPROCESSOR,
+    choose_gguf,
+    weight_entries,
+    weight_files,
+)
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import read_json, read_optional_json
 from tgi_backends.common.settings import Settings
@@ -100,6 +105,10 @@ def complete_model(snapshot: Path, wanted: Wanted) -> Path | None:
             return None
         weights = weight_files(snapshot)
         if wanted.weights and not (weights and all(path.is_file() for path in weights)):
+            from tgi_backends.checkpoints.sources.folder import (
+                read_folder,  # and numpy, which the launcher does without
+            )
+
             read_folder(snapshot)  # which refuses it, unless the absent parts are only an index's
     except LoadError:  # the Hub may have what the cache lacks
         return None

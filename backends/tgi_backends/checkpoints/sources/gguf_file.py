@@ -21,6 +21,10 @@ from tgi_backends.common.files import FETCH_AGAIN, open_binary
 # By GGUF's type number, as `struct` spells them.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_TENSOR_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
+    13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16",
+}  # fmt: skip
 _LENGTH = struct.Struct("<Q")
 # A damaged header that claims more than these is refused before anything is allocated.
 _MOST_ENTRIES = 1 << 22  # of all lists together; real vocabularies and merges stay under a million each
@@ -168,7 +172,9 @@ class _Header:
 
 
 def _type_name(kind: int) -> str:
-    from gguf import GGMLQuantizationType  # slow to import, and only GGUF models need it
+    if kind in _TENSOR_TYPES:
+        return _TENSOR_TYPES[kind]
+    from gguf import GGMLQuantizationType  # slow to import, and needed only to name a type that we refuse
 
     try:
         return GGMLQuantizationType(kind).name
