@@ -47,7 +47,7 @@ def serve(**flags: Any) -> None:
     if os.environ.pop(STANDBY_VARIABLE, None):
         from tgi_adapter.standby import await_model
 
-        flags["model_id"] = await_model()
+        flags["model_id"] = await_model(Given(Program.SERVE, flags, os.environ).read())
     options = _start(Program.SERVE, flags)
     from tgi_adapter.shard import run_idle_shard, run_shard
 

@@ -81,8 +81,11 @@ def run_idle_shard(options: Options) -> None:
 
 
 def _begin(options: Options) -> Path:
-    """Returns the path of this rank's socket."""
     start_heartbeat()
+    return claim_socket(options)
+
+
+def claim_socket(options: Options) -> Path:
     path = Path(f"{Path(options.uds_path).absolute()}-{options.rank or 0}")
     sockets.claim(path)
     return path
