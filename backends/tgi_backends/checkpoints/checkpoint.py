@@ -43,7 +43,7 @@ from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
-from tgi_backends.options.schemes import Scheme
+from tgi_backends.options.schemes import DESCRIPTIONS, Scheme
 from tgi_backends.specs.config import ModelConfig, summarise
 from tgi_backends.specs.model import DtypeName, ModelSpec
 from tgi_backends.specs.weights import Share, WeightSpec
@@ -101,6 +101,13 @@ class Checkpoint:
         if problems := self.findings.problems(self.origin):
             raise LoadError(" ".join(problems))
 
+    def on_device(self, device: str, kvargs: Kvargs) -> "Checkpoint":
+        """The C++ kernels must widen FP8 to multiply it. Int8 has the same size, and is faster and more accurate."""
+        if self.scheme != "fp8" or device != "cpu" or kvargs.kernels not in ("auto", "cpu"):
+            return self
+        line = f"--quantize fp8 gives {DESCRIPTIONS['int8']}, since a CPU has no FP8 arithmetic"
+        return replace(self, scheme="int8", quantisation=line)
+
     def block_size(self, role: str) -> int:
         """How many of a weight's columns are quantised together."""
         tensor = self.tensors.get(self.weights[role].name)
@@ -118,7 +125,7 @@ class Checkpoint:
         return own_rows(TensorSlice(tensor, weight, share, head_dim, self._rounded_to(role)), weight, share, head_dim)
 
     def _rounded_to(self, role: str) -> str | None:
-        return self.scheme and block_format(self.scheme, role, self.weights[role])
+        return self.scheme and block_format(self.scheme, role, self.weights[role], self.spec)
 
 
 def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | None = None) -> Checkpoint:

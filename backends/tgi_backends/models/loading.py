@@ -32,6 +32,7 @@ _RESERVED_BYTES = 1 << 30
 
 def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> tuple[Runner, memory.Limits]:
     device = select_device(kvargs)
+    checkpoint = checkpoint.on_device(device.type, kvargs)
     group = Group(kvargs, device)
     ops = select_ops(kvargs, Usage.of(checkpoint, kvargs), device, group.all_gather)
     group.attach(ops)

@@ -52,6 +52,7 @@ class TpPartModel:
         self._layouts: dict[int, Layout | None] = {}  # of the requests of `forward`, by table row
         self.loaded_adapters: LoadedAdapters | None = None
         if self.kvargs.lora_adapter_dir:
+            checkpoint = checkpoint.on_device(self.runner.decoder.ops.device.type, self.kvargs)  # cut as it was loaded
             self.loaded_adapters = LoadedAdapters(checkpoint, self.kvargs, self.runner)
         if not self.runner.caches:  # transformers keeps the KV cache, which we can neither share nor roll back
             self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)

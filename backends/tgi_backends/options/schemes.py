@@ -27,8 +27,8 @@ WEIGHT_MODES: dict[str, Scheme] = {
 GROUP_MODE = re.compile(r"g[1-9]\d{0,5}")
 DESCRIPTIONS: dict[Scheme, str] = {
     "int8": "8-bit integers with a scale for every 32 (GGUF's Q8_0)",
-    "int4": "4-bit integers with a scale and a minimum for every 32, whatever group size is named (GGUF's Q4_K or "
-    "Q4_1), and an 8-bit embedding and head",
+    "int4": "4-bit integers with a scale and a minimum for every 32, whatever group size is named (GGUF's Q4_K), and "
+    "as in Q4_K_M more bits for the head, some value and down matrices, and rows that do not fill blocks of 256",
     "fp8": "8-bit floats (E4M3) with a scale for every 128, and an int8 embedding and head",
 }
 ALTERNATIVES = (

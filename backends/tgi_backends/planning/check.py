@@ -134,9 +134,12 @@ def _describe_positions(spec: ModelSpec) -> str:
 
 
 def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> None:
-    report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
-    ranks, gpus = heaviest_host(report.ranks, kvargs), free_on_gpus(kvargs)[: kvargs.local_size]
+    gpus = free_on_gpus(kvargs)[: kvargs.local_size]
     report.device = "cuda" if gpus or kvargs.device == "cuda" else "cpu"
+    checkpoint = checkpoint.on_device(report.device, kvargs)
+    report.quantisation = checkpoint.quantisation
+    report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
+    ranks = heaviest_host(report.ranks, kvargs)
     split = window_split(checkpoint.spec, kvargs, report.device)
     most_slots = split.most_slots if split else int
     if report.device == "cpu":

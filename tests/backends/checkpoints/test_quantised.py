@@ -16,6 +16,7 @@ from tgi_backends.layers.builder import Builder
 from tgi_backends.ops import interface, rounding
 from tgi_backends.ops.reference import ReferenceOps, stack_dense
 from tgi_backends.planning.check import check_model
+from tgi_backends.planning.shares import share_of
 
 CPU = torch.device("cpu")
 GPTQ = FORMS["gptq act-order"]
@@ -187,19 +188,19 @@ def test_nothing_is_quantised_twice(gptq):
     assert "Leave out --mode ppl_int4weight" in refusal(load, FIXTURES / "gguf-llama3-tied", mode="ppl_int4weight")
 
 
-# The errors on Gaussian weights. Rounding to the nearest of 16 steps between each block's extremes gives 0.078.
+# The errors on Gaussian weights. With no search for scales, Q4_K would give 0.078, Q5_0 0.043 and Q6_K 0.019.
 @pytest.mark.parametrize(
-    ("given", "formats", "error"),
+    ("given", "formats", "errors"),
     [
-        ({"mode": "triton_int8weight,triton_int8kv"}, ["Q8_0"] * 4, 0.006),
-        ({"quantize": "bitsandbytes-nf4"}, ["Q4_K", "Q4_K", "Q4_1", "Q8_0"], 0.074),
-        ({"quantize": "fp8"}, ["FP8_G128", "FP8_G128", "FP8_G32", "Q8_0"], 0.027),
+        ({"mode": "triton_int8weight,triton_int8kv"}, ["Q8_0"] * 4, [0.006] * 4),
+        ({"quantize": "bitsandbytes-nf4"}, ["Q4_K", "Q6_K", "Q5_0", "Q6_K"], [0.074, 0.018, 0.041, 0.018]),
+        ({"quantize": "fp8"}, ["FP8_G128", "FP8_G128", "FP8_G32", "Q8_0"], [0.027] * 4),
     ],
     ids=str,
 )
-def test_rounding_is_close_and_the_same_on_any_shards(wide, given, formats, error, small_pieces):
+def test_rounding_is_close_and_the_same_on_any_shards(wide, given, formats, errors, small_pieces):
     floats, checkpoint = load(wide), load(wide, **given)
-    for role, name in zip(("layers.0.q", "layers.0.down", "layers.0.o", "head"), formats, strict=True):
+    for role, name, error in zip(("layers.0.q", "layers.0.down", "layers.0.o", "head"), formats, errors, strict=True):
         whole, original = joined(checkpoint, role, 1), values(floats, role)
         assert ranks_rows(checkpoint, role, 1)[0].block_format == name
         assert 0 < (whole - original).norm() / original.norm() < error
@@ -207,7 +208,7 @@ def test_rounding_is_close_and_the_same_on_any_shards(wide, given, formats, erro
             assert torch.equal(joined(checkpoint, role, size), whole)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_1", "Q4_K", "FP8_G32"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q4_K", "Q6_K", "FP8_G32"])
 def test_rounding_of_awkward_rows(name):
     noise = torch.randn(256, generator=torch.Generator().manual_seed(0))
     rows = torch.stack([0 * noise, 0 * noise + 0.3, 0 * noise - 0.3, noise + 6, noise - 6, 1e-3 * noise, 1e4 * noise])
@@ -216,9 +217,33 @@ def test_rounding_of_awkward_rows(name):
     assert ((held - rows).norm(dim=1) <= 0.09 * rows.norm(dim=1)).all()
 
 
+def test_four_bits_are_mixed_as_in_q4_k_m(tmp_path):
+    """The expected formats are those of llama-quantize's file of SmolLM2-360M, which also has 32 layers."""
+    make_model(tmp_path, "llama", hidden_size=96, intermediate_size=256, num_hidden_layers=32, tie_word_embeddings=True)
+    checkpoint = load(tmp_path, quantize="bitsandbytes-nf4")
+    share = share_of(checkpoint, 0, 1)
+    held = {role: checkpoint.slice(role, share).held_as for role in checkpoint.weights}
+    assert held["embed"] == "Q8_0"
+    for layer in range(32):
+        wider = layer in (0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31)
+        expected = ["Q5_0", "Q8_0", "Q6_K"] if wider else ["Q5_0", "Q5_0", "Q4_K"]
+        assert [held[f"layers.{layer}.{role}"] for role in ("up", "v", "down")] == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "kernels", "scheme"), [("cpu", "auto", "int8"), ("cuda", "auto", "fp8"), ("cpu", "triton", "fp8")]
+)
+def test_fp8_at_load_is_int8_only_on_the_cpp_kernels(wide, device, kernels, scheme):
+    checkpoint = load(wide, quantize="fp8").on_device(device, kvargs(wide, kernels=kernels))
+    assert checkpoint.scheme == scheme
+    assert ("no FP8 arithmetic" in checkpoint.quantisation) == (scheme == "int8")
+
+
 @pytest.mark.parametrize("flag", ["eetq", "bitsandbytes-nf4", "fp8"])
 def test_check_counts_the_quantised_size(wide, flag):
-    checkpoint, report = load(wide, quantize=flag), check_model(kvargs(wide, quantize=flag, world_size=2))
+    given = kvargs(wide, quantize=flag, world_size=2)
+    report = check_model(given)
+    checkpoint = load(wide, quantize=flag).on_device(report.device, given)
     held = [rows for role in checkpoint.weights for rows in ranks_rows(checkpoint, role, 2)]
     total = sum(rows.read(0, rows.rows).nbytes for rows in held)
     assert sum(rank.weights for rank in report.ranks) == total

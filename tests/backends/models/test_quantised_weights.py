@@ -93,7 +93,7 @@ def test_stacks_of_mxfp4_experts(family, kernels, experts, tmp_path):
 @pytest.mark.parametrize("family", [DENSE, SPARSE], ids=["dense", "sparse"])
 @pytest.mark.parametrize("flag", SCHEMES)
 def test_rounded_at_load(flag, family, tmp_path):
-    check(*rounded(tmp_path, flag, family), "cpu", quantize=flag)
+    check(*rounded(tmp_path, "eetq" if flag == "fp8" else flag, family), "cpu", quantize=flag)
 
 
 @needs_triton
