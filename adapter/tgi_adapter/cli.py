@@ -13,7 +13,7 @@ import click
 from loguru import logger
 
 from tgi_adapter.logs import configure_logs
-from tgi_adapter.model_files import check_found, find, locate_adapters, located_kvargs
+from tgi_adapter.model_files import check_found, find, locate_adapters, locate_draft_model, located_kvargs
 from tgi_backends.common.channel import STANDBY_VARIABLE, report_fatal, tell_launcher
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
@@ -77,6 +77,7 @@ def download_weights(**flags: Any) -> None:
         load_tokenizer(found.path)
     path = found.complete(options.trust_remote_code)
     locate_adapters(options)
+    locate_draft_model(options)
     logger.info("The model is in {}", path)
     tell_launcher(model_path=str(path))
 

@@ -23,12 +23,15 @@ if TYPE_CHECKING:
 def check_found(found: "Found", options: Options) -> "Report":
     """Whether a model and its tokenizer will load and fit, and leave room for the longest prompt."""
     from tgi_backends.planning.check import check_model
+    from tgi_backends.text.draft import require_same_tokens
     from tgi_backends.text.tokenizer import load_tokenizer
 
     report = check_model(Kvargs.parse(located_kvargs(found.path, options)), found.headers)
     if report.config:  # or else a bad config or GGUF file would be reported twice
         try:
             load_tokenizer(found.path)
+            if report.kvargs.draft_model and not report.problems:
+                require_same_tokens(report.kvargs.weight_dir, report.kvargs.draft_model)
         except LoadError as error:
             report.problems.append(str(error))
     prompt, limits = options.max_input_tokens, report.limits
@@ -47,6 +50,7 @@ def located_kvargs(path: Path, options: Options) -> dict[str, Any]:
     from tgi_backends.checkpoints.transformers_backend import needs_transformers
 
     kvargs = kvargs_of(options) | {"weight_dir": str(path), "lora_adapters": locate_adapters(options)}
+    kvargs["draft_model"] = locate_draft_model(options)
     shards = options.num_shard or 1
     if not needs_transformers(path):
         if options.trust_remote_code and not options.rank:
@@ -72,6 +76,15 @@ def locate_adapters(options: Options) -> dict[str, str]:
             advice = str(error).replace("--model-id", "--lora-adapters").replace("--revision", "the part after @")
             raise LoadError(advice) from None
     return folders
+
+
+def locate_draft_model(options: Options) -> str | None:
+    if not options.draft_model:
+        return None
+    _prepare_hub_variables()
+    from tgi_backends.hub.draft import locate_draft
+
+    return str(locate_draft(options.draft_model, options.huggingface_hub_cache, lambda line: logger.info("{}", line)))
 
 
 def find(options: Options, with_base: bool = True, **wanted: bool) -> "Found":

@@ -56,4 +56,8 @@ def _adjusted_flags(model: "TpPartModel", options: Options) -> list[str]:
         notes.append(f"--cuda-graphs {size} is lowered to {most}, the most requests that run at once.")
     if options.speculate and (not model.kvargs.speculate or model.config.task == "embed"):
         notes.append("--speculate has no effect: this model cannot check drafts.")
+    if options.draft_model and not model.runner.caches:
+        notes.append("--draft-model has no effect: this model cannot check drafts.")
+    if options.draft_quantize and not options.draft_model:
+        notes.append("--draft-quantize has no effect without --draft-model.")
     return notes

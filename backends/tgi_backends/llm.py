@@ -23,6 +23,7 @@ from tgi_backends.engine.engine import Engine
 from tgi_backends.engine.rank import Rank
 from tgi_backends.engine.requests import EngineStopped, FinishReason, Output, Request, Token
 from tgi_backends.engine.workers import worker_ranks
+from tgi_backends.hub.draft import locate_draft
 from tgi_backends.hub.locate import locate_model
 from tgi_backends.models.families import load_model
 from tgi_backends.options.kvargs import Kvargs
@@ -83,16 +84,18 @@ class LLM:
         _check_names(kvargs)
         kvargs = {"max_seq_length": None, **kvargs}
         # A bad option is reported before a long download.
-        trusts_code = Kvargs.parse(kvargs | {"weight_dir": model or "."}).trust_remote_code
+        given = Kvargs.parse(kvargs | {"weight_dir": model or "."})
         self._path = locate_model(
             str(model),
             revision,
-            trust_remote_code=trusts_code,
+            trust_remote_code=given.trust_remote_code,
             with_base=True,
             report=lambda line: logger.info("{}", line),
         )
         if not find_gguf(self._path):
             read_settings(self._path)  # a folder that is no model is named as such, not as one with no tokenizer
+        if draft := given.draft_model:
+            kvargs["draft_model"] = locate_draft(draft, None, lambda line: logger.info("{}", line))
         self.tokenizer = load_tokenizer(self._path, config_path=tokenizer_config_path)
         self._config_path = tokenizer_config_path
         self._ids = itertools.count()

@@ -75,7 +75,7 @@ class _Server:
     def find_model(self) -> None:
         options = self._options
         is_whole = (self._model / "config.json").is_file() and not (self._model / ADAPTER_CONFIG).exists()
-        if not is_whole or options.weights_cache_override or options.lora_adapters:
+        if not is_whole or options.weights_cache_override or options.lora_adapters or options.draft_model:
             self._model = Path(self._run(Program.DOWNLOAD, options.model_id)["model_path"])
 
     def check_model(self) -> Status:

@@ -15,6 +15,7 @@ _ids = itertools.count()
 def running_engine(model, **kvargs):
     """`model` is a fixture's name or a path."""
     defaults = {"data_type": "float32", "max_total_token_num": 4096, "max_seq_length": None, "device": "cpu"}
+    defaults["adaptive_speculation"] = False  # or what is drafted would depend on timings
     rank = load_rank({"weight_dir": str(FIXTURES / model), **defaults, **kvargs})
     try:
         yield rank.engine

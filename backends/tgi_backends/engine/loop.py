@@ -45,6 +45,7 @@ class QueuedStep(NamedTuple):
     prompts: int  # how many of the works are chunks of prompts
     prompt_cost: float  # of those chunks, in `Pacer`'s units
     started: float
+    queueing: float  # the seconds that the host took
 
 
 class _StepFailed(Exception):
@@ -65,9 +66,9 @@ class StepLoop:
         self.counts, self.step_times = Counts(), StepTimes()
         self._new_scheduler = lambda: Scheduler(_make_pool(model), budget, pacer, self.counts)
         self.scheduler = self._new_scheduler()
-        # A draft is made from the last token, so speculation cannot run ahead of the host.
-        self._overlaps = (device == "cuda" if kvargs.overlap is None else kvargs.overlap) and not proposer
-        self._speculator = proposer and Speculator(proposer, kvargs.speculate)
+        may_overlap = device == "cuda" if kvargs.overlap is None else kvargs.overlap
+        self._overlaps = may_overlap and not (proposer and proposer.reads_states)
+        self._speculator = proposer and Speculator(proposer, kvargs.speculate or 0, device, kvargs.adaptive_speculation)
         # A cache that transformers keeps cannot drop a rejected draft.
         self._forced = ForcedTokens() if runner.caches else None
         self._awaits_forced = False  # the queued step is worth waiting for, since forced tokens will follow it
@@ -135,13 +136,14 @@ class StepLoop:
             self.scheduler.queues.most_running = None
         self.read_queued()
         self._queued = queued
-        if not self._overlaps or (self._need_host and queued and self._holds_up_next(queued)):
+        if not self._overlaps or (queued and (self._need_host or self._speculator) and self._holds_up_next(queued)):
             self.read_queued()
         return busy
 
     def _holds_up_next(self, step: QueuedStep) -> bool:
         """A draft can be made only from tokens that have been read, and no step planned until it is checked."""
-        return self._awaits_forced or any(work.sampled > 1 for work in step.works)
+        wants_tokens = self._awaits_forced or (self._speculator and self._speculator.wants_tokens)
+        return wants_tokens or any(work.sampled > 1 for work in step.works)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if self._isolation:
@@ -226,7 +228,8 @@ class StepLoop:
             self.read_queued()
         try:
             results = self._request_results(outputs, works)
-            return QueuedStep(works, results, self.scheduler.prompt_chunks, self.scheduler.prompt_cost, started)
+            prompts, cost = self.scheduler.prompt_chunks, self.scheduler.prompt_cost
+            return QueuedStep(works, results, prompts, cost, started, perf_counter() - started)
         except Exception as error:
             raise _StepFailed from error
 
@@ -240,7 +243,7 @@ class StepLoop:
     def read_queued(self) -> None:
         if not self._queued:
             return
-        (works, results, prompts, prompt_cost, started), self._queued = self._queued, None
+        (works, results, prompts, prompt_cost, started, queueing), self._queued = self._queued, None
         rows: list[Any] = list(results) if isinstance(results, SampledTokens) else results.wait()
         read_at = perf_counter()
         if isinstance(results, SampledTokens):
@@ -255,7 +258,8 @@ class StepLoop:
         if self._forced and self._need_host:
             self._draft_forced(self._forced, works)
         if self._speculator:
-            self._speculator.after_step(works, self._generations, self.scheduler.pool)
+            stall = queueing + self._last_read - read_at if self._overlaps else 0
+            self._speculator.after_step(works, self._generations, self.scheduler.pool, self._last_read - started, stall)
 
     def _draft_forced(self, forced: ForcedTokens, works: list[Work]) -> None:
         drafts = {

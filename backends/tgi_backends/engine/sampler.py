@@ -114,14 +114,18 @@ class Sampler:
         if any_sampled:
             at = np.array(table_rows, np.intp)
             batch.settings = self._settings[at]
-            # The draws for a token depend on nothing but the seed and its position.
-            batch.noise_keys = _mix(_mix(self._seeds[at]) + np.array(lengths, np.uint64))
+            batch.noise_keys = noise_keys(self._seeds[at], lengths)
         return _Needs(works, batch, processed, scored, top_rows, top_n)
 
     def _assign_row(self, table_row: int, generation: Generation) -> None:
         self._owners[table_row] = generation
         self._settings[table_row] = kernel_settings(generation.params)
         self._seeds[table_row] = generation.seed
+
+
+def noise_keys(seeds: np.ndarray, lengths: list[int]) -> np.ndarray:
+    """The draws for a token depend on nothing but the seed and its position."""
+    return _mix(_mix(seeds) + np.array(lengths, np.uint64))
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

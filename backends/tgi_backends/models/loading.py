@@ -123,9 +123,13 @@ def _room_on_gpu(
     dtype: Any = str(ops.dtype).removeprefix("torch.")
     if group.rank == 0:  # the tower loads later, and works beside the steps
         room -= 2 * memory.tower_bytes(checkpoint, dtype)
+    draft = memory.draft_memory(checkpoint, kvargs, group.rank)
+    if draft.weights:  # it loads later too, and leaves a reserve of its own
+        room -= draft.weights + 2 * draft.working + _RESERVED_BYTES
+        column_bytes += 8 * capacity.output_rows
     width = memory.table_width(kvargs, capacity.cache_length, column_bytes, room)
     slot_bytes = memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format)
-    return int((room - width * column_bytes) // slot_bytes), width
+    return int((room - width * column_bytes) // (slot_bytes + draft.per_slot)), width
 
 
 def _rehearse(runner: Runner) -> None:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from tgi_backends.architectures.registry import CLASS_PREFIXES
 from tgi_backends.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from tgi_backends.checkpoints.draft import open_draft
 from tgi_backends.common.errors import LoadError
 from tgi_backends.models.adapters import LoadedAdapters
+from tgi_backends.models.draft import DRAFT_LENGTH, load_draft
 from tgi_backends.models.images import ImageEncoder
 from tgi_backends.models.layout import Layout, lay_out
 from tgi_backends.models.loading import load_runner
@@ -19,6 +21,7 @@ from tgi_backends.models.managers import MemoryManager, RequestManager
 from tgi_backends.models.multimodal import encode_params, holds_media
 from tgi_backends.models.plan import StepPlan
 from tgi_backends.options.kvargs import Kvargs
+from tgi_backends.text.draft import require_same_tokens
 
 
 class TpPartModel:
@@ -44,6 +47,9 @@ class TpPartModel:
         self.vocab_size = config.vocab_size
         self.adapter_ids = tuple(name for name, _ in self.kvargs.lora_adapters)
         self.mode = list(self.kvargs.mode)
+        draft = open_draft(checkpoint, self.kvargs) if self.kvargs.tp_rank == 0 else None
+        if draft:
+            require_same_tokens(self.kvargs.weight_dir, draft.kvargs.weight_dir)
         self.runner, self.limits = load_runner(checkpoint, self.kvargs, frees_windows)
         self.no_images = checkpoint.no_images
         self.image_encoder: ImageEncoder | None = None
@@ -56,6 +62,9 @@ class TpPartModel:
             self.loaded_adapters = LoadedAdapters(checkpoint, self.kvargs, self.runner)
         if not self.runner.caches:  # transformers keeps the KV cache, which we can neither share nor roll back
             self.kvargs = replace(self.kvargs, prefix_caching=False, speculate=0)
+        self.draft = load_draft(draft, self.runner) if draft and self.runner.caches else None
+        if self.draft:
+            self.kvargs = replace(self.kvargs, speculate=self.kvargs.speculate or DRAFT_LENGTH)
         buffers = [cache.data for cache in self.runner.caches]
         self.mem_manager = MemoryManager(self.limits.slots, buffers, self.runner.slot_table.device)
         table = self.runner.slot_table[:-1]

@@ -12,7 +12,7 @@ from tgi_backends.options import kinds
 from tgi_backends.options.kinds import count
 from tgi_backends.options.modes import MODE_LIST, read_mode_variable
 from tgi_backends.options.option import NoEffect, Program, Takers, option, options_of
-from tgi_backends.options.schemes import QUANTIZE
+from tgi_backends.options.schemes import AT_LOAD, QUANTIZE
 from tgi_backends.specs.model import DtypeName
 
 _LAUNCHER, _ROUTER, _TGI_ROUTER = Program.LAUNCHER, Program.ROUTER, Program.TGI_ROUTER
@@ -77,6 +77,12 @@ class ModelOptions:
     prefix_caching: bool = option(True, "`false` stops requests from reusing the KV cache of a common prefix.",
         SHARDS, other_variable="USE_PREFIX_CACHING", value_follows_in=_SERVER)
     speculate: int = option(0, "Tokens to guess ahead in each step, from n-grams.", SHARDS, count(0))
+    adaptive_speculation: bool = option(True, "`false` always guesses `--speculate` tokens, whether or not that pays.",
+        SHARDS, value_follows_in=_SERVER)
+    draft_model: str | None = option(None, "A small model with the same tokenizer, to guess ahead with.",
+        SHARDS_AND_DOWNLOAD)
+    draft_quantize: str | None = option(None, "Like `--quantize`, or `none`. Unset: 8 bits, unless it is quantised.",
+        SHARDS, kinds.choice("none", *AT_LOAD))
     cuda_graphs: tuple[int, ...] | None = option(None, "Batch sizes to capture, separated by commas; `0` for none.",
         SHARDS, kinds.BATCH_SIZES, no_effect=NoEffect.NO_GPU, same_on_all_nodes=True)
     rope_scaling: Literal["linear", "dynamic", "yarn"] | None = option(None,

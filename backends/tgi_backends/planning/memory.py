@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tgi_backends.checkpoints.adapters import Adapter
 from tgi_backends.checkpoints.checkpoint import Checkpoint
+from tgi_backends.checkpoints.draft import open_draft
 from tgi_backends.checkpoints.sources.stored import FLOAT_TYPES, SIZES, bytes_of
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.common.errors import LoadError
@@ -104,7 +105,16 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
         weights += tower_bytes(checkpoint, dtype)
         buffers += tower_bytes(checkpoint, dtype) + _TRANSFORMERS_BYTES + PREPROCESSED_BYTES
         buffers += kvargs.image_cache_size << 20
-    return RankMemory(weights, _PROCESS_BYTES + buffers, slot_bytes(spec, share, dtype, kvargs.kv_format))
+    draft = draft_memory(checkpoint, kvargs, rank)
+    per_slot = slot_bytes(spec, share, dtype, kvargs.kv_format) + draft.per_slot
+    return RankMemory(weights + draft.weights, _PROCESS_BYTES + buffers + draft.working, per_slot)
+
+
+def draft_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
+    if rank or not (draft := open_draft(checkpoint, kvargs, quick=True)):
+        return RankMemory(0, 0, 0)
+    alone = rank_memory(draft.checkpoint, draft.kvargs, 0)
+    return RankMemory(alone.weights, alone.working - _PROCESS_BYTES, alone.per_slot)
 
 
 def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:

@@ -1,9 +1,12 @@
 """Which proposer a model gets."""
 
+from tgi_backends.engine.speculation.draft_model import DraftModel
 from tgi_backends.engine.speculation.ngrams import NgramProposer
 from tgi_backends.engine.speculation.proposer import Proposer
 from tgi_backends.models.tppart import TpPartModel
 
 
 def load_proposer(model: TpPartModel) -> Proposer | None:
+    if model.draft:
+        return DraftModel(model.draft, model.vocab_size, model.kvargs.prefix_caching)
     return NgramProposer() if model.kvargs.speculate else None

@@ -1,7 +1,7 @@
 """What the engine asks of anything that guesses tokens: n-grams, a draft model, or heads on the model's states."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tgi_backends.engine.generation import Generation
 from tgi_backends.engine.scheduler import Work
@@ -36,6 +36,8 @@ class Proposer(ABC):
     Its guesses cannot change an answer, only how soon it comes.
     """
 
+    reads_states = True  # of every step, so that none can be queued before the last is read
+
     def accepts(self, sequence: Sequence) -> bool:
         return True
 
@@ -45,6 +47,14 @@ class Proposer(ABC):
         Rejected guesses are among those rows, and lie past their sequence's `computed`.
         """
         return
+
+    def backlog_seconds(self, sequence: Sequence) -> float:
+        """An estimate of what `catch_up` would take."""
+        return 0.0
+
+    def catch_up(self, sequences: list[Sequence]) -> Collection[Sequence]:
+        """Do what was put off until a draft was wanted. Gives those that are still behind, which get none yet."""
+        return ()
 
     @abstractmethod
     def propose(self, drafts: list[Draft]) -> None:
