@@ -12,7 +12,7 @@ KERNEL_SOURCES := $(shell find backends/csrc -type f)
 # The GPU targets also run from a bare source tree, on whatever Python has torch.
 GPU_PYTHON := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install dev serve test test-slow test-all test-containers lint format proto sanitize fuzz soak bench bench-features bench-vision bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
+.PHONY: install dev serve test test-slow test-all test-containers lint format proto sanitize fuzz soak bench bench-features bench-speculation bench-vision bench-quantisation bench-accuracy compile-gpu check-gpu bench-gpu
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -83,6 +83,9 @@ bench: dev
 
 bench-features: dev
 	$(BIN)/python -m benchmarks.features $(if $(MODEL),--model "$(MODEL)") $(ARGS)
+
+bench-speculation: dev
+	$(BIN)/python -m benchmarks.speculation $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 bench-vision: dev
 	$(BIN)/python -m benchmarks.vision $(if $(MODEL),--model "$(MODEL)") $(ARGS)

@@ -4,7 +4,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,7 +34,6 @@ _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"ty
 # Long enough that no request reaches its end.
 _PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": _PERSON, "required": list(_PERSON)}}
 _SCHEMA = {"type": "object", "properties": {"people": _PEOPLE}, "required": ["people"]}
-_PASSAGE = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()[200:360])
 
 
 class Bench:
@@ -51,20 +49,6 @@ class Bench:
         greedy, sampled, constrained = alternate(variants, self._rounds)
         yield _versus("Top-p 0.9 beside greedy, 16 clients", sampled, greedy)
         yield _versus("JSON schema beside free text, 16 clients", constrained, greedy)
-
-    def speculation(self) -> Rows:
-        def copy(server: Server) -> Run:
-            prompt = f"Text{self._prompts.text(2)}: {_PASSAGE}\n\nThe same text again: {_PASSAGE[:40]}"
-            return run_workload(server.url, replace(_SINGLE, name="copy", requests=1), [prompt])
-
-        with lightshard(self._model, "--speculate", "8") as server:
-            self._run(server, WARM_UP)
-            both = (server, self._plain)
-            copies = alternate([partial(copy, one) for one in both], self._rounds)
-            yield _versus("`--speculate 8` beside none, copying the prompt", *copies)
-            # Greedy text after random words soon repeats itself, which would be hits.
-            misses = [partial(self._run, one, _SINGLE, {"temperature": 1.5}) for one in both]
-            yield _versus("`--speculate 8` beside none, text that never repeats", *alternate(misses, self._rounds))
 
     def sharding(self) -> Rows:
         with lightshard(self._model, "--num-shard", "2") as server:

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass, replace
-from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -48,30 +47,29 @@ class Machine(Proposer):
             going = [draft for draft, *guess in zip(going, tokens, sure, strict=True) if draft.add(*guess)]
         self.read |= {draft.sequence: len(draft.sequence.tokens) + len(draft.tokens) for draft in drafts}
 
-    def rate(self, policy, clients, steps):
-        """Tokens a second, for clients that each send a new request when their last has ended."""
-        pool, keys, running, made, started = SlotPool(1 << 40, False), count(), {}, 0, self.now
-        noise = random.Random(1)
-        for _ in range(steps):
-            while len(running) < clients:
-                length = self.prompt + noise.randint(self.new_tokens // 2, 3 * self.new_tokens // 2)
-                sequence = Sequence(next(keys), [1] * self.prompt, self.prompt, length)
+    def serve(self, policy, clients, requests):
+        """The seconds until the last request has begun, if each client sends one when its last has ended."""
+        pool, running, started = SlotPool(1 << 40, False), {}, self.now
+        lengths, noise = random.Random(1), random.Random(2)
+        while requests:
+            while requests and len(running) < clients:
+                length = self.prompt + lengths.randint(self.new_tokens // 2, 3 * self.new_tokens // 2)
+                sequence = Sequence(requests := requests - 1, [1] * self.prompt, self.prompt, length)
                 running[sequence.id] = SimpleNamespace(sequence=sequence, samples=False, constraint=None)
             works = []
             for sequence in [generation.sequence for generation in running.values()]:
                 draft, sequence.draft, start = sequence.draft, [], sequence.computed
                 works.append(Work(sequence, start, sequence.tokens[start:] + draft, start, 0, 1 + len(draft)))
-                new = [1] * ([*draft, 0].index(0) + 1)
-                sequence.tokens += new
-                sequence.computed, made = len(sequence.tokens) - 1, made + len(new)
+                sequence.tokens += [1] * ([*draft, 0].index(0) + 1)
+                sequence.computed = len(sequence.tokens) - 1
                 if len(sequence.tokens) >= sequence.max_length:
                     del running[sequence.id]
                     if policy:
                         policy.forget(sequence)
-            self.now += (seconds := self.seconds(sum(len(work.tokens) for work in works)) * noise.uniform(0.9, 1.1))
+            self.now += (seconds := self.seconds(sum(len(work.tokens) for work in works)) * noise.uniform(0.95, 1.05))
             if policy:
                 policy.after_step(works, running, pool, seconds)
-        return made / (self.now - started)
+        return self.now - started
 
 
 @pytest.fixture
@@ -82,8 +80,8 @@ def speedups(monkeypatch):
         policy, results = speculator.Speculator(machine, fixed or 8, "cpu", adapts=not fixed), []
         for clients, changes in phases:
             vars(machine).update(changes)
-            steps = max(1200 // clients, 200)
-            results.append(machine.rate(policy, clients, steps) / replace(machine).rate(None, clients, steps))
+            work = clients, 4 * clients + 1200 // machine.new_tokens
+            results.append(replace(machine).serve(None, *work) / machine.serve(policy, *work))
         return results
 
     return run
