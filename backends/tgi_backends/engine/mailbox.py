@@ -65,7 +65,7 @@ class Mailbox:
         return held is not None and len(held.tokens) >= MOST_UNREAD
 
     def take(
-        self, ids: Collection[int], timeout: float, max_tokens: int | None, gather: float = 0
+        self, ids: Collection[int], timeout: float, max_tokens: int | None = None, gather: float = 0
     ) -> dict[int, Output]:
         """Wait up to `gather` seconds for urgent output of `ids` or a new request, and then for any output of `ids`."""
         taken = {}
