@@ -55,7 +55,7 @@ class Dispatcher:
         return sum(one.prompt_length + one.request.stopping_parameters.max_new_tokens for one in self._running.values())
 
     def submit(self, job: Job, streams: bool) -> None:
-        job.streams, job.queued_at = streams, time.monotonic()
+        job.queued_at = time.monotonic()
         for sequence in job.sequences:
             sequence.request.id, sequence.request.streamed = next(self._ids), streams
             self._waiting[sequence.request.id] = sequence
@@ -160,16 +160,19 @@ class Dispatcher:
     def _deliver(self, outputs: pb.Outputs) -> None:
         """Output for a sequence that is not running was on its way when that was cancelled."""
         now, tokens, end = time.monotonic(), read_tokens(outputs.tokens), 0
+        jobs: dict[Job, None] = {}  # that got tokens, in order
         for key, count in zip(outputs.request_ids[:], outputs.token_counts[:], strict=True):
             end += count
             if sequence := self._running.get(key):
                 sequence.tokens += tokens[end - count : end]
-                if sequence.job.streams:
-                    sequence.job.wake()
+                jobs[sequence.job] = None
         for details in outputs.details:
             if sequence := self._running.get(details.request_id):
                 self._deliver_details(sequence, details, now)
         self._observer.count_outputs(outputs.steps, time.monotonic() - now)
+        for job in jobs:
+            if job.on_tokens:
+                job.on_tokens()
 
     def _deliver_details(self, sequence: Sequence, details: pb.Generation, now: float) -> None:
         job = sequence.job

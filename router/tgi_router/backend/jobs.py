@@ -1,6 +1,7 @@
 """What one HTTP request generates. The dispatcher adds tokens to it, and the answer is written from them."""
 
 import asyncio
+from collections.abc import Callable
 
 from tgi_proto.v3 import generate_pb2 as pb
 from tgi_router.http.errors import ApiError
@@ -85,7 +86,8 @@ class Job:
         self.sequences = [Sequence(self, *pair) for pair in zip(requests, images or [()] * len(requests), strict=True)]
         self.unfinished = len(requests)
         self.error: ApiError | None = None
-        self.streams = False  # its reader wakes for each token, and not only at the end
+        # Called when tokens have come. A stream sets it; other readers wake only at the end.
+        self.on_tokens: Callable[[], None] | None = None
         self.queued_at = 0.0
         self._changed = asyncio.Event()
 

@@ -1,8 +1,8 @@
 """A conversation becomes a job for the shard, and each of the job's sequences a reply."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from tgi_backends.text.tokenizer import Tokenizer
@@ -10,7 +10,7 @@ from tgi_router.backend.images import Images
 from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.chat.conversation import Conversation
 from tgi_router.chat.events import Event, Reasoning, Text, Update
-from tgi_router.chat.reasoning.parser import Part, ReasoningParser
+from tgi_router.chat.reasoning.parser import ReasoningParser
 from tgi_router.chat.reasoning.plan import ReasoningPlan, plan_reasoning
 from tgi_router.chat.rendering import render_with_images
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
@@ -59,10 +59,18 @@ class Reply:
         """One for each token that has come since the last call."""
         return [self._parse([piece]) for piece in self._reader.take()]
 
+    def take_texts(self) -> list[str] | None:
+        """A quicker `take`, for updates that are one `Text` each. If they may be more, it gives None."""
+        return None if self._calls or self._thinking else self._reader.take_texts()
+
     def _parse(self, pieces: list[Piece]) -> Update:
-        reason = pieces[-1].finish_reason
+        """There are several pieces only if the model thinks."""
+        text, scored, reason = pieces[-1]
+        if len(pieces) > 1:
+            scored = [one for piece in pieces for one in piece.scored]
         events: list[Event] = []
-        for kind, text in self._split(pieces):
+        runs = self._split(self._thinking, pieces) if self._thinking else [("answer", text)]
+        for kind, text in runs:
             if kind == "answer" and self._calls:
                 events += self._calls.push(text, last=False)
             elif kind == "answer" or not self._separates:
@@ -74,17 +82,17 @@ class Reply:
             reason = "tool_calls" if self._calls.calls and reason != "length" else reason
         if not (events or self._calls or self._separates):
             events.append(Text(""))  # so that every chunk of a plain stream has content
-        return Update(events, [one for piece in pieces for one in piece.scored], reason)
+        return Update(events, scored, reason)
 
-    def _split(self, pieces: list[Piece]) -> Iterator[Part]:
-        if not self._thinking:
-            yield from (Part("answer", piece.text) for piece in pieces)
-            return
-        parts = [part for text, _, reason in pieces for part in self._thinking.push(text, last=reason is not None)]
-        for kind, run in itertools.groupby(parts, lambda part: part.kind):
-            text = "".join(part.text for part in run)
+    def _split(self, thinking: ReasoningParser, pieces: list[Piece]) -> list[tuple[str, str]]:
+        """The kind and text of each run of parts."""
+        parts = [part for text, _, reason in pieces for part in thinking.push(text, last=reason is not None)]
+        runs = []
+        for kind, run in itertools.groupby(parts, itemgetter(0)):
+            text = "".join(map(itemgetter(1), run))
             if text := text if kind == "answer" and self._calls else text.translate(self._hidden):
-                yield Part(kind, text)
+                runs.append((kind, text))
+        return runs
 
 
 class PreparedChat(NamedTuple):

@@ -1,6 +1,7 @@
 """Limits on connections, and on clients that send or read too slowly, which uvicorn leaves to a proxy.
 
-`LimitedConnection` watches the bytes, and `limit_connections` tells it when the application has answered.
+`LimitedConnection` watches the bytes, and `limit_connections` tells it when the application has answered. A stream
+writes its tokens through it, past the layers of ASGI.
 """
 
 import asyncio
@@ -35,12 +36,17 @@ def is_probe(scope: Scope) -> bool:
     return scope["method"] in ("GET", "HEAD") and scope["path"] in _PROBED_PATHS
 
 
+def connection_of(scope: Scope) -> "LimitedConnection":
+    connection: LimitedConnection = scope["state"]["connection"]
+    return connection
+
+
 def limit_connections(app: ASGIApp) -> ASGIApp:
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         def send_and_close(message: Message) -> Any:
             return send({**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]})
 
-        connection: LimitedConnection = scope["state"]["connection"]
+        connection = connection_of(scope)
         try:
             if connection.admit():
                 await app(scope, receive, send)
@@ -102,12 +108,18 @@ class LimitedConnection(HttpToolsProtocol):
         self._header_bytes = 0  # given since the last byte of a body: headers, or a chunked body's trailers
         self._body_left = 0  # by its Content-Length
         self._in_body = self._answering = self._lost = False
+        self.is_backed_up = False  # its client reads too slowly for more to be written
 
     def admit(self) -> bool:
         return self._lost or self._limit.admit(self)
 
     def abort(self) -> None:
         self._transport.abort()
+
+    def write_chunk(self, data: bytes) -> None:
+        """More of a body that has begun. It has no Content-Length, so uvicorn has announced chunks."""
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def answered(self) -> None:
         self._answering = False
@@ -138,10 +150,12 @@ class LimitedConnection(HttpToolsProtocol):
         self._pass_on()
 
     def pause_writing(self) -> None:
+        self.is_backed_up = True
         self._expect("read", CLIENT_TIMEOUT_SECONDS)
         super().pause_writing()
 
     def resume_writing(self) -> None:
+        self.is_backed_up = False
         self._stop_expecting("read")
         super().resume_writing()
 

@@ -9,6 +9,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 
+HOLE: Any = orjson.Fragment(b"\0")  # stands for a value in an `EventTemplate`. JSON itself never has this byte
+
+
+class EventTemplate:
+    """Events that differ in one text, with all the rest serialised once."""
+
+    def __init__(self, with_hole: bytes) -> None:
+        self._head, self._tail = with_hole.split(b"\0")
+
+    def fill(self, texts: list[str]) -> bytes:
+        """One event for each."""
+        return self._head + (self._tail + self._head).join(map(orjson.dumps, texts)) + self._tail if texts else b""
+
+
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(orjson.dumps(content), status, headers, "application/json")
 

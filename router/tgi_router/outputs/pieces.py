@@ -74,17 +74,30 @@ class PieceReader:
         tokens = self._trimmed(tokens)
         scores = self._score(tokens, top_tokens) if self._logprobs else []
         ends = bool(tokens and self._sequence.end)
-        pieces = []
-        for position, (token_id, _, text, special) in enumerate(tokens[:-1] if ends else tokens):
-            self._characters += 0 if special else len(text)
-            text = self._shown.get(token_id, "") if special else text
-            text = self._filter.push(text, False) if self._filter else text
-            pieces.append(Piece(text, scores[position : position + 1], None))
+        texts = self._texts(tokens[:-1] if ends else tokens)
+        pieces = [Piece(text, scores[position : position + 1], None) for position, text in enumerate(texts)]
         return [*pieces, self._last(scores[-1:], self._shown.get(tokens[-1][0], ""))] if ends else pieces
+
+    def take_texts(self) -> list[str] | None:
+        """A quicker `take`, for pieces that are only text. If they would be more, it takes nothing and gives None."""
+        if self._logprobs or self._sequence.end:
+            return None
+        tokens, _ = self._sequence.take()
+        return self._texts(self._trimmed(tokens) if self._drops_space else tokens)
 
     def score_prompt(self) -> list[Scored]:
         scores = self._sequence.prompt_scores
         return self._score(read_tokens(scores.prefill_tokens), scores.prefill_top_tokens)
+
+    def _texts(self, tokens: list[Token]) -> list[str]:
+        texts = []
+        for token_id, _, text, special in tokens:
+            if special:
+                text = self._shown.get(token_id, "")
+            else:
+                self._characters += len(text)
+            texts.append(self._filter.push(text, False) if self._filter else text)
+        return texts
 
     def _trimmed(self, tokens: list[Token]) -> list[Token]:
         for index, (token_id, logprob, text, special) in enumerate(tokens if self._drops_space else ()):

@@ -1,11 +1,17 @@
-"""Sends a job's server-sent events. Everything that is ready goes out in one write."""
+"""Sends a job's server-sent events. Everything that is ready goes out in one write.
+
+Waking a task and passing through ASGI costs more than a token's event. So while the stream's task has nothing to do,
+the dispatcher's call writes straight to the connection. The task keeps the start, the end and whatever has to wait.
+"""
 
 import asyncio
 import time
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tgi_router.http.connections import LimitedConnection, connection_of
 from tgi_router.pipeline.headers import stream_headers
 from tgi_router.pipeline.routes import Dialect, Stream
 from tgi_router.service import Service
@@ -21,9 +27,11 @@ class EventStream(Response):
         self._dialect = dialect
         self._written_at = time.monotonic()
         self._idle = False
+        self._failure: Exception | None = None  # of a direct write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, _, write, next_large = self._stream
+        job.on_tokens = job.wake
         self._watch_for_silence()
         try:
             if self._dialect.delays_status:
@@ -47,9 +55,27 @@ class EventStream(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": not last})
                 if last:
                     return
+                job.on_tokens = partial(self._write_directly, connection_of(scope))
                 await job.changed()  # returns at once if the job changed during the send
+                job.on_tokens = job.wake
+                if self._failure:
+                    raise self._failure
         finally:
+            job.on_tokens = None
             self._timer.cancel()
+
+    def _write_directly(self, connection: LimitedConnection) -> None:
+        job, _, write, next_large = self._stream
+        if connection.is_backed_up or next_large or job.error or not job.unfinished or self._failure:
+            job.wake()
+            return
+        try:
+            if body := write():
+                self._written_at, self._idle = time.monotonic(), False
+                connection.write_chunk(body)
+        except Exception as error:  # it must end this request, and not the dispatcher's call for all
+            self._failure = error
+            job.wake()
 
     def _watch_for_silence(self) -> None:
         """One timer that checks the time of the last write, since a new one for each token would cost too much."""

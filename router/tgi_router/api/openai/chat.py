@@ -1,7 +1,6 @@
 """`/v1/chat/completions`: OpenAI's body becomes a conversation, and the replies' events become its choices."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import from_json
@@ -26,6 +25,7 @@ from tgi_router.chat.conversation import IMAGE, Conversation, Message, PastCall,
 from tgi_router.chat.events import CallStart, Reasoning, Text, Update
 from tgi_router.chat.replies import PreparedChat, prepare_chat
 from tgi_router.http.errors import InvalidInput
+from tgi_router.http.responses import HOLE, EventTemplate
 from tgi_router.inputs.validation import check_alternatives
 from tgi_router.outputs.pieces import Candidate
 from tgi_router.pipeline.routes import Answer, Route, Stream, Written
@@ -39,7 +39,7 @@ def chat_completions(service: Service, body: wire.ChatRequest, images: Images = 
     job, replies, characters = prepared
     model = body.model if body.model and body.model != "tgi" else service.settings.model_id
     envelope = EnvelopeWriter(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
-    unopened, includes_usage = set(range(len(replies))), body.includes_usage
+    templates: dict[int, EventTemplate] = {}  # of the chunks that hold only text, for each choice that has begun
 
     def usage() -> Usage:
         reasoning_tokens = sum(reply.reasoning_tokens for reply in replies)
@@ -49,20 +49,27 @@ def chat_completions(service: Service, body: wire.ChatRequest, images: Images = 
         choices = [_write_choice(index, reply.whole(), body) for index, reply in enumerate(replies)]
         return envelope.whole(list(map(serialised, choices)), usage())
 
-    def chunks() -> Iterator[bytes]:
-        for index, reply in enumerate(replies):
-            for update in reply.take():
-                if index in unopened:
-                    # Once, and alone: OpenAI's helpers join all roles, and count a first chunk's logprobs twice.
-                    unopened.remove(index)
-                    opening: Delta = {"role": "assistant", "content": ""}
-                    yield envelope.chunk([{"index": index, "delta": opening, "logprobs": None, "finish_reason": None}])
-                if update.events or update.scored or update.finish_reason:
-                    yield envelope.chunk([_write_delta(index, update, body)])
-        if includes_usage and not job.unfinished:
-            yield envelope.chunk([], usage())
+    def bare_chunk(index: int, delta: Delta) -> bytes:
+        return envelope.chunk([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
 
-    return Stream(job, characters, lambda: b"".join(chunks())) if body.stream else Answer(job, characters, whole)
+    def chunks() -> bytes:
+        written = []
+        for index, reply in enumerate(replies):
+            if index in templates and (texts := reply.take_texts()) is not None:
+                written.append(templates[index].fill(texts))
+                continue
+            for update in reply.take():
+                if index not in templates:
+                    templates[index] = EventTemplate(bare_chunk(index, {"content": HOLE}))
+                    # Once, and alone: OpenAI's helpers join all roles, and count a first chunk's logprobs twice.
+                    written.append(bare_chunk(index, {"role": "assistant", "content": ""}))
+                if update.events or update.scored or update.finish_reason:
+                    written.append(envelope.chunk([_write_delta(index, update, body)]))
+        if not job.unfinished and body.includes_usage:
+            written.append(envelope.chunk([], usage()))
+        return b"".join(written)
+
+    return Stream(job, characters, chunks) if body.stream else Answer(job, characters, whole)
 
 
 def chat_image_urls(body: wire.ChatRequest) -> list[str]:

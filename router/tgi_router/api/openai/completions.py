@@ -7,6 +7,7 @@ from tgi_router.api.openai.requests import CompletionRequest
 from tgi_router.backend.images import NO_IMAGES, Images
 from tgi_router.backend.jobs import Files, Job, Sequence
 from tgi_router.http.errors import TooManyPrompts
+from tgi_router.http.responses import HOLE, EventTemplate
 from tgi_router.inputs.images import encode_with_images, markdown_urls
 from tgi_router.inputs.infill import plan_infill
 from tgi_router.inputs.prompts import as_list, prompt_texts
@@ -105,6 +106,7 @@ class _Choice:
         self.sequence = sequence
         self.reader = PieceReader(service.tokenizer, sequence, body.has_logprobs, starts_text=service.model.has_encoder)
         self.must_echo = bool(body.echo)  # until its first piece is written
+        self.template: EventTemplate | None = None  # of its chunks that hold only text
         self._body = body
         self._index = index
         self._offset = len(prompt.text)  # of its next token, in characters
@@ -151,15 +153,23 @@ class _Writer:
         return self._envelope.whole(choices, self._usage())
 
     def chunks(self) -> bytes:
-        chunks = [
-            self._envelope.chunk([choice.write(piece)], self._own_usage(choice, piece))
-            for choice in self._choices
-            if not (choice.must_echo and self._body.scores_prompt)  # `next_scored_echo` writes its first chunks
-            for piece in choice.reader.take()
-        ]
+        chunks = list(map(self._chunks_of, self._choices))
         if not self._job.unfinished and self._body.includes_usage:
             chunks.append(self._envelope.chunk([], self._usage()))
         return b"".join(chunks)
+
+    def _chunks_of(self, choice: _Choice) -> bytes:
+        if choice.must_echo:
+            if self._body.scores_prompt:  # `next_scored_echo` writes its first chunks
+                return b""
+        elif (texts := choice.reader.take_texts()) is not None:
+            if not choice.template:
+                choice.template = EventTemplate(self._envelope.chunk([choice.write(Piece(HOLE, [], None))]))
+            return choice.template.fill(texts)
+        return b"".join(
+            self._envelope.chunk([choice.write(piece)], self._own_usage(choice, piece))
+            for piece in choice.reader.take()
+        )
 
     def next_scored_echo(self) -> Deferred[bytes] | None:
         """The first chunks of a choice that has begun. They list the logprobs of the whole prompt."""

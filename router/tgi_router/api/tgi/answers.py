@@ -23,11 +23,10 @@ def write_details(sequence: Sequence) -> SequenceDetails:
 def write_events(sequence: Sequence, prefix: str, details: bool) -> bytes:
     """One for each token that has come since the last call. The last has the whole text, after `prefix`."""
     tokens, top_tokens = sequence.take()
-    events: list[StreamResponse] = [
-        {"index": index, "token": token, "generated_text": None, "details": None}
-        for index, token in enumerate(_write_tokens(tokens), sequence.generated_tokens - len(tokens) + 1)
-    ]
-    for one, top in zip(events, top_tokens, strict=False):
+    events: list[StreamResponse] = []
+    for index, token in enumerate(_write_tokens(tokens), sequence.generated_tokens - len(tokens) + 1):
+        events.append({"index": index, "token": token, "generated_text": None, "details": None})
+    for one, top in zip(events, top_tokens, strict=False) if top_tokens else ():
         one["top_tokens"] = _write_tokens(read_tokens(top))
     if events and sequence.end:
         events[-1]["generated_text"] = prefix + sequence.end.text
