@@ -1,6 +1,7 @@
 """The routes without a server or a model: a test says what the shard would have generated."""
 
 import json
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -79,6 +80,13 @@ class InProcess:
         work = self.work(body, route)
         list(self._generate(work.job, text, 0))
         return json.loads(orjson.dumps(work.write().content))
+
+    def streamed(self, body, text, tokens_at_once, route=CHAT_COMPLETIONS):
+        """The bytes of a stream whose tokens come in groups, without its ids and its time."""
+        work = self.work(body | {"stream": True, "stream_options": {"include_usage": True}}, route)
+        counts = enumerate(self._generate(work.job, text, 0), start=1)
+        sent = b"".join(work.write() for count, _ in counts if not (count % tokens_at_once and work.job.unfinished))
+        return re.sub(rb'"id":"[\w-]+"|"created":\d+', b"", sent)
 
     def _ids(self, text):
         return [*self.reference.encode(text).ids, self.tokenizer.eos_id]

@@ -61,7 +61,8 @@ class Sequence:
     def take(self) -> tuple[list[Token], list[pb.Tokens]]:
         """The tokens that have come since the last call, and their alternatives."""
         taken = self.tokens, self.top_tokens
-        self._taken_ids += [token[0] for token in self.tokens]
+        for token in self.tokens:
+            self._taken_ids.append(token[0])
         self.tokens, self.top_tokens = [], []
         return taken
 

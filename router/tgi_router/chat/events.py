@@ -37,3 +37,7 @@ class Update(NamedTuple):
     events: list[Event]
     scored: list[Scored]  # empty unless log-probabilities were asked for
     finish_reason: str | None  # at the end: `length`, `eos_token`, `stop_sequence` or `tool_calls`
+
+
+# In place of updates that have one event each, all of one kind, and nothing else: that kind, and their texts.
+PlainUpdates = tuple[type[Text] | type[Reasoning], list[str]]

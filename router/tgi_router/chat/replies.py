@@ -9,11 +9,12 @@ from tgi_backends.text.tokenizer import Tokenizer
 from tgi_router.backend.images import Images
 from tgi_router.backend.jobs import Job, Sequence
 from tgi_router.chat.conversation import Conversation
-from tgi_router.chat.events import Event, Reasoning, Text, Update
+from tgi_router.chat.events import Event, PlainUpdates, Reasoning, Text, Update
 from tgi_router.chat.reasoning.parser import ReasoningParser
 from tgi_router.chat.reasoning.plan import ReasoningPlan, plan_reasoning
 from tgi_router.chat.rendering import render_with_images
 from tgi_router.chat.tools import CallParser, ToolPlan, plan_tools
+from tgi_router.chat.tools.markup import STAND_IN
 from tgi_router.inputs.prompts import refuse_if_huge
 from tgi_router.inputs.validation import RequestOptions, build_requests, build_template, check_generates
 from tgi_router.outputs.pieces import Piece, PieceReader
@@ -59,9 +60,19 @@ class Reply:
         """One for each token that has come since the last call."""
         return [self._parse([piece]) for piece in self._reader.take()]
 
-    def take_texts(self) -> list[str] | None:
-        """A quicker `take`, for updates that are one `Text` each. If they may be more, it gives None."""
-        return None if self._calls or self._thinking else self._reader.take_texts()
+    def take_quickly(self) -> PlainUpdates | list[Update]:
+        """As `take`, but most tokens are plain text, and then skip the parsers and their objects."""
+        if (texts := self._reader.take_texts()) is None:
+            return self.take()
+        if not (self._calls or self._thinking):
+            return Text, texts
+        if all(texts) and not STAND_IN.search(joined := "".join(texts)):
+            kind = self._thinking.skip(texts) if self._thinking else "answer"
+            if kind == "thinking":
+                return Reasoning if self._separates else Text, texts
+            if kind == "answer" and (not self._calls or self._calls.passes(joined)):
+                return Text, texts
+        return [self._parse([Piece(text, [], None)]) for text in texts]
 
     def _parse(self, pieces: list[Piece]) -> Update:
         """There are several pieces only if the model thinks."""

@@ -117,7 +117,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._transport.abort()
 
     def write_chunk(self, data: bytes) -> None:
-        """More of a body that has begun. It has no Content-Length, so uvicorn has announced chunks."""
+        """More of a chunked body that has begun."""
         if not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 

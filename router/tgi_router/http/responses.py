@@ -8,7 +8,6 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-
 HOLE: Any = orjson.Fragment(b"\0")  # stands for a value in an `EventTemplate`. JSON itself never has this byte
 
 

@@ -3,6 +3,11 @@
 from collections.abc import Callable, Collection
 
 
+def initials(markers: Collection[str]) -> frozenset[str]:
+    """A text with none of these characters, as most tokens are, needs no search."""
+    return frozenset(marker[:1] for marker in markers)
+
+
 def find_first(text: str, markers: Collection[str]) -> tuple[int, str] | None:
     """Where the marker that is completed first begins, as if the text had come a character at a time."""
     found = [(start + len(marker), start, marker) for marker in markers if (start := text.find(marker)) >= 0]
@@ -35,12 +40,15 @@ class StopFilter:
         self._is_thinking = is_thinking
         self._until = until
         self._held = ""
+        self._initials = initials([*stops, until])
         self.stopped: str | None = None  # the stop string, once one is found
 
     def push(self, text: str, last: bool) -> str:
         if self.stopped:
             return ""
         until = "" if self._until and self._is_thinking and self._is_thinking(text) else self._until
+        if not self._held and self._initials.isdisjoint(text):
+            return text
         text, markers = self._held + text, [*self._stops, until] if until else self._stops
         found = find_first(text, markers)
         if found and until and until in text[: found[0] + len(found[1])]:

@@ -55,7 +55,8 @@ class EventStream(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": not last})
                 if last:
                     return
-                job.on_tokens = partial(self._write_directly, connection_of(scope))
+                if scope["http_version"] == "1.1":  # only there is a body of unknown length sure to be in chunks
+                    job.on_tokens = partial(self._write_directly, connection_of(scope))
                 await job.changed()  # returns at once if the job changed during the send
                 job.on_tokens = job.wake
                 if self._failure:
@@ -65,12 +66,12 @@ class EventStream(Response):
             self._timer.cancel()
 
     def _write_directly(self, connection: LimitedConnection) -> None:
-        job, _, write, next_large = self._stream
-        if connection.is_backed_up or next_large or job.error or not job.unfinished or self._failure:
+        stream, job = self._stream, self._stream.job
+        if connection.is_backed_up or stream.next_large or job.error or not job.unfinished or self._failure:
             job.wake()
             return
         try:
-            if body := write():
+            if body := stream.write():
                 self._written_at, self._idle = time.monotonic(), False
                 connection.write_chunk(body)
         except Exception as error:  # it must end this request, and not the dispatcher's call for all

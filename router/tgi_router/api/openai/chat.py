@@ -39,7 +39,7 @@ def chat_completions(service: Service, body: wire.ChatRequest, images: Images = 
     job, replies, characters = prepared
     model = body.model if body.model and body.model != "tgi" else service.settings.model_id
     envelope = EnvelopeWriter(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model)
-    templates: dict[int, EventTemplate] = {}  # of the chunks that hold only text, for each choice that has begun
+    templates: dict[int, dict[type, EventTemplate]] = {}  # of plain updates, for each choice that has begun
 
     def usage() -> Usage:
         reasoning_tokens = sum(reply.reasoning_tokens for reply in replies)
@@ -55,12 +55,17 @@ def chat_completions(service: Service, body: wire.ChatRequest, images: Images = 
     def chunks() -> bytes:
         written = []
         for index, reply in enumerate(replies):
-            if index in templates and (texts := reply.take_texts()) is not None:
-                written.append(templates[index].fill(texts))
+            updates = reply.take_quickly() if index in templates else reply.take()
+            if isinstance(updates, tuple):
+                kind, texts = updates
+                written.append(templates[index][kind].fill(texts))
                 continue
-            for update in reply.take():
+            for update in updates:
                 if index not in templates:
-                    templates[index] = EventTemplate(bare_chunk(index, {"content": HOLE}))
+                    templates[index] = {
+                        Text: EventTemplate(bare_chunk(index, {"content": HOLE})),
+                        Reasoning: EventTemplate(bare_chunk(index, {"reasoning_content": HOLE})),
+                    }
                     # Once, and alone: OpenAI's helpers join all roles, and count a first chunk's logprobs twice.
                     written.append(bare_chunk(index, {"role": "assistant", "content": ""}))
                 if update.events or update.scored or update.finish_reason:

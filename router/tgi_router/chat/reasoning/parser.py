@@ -51,6 +51,18 @@ class ReasoningParser:
                 break
         return parts
 
+    def skip(self, texts: list[str]) -> Literal["thinking", "answer"] | None:
+        """The kind of tokens that are far from any marker, and need not be pushed. None if they must be."""
+        if self._held or self._after_marker:
+            return None
+        if self._phase is not _Phase.THINKING:
+            return "answer" if self._phase is _Phase.ANSWER else None
+        for text in texts:
+            if self._format.closing[0] in text or text.endswith("\n"):
+                return None
+        self.tokens = self._pushed = self._pushed + len(texts)
+        return "thinking"
+
     def is_thinking_after(self, text: str) -> bool:
         self.push(text, last=False)
         return self._phase is _Phase.THINKING or (self._phase, self._otherwise) == (_Phase.BETWEEN, _Phase.THINKING)

@@ -7,7 +7,7 @@ from tgi_router.chat.events import CallArguments, CallStart, Event, Text
 from tgi_router.chat.tools.argument_readers import JsonReader, KeyedReader
 from tgi_router.chat.tools.markup import STAND_IN
 from tgi_router.chat.tools.plan import ToolPlan
-from tgi_router.outputs.markers import find_first, safe_length
+from tgi_router.outputs.markers import find_first, initials, safe_length
 
 _ID_LENGTH = 9  # letters and digits, which Mistral's templates insist on
 _MOST_SPACE = 16  # characters of white space that are held back for a call that may follow
@@ -20,6 +20,7 @@ class CallParser:
         self._plan = plan
         self._heads = plan.heads
         self._tags = {tag for tag in plan.tags.values() if tag}
+        self._initials = initials(self._tags)
         self._held = ""
         self._at_start = True
         self._in_calls = plan.required
@@ -41,6 +42,10 @@ class CallParser:
         if last and not self.calls and not self._plan.required:  # it was cut short before it named a tool
             self._give_text(events, len(self._held))
         return events
+
+    def passes(self, text: str) -> bool:
+        """Whether the text is far from any call, so that it need not be pushed."""
+        return not (self._held or self._at_start or self._in_calls) and self._initials.isdisjoint(text)
 
     def _read_text(self, events: list[Event], last: bool) -> None:
         held = self._held
