@@ -14,6 +14,7 @@ from loguru import logger
 
 from tgi_adapter.logs import configure_logs
 from tgi_adapter.model_files import check_found, find, locate_adapters, locate_draft_model, located_kvargs
+from tgi_backends.checkpoints.layout import speculator_kind
 from tgi_backends.common.channel import STANDBY_VARIABLE, report_fatal, tell_launcher
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.streams import guard_streams
@@ -66,6 +67,8 @@ def download_weights(**flags: Any) -> None:
     options = _start(Program.DOWNLOAD, flags)
     # TGI's launcher also runs this for each of --lora-adapters, whose bases are not needed, and then omits the flag.
     found = find(options, with_base=options.merge_lora or options.check_first)
+    if speculator_kind(found.path):
+        found = find(options)
     if options.check_first and found.headers:
         report = check_found(found, Given(Program.CHECK, flags, os.environ).read())
         if report.problems:

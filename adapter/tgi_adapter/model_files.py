@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 
 from tgi_adapter.adapters import parse_adapters
+from tgi_backends.checkpoints.layout import speculator_kind
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path
 from tgi_backends.options.command_line import limit_conflicts
@@ -30,8 +31,8 @@ def check_found(found: "Found", options: Options) -> "Report":
     if report.config:  # or else a bad config or GGUF file would be reported twice
         try:
             load_tokenizer(found.path)
-            if report.kvargs.draft_model and not report.problems:
-                require_same_tokens(report.kvargs.weight_dir, report.kvargs.draft_model)
+            if (draft := report.kvargs.draft_model) and not report.problems and not speculator_kind(Path(draft)):
+                require_same_tokens(report.kvargs.weight_dir, draft)
         except LoadError as error:
             report.problems.append(str(error))
     prompt, limits = options.max_input_tokens, report.limits

@@ -58,6 +58,6 @@ def _adjusted_flags(model: "TpPartModel", options: Options) -> list[str]:
         notes.append("--speculate has no effect: this model cannot check drafts.")
     if options.draft_model and not model.runner.caches:
         notes.append("--draft-model has no effect: this model cannot check drafts.")
-    if options.draft_quantize and not options.draft_model:
+    if options.draft_quantize and not (options.draft_model or model.speculator):
         notes.append("--draft-quantize has no effect without --draft-model.")
     return notes

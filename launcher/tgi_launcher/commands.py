@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from tgi_backends.checkpoints.layout import OWN_SPECULATOR
 from tgi_backends.options.command_line import flags_for, to_arguments, variables_for
 from tgi_backends.options.option import Program
 from tgi_backends.options.schema import OPTIONS, Options
@@ -48,7 +49,8 @@ def rank_options(options: Options, prefix: Path, rank: int, port: int | None) ->
 
 
 def router_command(options: Options, model_path: Path, socket: Path, environ: Mapping[str, str]) -> list[str]:
-    snapshots = [folder for folder in (model_path, *model_path.parents) if folder.parent.name == "snapshots"]
+    named = link.readlink() if (link := model_path / OWN_SPECULATOR).is_symlink() else model_path
+    snapshots = [folder for folder in (named, *named.parents) if folder.parent.name == "snapshots"]
     commit = snapshots[0].name if snapshots and not os.path.lexists(options.model_id) else None
     options = replace(options, master_shard_uds_path=str(socket), tokenizer_name=str(model_path), model_sha=commit)
     return [sys.executable, "-P", "-m", "tgi_router", *_arguments(Program.ROUTER, options, environ)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from tgi_backends.checkpoints.layout import ADAPTER_CONFIG
+from tgi_backends.checkpoints.layout import ADAPTER_CONFIG, speculator_kind
 from tgi_backends.common.channel import Status
 from tgi_backends.common.scratch import SCRATCH_VARIABLE
 from tgi_backends.options.command_line import flags_for
@@ -75,6 +75,7 @@ class _Server:
     def find_model(self) -> None:
         options = self._options
         is_whole = (self._model / "config.json").is_file() and not (self._model / ADAPTER_CONFIG).exists()
+        is_whole = is_whole and not speculator_kind(self._model)
         if not is_whole or options.weights_cache_override or options.lora_adapters or options.draft_model:
             self._model = Path(self._run(Program.DOWNLOAD, options.model_id)["model_path"])
 

@@ -16,7 +16,7 @@ from tgi_backends.checkpoints.adapter_dir import check_adapter_dir
 from tgi_backends.checkpoints.adapters import Adapter, Factors, read_shared_adapter
 from tgi_backends.checkpoints.baichuan import settle_generation
 from tgi_backends.checkpoints.gguf_model import gguf_spec, gguf_tensors, gguf_weights
-from tgi_backends.checkpoints.layout import OWN_ADAPTER, find_gguf
+from tgi_backends.checkpoints.layout import OWN_ADAPTER, OWN_SPECULATOR, find_gguf, speculator_kind
 from tgi_backends.checkpoints.own_adapter import apply_adapter
 from tgi_backends.checkpoints.peft import SavedAdapter, read_saved_adapter
 from tgi_backends.checkpoints.quantised.at_load import block_format
@@ -36,6 +36,7 @@ from tgi_backends.checkpoints.sources.memory import read_weight_dict
 from tgi_backends.checkpoints.sources.reshaped import reshaped
 from tgi_backends.checkpoints.sources.stored import BLOCKS, FLOAT_TYPES, SIZES, StoredTensor
 from tgi_backends.checkpoints.sources.transposed import Transposed
+from tgi_backends.checkpoints.speculators import SavedSpeculator, read_speculator
 from tgi_backends.checkpoints.tower import why_no_images
 from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
 from tgi_backends.checkpoints.verification import Findings, compare
@@ -43,9 +44,10 @@ from tgi_backends.common.errors import Inexpressible, LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 from tgi_backends.options.kvargs import Kvargs
-from tgi_backends.options.schemes import DESCRIPTIONS, Scheme
+from tgi_backends.options.schemes import AT_LOAD, DESCRIPTIONS, Scheme
 from tgi_backends.specs.config import ModelConfig, summarise
 from tgi_backends.specs.model import DtypeName, ModelSpec
+from tgi_backends.specs.speculators import Eagle3
 from tgi_backends.specs.weights import Share, WeightSpec
 
 _ROWS_PER_COMPARISON = 256
@@ -71,6 +73,7 @@ class Checkpoint:
     tower: Tensors = field(default_factory=dict)  # the vision tower's and the projector's, if images are served
     declared: Settings = field(default_factory=lambda: Settings({}, ""))  # how its files say that they are quantised
     no_images: str = "This model reads only text. Leave the images out."  # the answer to them without `spec.vision`
+    speculator: SavedSpeculator | None = None
 
     @property
     def model_type(self) -> str:
@@ -95,6 +98,21 @@ class Checkpoint:
     @cached_property
     def findings(self) -> Findings:
         return compare(self.spec, self.weights, self.tensors)
+
+    @property
+    def cached_spec(self) -> ModelSpec:
+        """With every layer that has a KV cache on rank 0."""
+        if self.speculator and isinstance(eagle := self.speculator.spec, Eagle3):
+            return replace(self.spec, layers=self.spec.layers + eagle.network.layers)
+        return self.spec
+
+    def of_speculator(self) -> "Checkpoint":
+        """Its weights, to be read like the model's."""
+        saved = self.speculator
+        assert saved
+        spec = saved.spec.network if isinstance(saved.spec, Eagle3) else self.spec
+        scheme = AT_LOAD.get(saved.quantize) if saved.quantize else self.scheme
+        return Checkpoint(saved.origin, spec, saved.weights, saved.tensors, Settings({}, saved.origin), scheme)
 
     def verify_load(self) -> None:
         """Raise a LoadError unless the tensors are exactly those that the config calls for."""
@@ -135,6 +153,20 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | No
     With `quick` they are taken to be equal, which is enough for an estimate of memory.
     """
     path = as_path(kvargs.weight_dir)
+    checkpoint = _open_model(path, kvargs, quick, stored)
+    if is_present(path / OWN_SPECULATOR) and kvargs.draft_model:
+        raise LoadError("--model-id is a speculator already. Leave out --draft-model, or serve the speculator's base.")
+    folder = as_path(kvargs.draft_model) if kvargs.draft_model else (path / OWN_SPECULATOR).resolve()
+    if kvargs.speculate == 0 or not speculator_kind(folder):
+        return checkpoint
+    if checkpoint.no_family or checkpoint.spec.task == "embed":
+        cause = "runs through transformers" if checkpoint.no_family else "generates no text"
+        raise LoadError(f"{folder} cannot draft for a model that {cause}. Serve the model without it.")
+    speculator = read_speculator(folder, checkpoint.spec, kvargs.speculate)
+    return replace(checkpoint, speculator=replace(speculator, quantize=kvargs.draft_quantize))
+
+
+def _open_model(path: Path, kvargs: Kvargs, quick: bool, stored: Tensors | None) -> Checkpoint:
     gguf_path = find_gguf(path)
     checkpoint = _open_gguf(gguf_path, kvargs) if gguf_path else _open_folder(path, kvargs, stored)
     if is_present(path / OWN_ADAPTER):
@@ -218,6 +250,8 @@ def read_settings(folder: Path) -> Settings:
         if is_present(folder / "adapter_config.json"):
             raise LoadError(f"{folder} is an adapter. Give it to `LLM`, or in lora_adapters beside its base model.")
         raise LoadError(f"{folder} has no config.json and no GGUF file. Set --model-id to the model's own folder.")
+    if speculator_kind(folder):
+        raise LoadError(f"{folder} is a speculator. Give it to `LLM`, or as draft_model beside its base model.")
     return Settings(read_json(path), str(path))
 
 

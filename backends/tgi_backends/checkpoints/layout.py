@@ -11,7 +11,9 @@ INDEX = ".index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 OWN_ADAPTER = "lightshard-adapter"  # in a model's folder, a link to the adapter that was given as the model
+OWN_SPECULATOR = "lightshard-speculator"  # the same for a speculator
 PREPROCESSOR = "preprocessor_config.json"
+_MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)", re.DOTALL)
 _NOT_WEIGHTS = re.compile(
@@ -94,6 +96,29 @@ def is_adapter(path: Path) -> bool:
     """A folder that also has a whole model counts as that model."""
     names = list_folder(path) if path.is_dir() else []
     return ADAPTER_CONFIG in names and not ("config.json" in names and weight_entries(names))
+
+
+def speculator_kind(path: Path) -> str:
+    """Which speculator a folder's config describes. Empty for anything else."""
+    try:
+        config = read_json(path / "config.json")
+    except LoadError:  # reported when it is read as a model's
+        return ""
+    # A whole model may keep this key from its training.
+    if "medusa_num_heads" in config and ("base_model_name_or_path" in config or "model_type" not in config):
+        return "medusa"
+    is_eagle = {"draft_vocab_size", "speculators_model_type"} & config.keys()
+    if is_eagle or "eagle3" in str(config.get("architectures")).lower():
+        return "eagle"
+    return "mlp" if config.get("model_type") == "mlp_speculator" else ""
+
+
+def medusa_files(names: Collection[str]) -> list[str]:
+    return [name for name in _MEDUSA_FILES if name in names][:1]
+
+
+def speculator_files(folder: Path) -> list[Path]:
+    return [folder / name for name in medusa_files(list_folder(folder))] or weight_files(folder)
 
 
 def is_gguf(name: str) -> bool:

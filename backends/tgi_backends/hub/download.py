@@ -14,7 +14,14 @@ from pathlib import Path
 
 from huggingface_hub import HfFileMetadata
 
-from tgi_backends.checkpoints.layout import INDEX, indexed_files, read_weight_map, weight_entries
+from tgi_backends.checkpoints.layout import (
+    INDEX,
+    indexed_files,
+    medusa_files,
+    read_weight_map,
+    speculator_kind,
+    weight_entries,
+)
 from tgi_backends.checkpoints.sources.folder import merge_parts
 from tgi_backends.checkpoints.sources.stored import StoredTensor
 from tgi_backends.common.errors import LoadError
@@ -73,14 +80,17 @@ class Download:
             return snapshot / weights[0], weights
         if wanted.quantisation:
             raise LoadError(f"{wanted.repository} has no GGUF files. Take :{wanted.quantisation} off --model-id.")
-        weights = weight_entries(files) if wanted.weights else []
+        weights = weight_entries(files) or medusa_files(files)
         if "config.json" not in files or (wanted.weights and not weights):
             raise LoadError(
                 f"{wanted.repository} has neither a config.json with .safetensors or .bin weights nor a GGUF file. "
                 "Set --model-id to a repository that holds a whole model."
             )
         _fetch_small_files(self._commit)
-        self.has_config = True
+        if speculator_kind(snapshot):
+            weights = medusa_files(files) or weights
+        else:
+            self.has_config, weights = True, weights if wanted.weights else []
         if weights and weights[0].endswith(INDEX):
             self._commit.fetch(weights[0])
             weights = indexed_files(snapshot / weights[0], files)

@@ -15,10 +15,12 @@ from tgi_backends.checkpoints.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     OWN_ADAPTER,
+    OWN_SPECULATOR,
     all_parts,
     find_gguf,
     list_folder,
     present_weight_files,
+    speculator_files,
 )
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import open_binary, some_of
@@ -85,6 +87,8 @@ def _list_parts(path: Path, is_adapter: bool) -> Parts:
     if (path / OWN_ADAPTER).is_symlink():
         own = _list_parts(path / OWN_ADAPTER, is_adapter=True)
         parts[WEIGHTS] += own[ADAPTER_CONFIG] + own[WEIGHTS]
+    if (speculator := path / OWN_SPECULATOR).is_symlink():
+        parts[WEIGHTS] += [speculator / "config.json", *speculator_files(speculator)]
     return parts
 
 

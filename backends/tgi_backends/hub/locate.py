@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from tgi_backends.checkpoints.layout import (
     find_gguf,
     is_adapter,
     list_folder,
+    speculator_kind,
     weight_entries,
 )
 from tgi_backends.checkpoints.sources.stored import StoredTensor
@@ -21,7 +23,7 @@ from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, read_json, stays_inside
 from tgi_backends.common.settings import Settings, is_switched_on
 from tgi_backends.hub.repository import Wanted, complete_model
-from tgi_backends.hub.views import with_adapter, with_weights
+from tgi_backends.hub.views import with_adapter, with_speculator, with_weights
 from tgi_backends.options.kvargs import Kvargs
 
 if TYPE_CHECKING:
@@ -39,7 +41,8 @@ class Found:
 
     path: Path
     download: "Download | None" = None
-    adapter: Path | None = None  # if that is what was named. `path` then shows it together with its base model
+    # If an adapter or a speculator was named, this shows it together with its base model, as `path` does.
+    view: Callable[[Path], Path] | None = None
 
     @property
     def headers(self) -> Mapping[str, StoredTensor] | None:
@@ -60,8 +63,8 @@ class Found:
         if self.download:
             self.refuse_unservable(trust_remote_code)
             self.download.finish()
-            if self.adapter:
-                return with_adapter(self.download.model, self.adapter)
+            if self.view:
+                return self.view(self.download.model)
         return self.path
 
 
@@ -85,7 +88,8 @@ def find_model(
 
     `model_id` is a folder, a GGUF file or a repository; `NAME:Q4_K_M` chooses among GGUF files.
     Without `weights` the config and the tokenizer are enough. `weights_override` is a folder that has the weights.
-    `adapter` insists on a LoRA adapter. `with_base` makes a whole model of one, with the base that its config names.
+    `adapter` insists on a LoRA adapter. `with_base` makes a whole model of one, or of a speculator, with the base that
+    its config names.
     """
     model_id = str(model_id).strip()
     if not model_id:
@@ -96,7 +100,7 @@ def find_model(
     name, _, quantisation = model_id.rpartition(":") if ":" in model_id else (model_id, "", "")
     where: dict[str, Any] = {"cache_dir": cache_dir, "weights_override": override, "weights": weights, "report": report}
     if local := _local_model(model_id, name, quantisation):
-        return _with_base(model_id, local, **where) if with_base and is_adapter(local) else Found(local)
+        return _with_base(model_id, local, **where) if with_base and _needs_base(local) else Found(local)
     if override and is_present(override / "config.json") and any(override.glob("tokenizer*")):
         return Found(override)
 
@@ -105,35 +109,49 @@ def find_model(
         raise LoadError(f"--revision {revision!r} is not a branch, a tag or a commit. Correct it or leave it out.")
     wanted = Wanted(name, revision, quantisation or None, weights and not override, adapter, with_base)
     found = _hub_model(model_id, wanted, cache_dir, report)
-    if with_base and found.download and found.download.is_adapter:
+    if found.download and ((with_base and found.download.is_adapter) or speculator_kind(found.path)):
         found = Found(found.complete())
-    if with_base and not found.download and is_adapter(found.path):
+    if with_base and not found.download and _needs_base(found.path):
         return _with_base(model_id, found.path, **where)
-    if override and not found.download and found.path.is_dir():
+    if override and not found.download and found.path.is_dir() and not speculator_kind(found.path):
         return Found(with_weights(found.path, override))
     return found
 
 
-def _with_base(model_id: str, adapter: Path, **where: Any) -> Found:
-    settings = Settings(read_json(adapter / ADAPTER_CONFIG), str(adapter / ADAPTER_CONFIG))
+def _needs_base(path: Path) -> bool:
+    return is_adapter(path) or bool(speculator_kind(path))
+
+
+def _with_base(model_id: str, folder: Path, **where: Any) -> Found:
+    if speculator_kind(folder):
+        config, view = folder / "config.json", partial(with_speculator, speculator=folder)
+        relation, other_way = "is a speculator for {}", "the speculator as --draft-model"
+    else:
+        config, view = folder / ADAPTER_CONFIG, partial(with_adapter, adapter=folder)
+        relation, other_way = "is an adapter of {}, and applies to every request", "the adapter in --lora-adapters"
+    settings = Settings(read_json(config), str(config))
     key = "base_model_name_or_path"
-    remedy = "give the base model as --model-id, and the adapter in --lora-adapters"
+    if (verifier := settings.section("speculators_config").section("verifier")).has("name_or_path"):
+        settings, key = verifier, "name_or_path"
+    remedy = f"give the base model as --model-id, and {other_way}"
     if not settings.has(key):
         settings.refuse(key, f"set it, or {remedy}")
     name = str(settings.values[key]).strip()
-    where["report"](f"{model_id} is an adapter of {name}, and applies to every request")
+    where["report"](f"{model_id} {relation.format(name)}")
     try:
         # A relative path is from where training ran, which may have been beside the adapter.
         # An adapter's folder may also be named after its base, such as "gpt2".
-        places = (path for path in (Path(name), adapter / name, adapter.parent / name) if path != adapter)
+        places = (path for path in (Path(name), folder / name, folder.parent / name) if path != folder)
         place = next(filter(is_present, places), name)
         base = find_model(str(place), str(settings.values.get("revision") or ""), **where)
         if not base.download and is_adapter(base.path):
             raise LoadError(f"{name} is an adapter too.")
+        if speculator_kind(base.path):
+            raise LoadError(f"{name} is a speculator.")
     except LoadError as error:
         advice = str(error).replace("--model-id", key).replace("--revision", "revision")
         raise LoadError(f"{settings.origin} names a base model that cannot be used. {advice} Or {remedy}.") from None
-    return Found(with_adapter(base.path, adapter), base.download, adapter)
+    return Found(view(base.path), base.download, view)
 
 
 def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, report: Report) -> Found:
@@ -146,6 +164,7 @@ def _hub_model(model_id: str, wanted: Wanted, cache_dir: str | Path | None, repo
     for cache in caches:
         if (snapshot := find_snapshot(cache, wanted)) and (model := complete_model(snapshot, wanted)):
             has_config = model.is_dir() and (model / "config.json").is_file() and not wanted.adapter
+            has_config = has_config and not speculator_kind(model)
             reads_settings = has_config or (wanted.with_base and is_adapter(model))
             if reads_settings and not offline and (doubted := files_in_doubt(cache, wanted, snapshot)):
                 try:

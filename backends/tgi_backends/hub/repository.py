@@ -11,6 +11,8 @@ from tgi_backends.checkpoints.layout import (
     ADAPTER_WEIGHTS,
     PREPROCESSOR,
     choose_gguf,
+    speculator_files,
+    speculator_kind,
     weight_entries,
     weight_files,
 )
@@ -101,6 +103,9 @@ def complete_model(snapshot: Path, wanted: Wanted) -> Path | None:
     try:
         if parts := wanted.gguf_parts(names):
             return snapshot / parts[0] if names.issuperset(parts) else None
+        if speculator_kind(snapshot):
+            weights = speculator_files(snapshot)
+            return snapshot if weights and all(path.is_file() for path in weights) else None
         if wanted.quantisation or "config.json" not in names or not has_tokenizer(names):
             return None
         weights = weight_files(snapshot)

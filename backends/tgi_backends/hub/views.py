@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tgi_backends.checkpoints.layout import OWN_ADAPTER, all_parts, list_folder
+from tgi_backends.checkpoints.layout import OWN_ADAPTER, OWN_SPECULATOR, all_parts, list_folder
+from tgi_backends.common.files import read_optional_json
 from tgi_backends.common.scratch import scratch_folder
 from tgi_backends.hub.repository import TOKENIZER_FILES, has_tokenizer
 
@@ -40,6 +41,19 @@ def with_adapter(base: Path, adapter: Path) -> Path:
     _link_all((adapter / name for name in own if name in (*TOKENIZER_FILES, "generation_config.json")), folder)
     replaced = TOKENIZER_FILES if has_tokenizer(own) else ()
     _link_all((base / name for name in list_folder(base) if name not in replaced), folder)
+    return folder
+
+
+def with_speculator(base: Path, speculator: Path) -> Path:
+    """A base model with a speculator. As in TGI, the tokens are the base's and a chat template may be the other's."""
+    folder, config = scratch_folder("lightshard-model-"), speculator / "tokenizer_config.json"
+    (folder / OWN_SPECULATOR).symlink_to(speculator)
+    if not base.is_dir():
+        _link_all(map(base.with_name, all_parts(base.name)), folder)
+        return folder
+    has_template = bool(read_optional_json(config).get("chat_template"))
+    _link_all([config] * has_template, folder)
+    _link_all((base / name for name in list_folder(base) if not (has_template and "chat_template" in name)), folder)
     return folder
 
 

@@ -1,6 +1,7 @@
 """The one decoder, composed from a model's spec."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,10 @@ class Decoder(Network):
         self.forward_body(step, angles, caches)
         if outputs := step.output_rows.shape[0]:
             self.forward_head(step, narrows=outputs < step.token_ids.shape[0])
+
+    def vocabulary_matrix(self, role: str) -> Any:
+        """This rank's share of "embed" or "head"."""
+        return self._head.matrix if self._head and role == "head" else self._embedding.matrix
 
     def forward_memory(self, step: Step, caches: Sequence[KvCache]) -> None:
         """For images' features or an encoder's input: store the keys and values that cross-attention reads."""

@@ -1,6 +1,7 @@
 """The embedding and the LM head, each split among the ranks by vocabulary."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,16 +49,17 @@ class Embedding:
         return scratch
 
 
+def load_head_matrix(builder: Builder) -> Any:
+    return builder.ops.pack([builder.rows("head", unit_length=builder.spec.norm_head)], builder.bias(["head"]))
+
+
 class Head:
     def __init__(self, builder: Builder, group: Group, embedding: Embedding, rows: int) -> None:
         spec = builder.spec
         self._ops = builder.ops
         self._group = group
         self._shares = [share.vocab for share in builder.shares]
-        if spec.tied_head:
-            self._matrix = embedding.matrix
-        else:
-            self._matrix = self._ops.pack([builder.rows("head", unit_length=spec.norm_head)], builder.bias(["head"]))
+        self.matrix = embedding.matrix if spec.tied_head else load_head_matrix(builder)
         self._scale, self._soft_cap = spec.logit_scale, spec.logit_soft_cap
         self._updates = load_updates(builder, "head")
         self._differences = load_head_differences(builder, rows)
@@ -72,7 +74,7 @@ class Head:
         group, rows = self._group, x.shape[0]
         own = (self._own if group.size > 1 else self.logits)[:rows]
         logits = own[:, : len(self._shares[group.rank])]
-        self._ops.logits(x, self._matrix, logits)
+        self._ops.logits(x, self.matrix, logits)
         if self._differences:
             self._differences.add(adapters, partial(self._ops.logits, x), logits)
         if self._updates:

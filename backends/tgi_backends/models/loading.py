@@ -14,10 +14,12 @@ from tgi_backends.layers.builder import Builder
 from tgi_backends.layers.decoder import Decoder
 from tgi_backends.layers.network import Network
 from tgi_backends.layers.parallel import Group
+from tgi_backends.layers.speculators import DraftHeads, EagleNetwork
 from tgi_backends.models.beacon import BeaconCompressor
 from tgi_backends.models.buckets import Buckets
 from tgi_backends.models.inputs import Capacity
 from tgi_backends.models.runner import Runner
+from tgi_backends.models.speculators import load_speculator
 from tgi_backends.ops.selection import select_device, select_ops
 from tgi_backends.ops.usage import Usage
 from tgi_backends.options.kvargs import Kvargs
@@ -30,7 +32,9 @@ from tgi_backends.specs.beacon import BeaconPolicy
 _RESERVED_BYTES = 1 << 30
 
 
-def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> tuple[Runner, memory.Limits]:
+def load_runner(
+    checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool
+) -> tuple[Runner, memory.Limits, DraftHeads | EagleNetwork | None]:
     device = select_device(kvargs)
     checkpoint = checkpoint.on_device(device.type, kvargs)
     group = Group(kvargs, device)
@@ -45,7 +49,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
 
     step_tokens, output_rows = memory.step_sizes(checkpoint.spec, kvargs, kind)
     decoder: Network
-    compressor = None
+    compressor = speculator = None
     if checkpoint.no_family:
         from tgi_backends.models.transformers_backend.loading import load_network
 
@@ -53,6 +57,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
     else:
         builder = Builder(checkpoint, ops, group, step_tokens, bool(kvargs.lora_adapter_dir))
         decoder = Decoder(builder, group, output_rows)
+        speculator = load_speculator(checkpoint, kvargs, decoder, step_tokens, output_rows)
         if isinstance(policy := checkpoint.spec.cache_policy, BeaconPolicy):
             compressor = BeaconCompressor(policy, builder, decoder)
     longest = kvargs.max_seq_length or checkpoint.spec.longest_sequence
@@ -77,7 +82,7 @@ def load_runner(checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool) -> 
     group.least(0)  # a barrier: ranks load at different speeds, and a pass's collectives would time out
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile
         runner.warm_up()
-    return runner, limits
+    return runner, limits, speculator
 
 
 def _pads_steps(decoder: Network, kvargs: Kvargs) -> bool:
@@ -129,6 +134,7 @@ def _room_on_gpu(
         column_bytes += 8 * capacity.output_rows
     width = memory.table_width(kvargs, capacity.cache_length, column_bytes, room)
     slot_bytes = memory.slot_bytes(spec, share_of(checkpoint, group.rank, group.size), dtype, kvargs.kv_format)
+    slot_bytes += memory.speculator_memory(checkpoint, kvargs, group.rank).per_slot
     return int((room - width * column_bytes) // (slot_bytes + draft.per_slot)), width
 
 

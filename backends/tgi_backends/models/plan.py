@@ -130,6 +130,11 @@ class StepPlan:
         self.table_rows.append(table_row)
         self.output_rows += range(end - outputs, end)
 
+    def same_rows(self, token_ids: list[int]) -> "StepPlan":
+        """Other tokens in the same positions and slots, with no outputs."""
+        by_token = (self.positions, self.slots, self.owners, self.prompt_lengths)
+        return StepPlan(token_ids, *by_token, self.row_starts, self.cache_lengths, self.table_rows)
+
     def start_with_single_tokens(
         self, table_rows: list[int], tokens: list[int], positions: list[int], slots: list[int], prompts: list[int]
     ) -> None:

@@ -48,7 +48,9 @@ class Runner:
         kv_format: str | None,
         buckets: Buckets | None,
         compressor: Compressor | None = None,
+        slot_table: Tensor | None = None,
     ) -> None:
+        """`slot_table` is another runner's, for a network that caches the same tokens in the same slots."""
         self._compressor = compressor
         self.decoder = decoder
         self.capacity = capacity
@@ -60,7 +62,10 @@ class Runner:
             self._ops.allocate_cache(capacity.slots_of(layer.cache) + 1, heads, kv_format)
             for layer, heads in zip(spec.layers, decoder.cached_heads, strict=False)
         ]
-        self.slot_table = torch.empty(capacity.sequences + 1, capacity.cache_length, dtype=torch.int32, device=device)
+        if slot_table is None:
+            slot_table = torch.empty(capacity.sequences + 1, capacity.cache_length, dtype=torch.int32, device=device)
+        self.slot_table = slot_table
+        self.last_plan = StepPlan()
         self.last_tokens = torch.zeros(capacity.sequences + 1, dtype=torch.int32, device=device)  # by table row
         self.uploads = Uploads(device)
         result_words = _RESULT_WORDS_PER_ROW if generates else spec.hidden_size
@@ -84,6 +89,7 @@ class Runner:
 
     def run(self, plan: StepPlan) -> Tensor:
         """Queue the step, and give the buffer that will hold its outputs until the next one."""
+        self.last_plan = plan
         for table_row, slots in plan.prefixes:
             self.uploads.copy(slots, self.slot_table[table_row])
         if self._inputs.windows:

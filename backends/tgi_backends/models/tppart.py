@@ -50,7 +50,9 @@ class TpPartModel:
         draft = open_draft(checkpoint, self.kvargs) if self.kvargs.tp_rank == 0 else None
         if draft:
             require_same_tokens(self.kvargs.weight_dir, draft.kvargs.weight_dir)
-        self.runner, self.limits = load_runner(checkpoint, self.kvargs, frees_windows)
+        self.runner, self.limits, self.speculator = load_runner(checkpoint, self.kvargs, frees_windows)
+        if checkpoint.speculator:
+            self.kvargs = replace(self.kvargs, speculate=checkpoint.speculator.draft_length)
         self.no_images = checkpoint.no_images
         self.image_encoder: ImageEncoder | None = None
         if self.spec.vision and self.kvargs.tp_rank == 0:

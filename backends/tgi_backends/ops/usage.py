@@ -12,6 +12,7 @@ from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.planning.shares import share_of
 from tgi_backends.specs.model import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec
 from tgi_backends.specs.roles import BY_HEAD
+from tgi_backends.specs.speculators import Medusa
 from tgi_backends.specs.weights import Share
 
 
@@ -48,18 +49,12 @@ class Usage:
         if checkpoint.no_family:  # transformers runs it, and its real heads are checked once it has loaded
             return cls(spec, Heads(query=4, kv=2, size=64, group=2), kvargs.kv_format)
         share = share_of(checkpoint, kvargs.tp_rank, kvargs.world_size)
-        parts = {role: checkpoint.slice(role, share) for role, weight in weights.items() if len(weight.shape) > 1}
-        matrices = frozenset(
-            MatrixUse(
-                op,
-                None if part.held_as in FLOAT_TYPES.values() else part.held_as,
-                reordered=part.order is not None,
-                biased=f"{role}.bias" in weights,
-                activation=activation,
-            )
-            for role, part in parts.items()
-            for op, activation in _ops_that_read(role, spec)
-        )
+        matrices = _matrix_uses(checkpoint, share)
+        if checkpoint.speculator and not kvargs.tp_rank:
+            heads = checkpoint.of_speculator()
+            uses = _matrix_uses(heads, share_of(heads, 0, 1))
+            is_medusa = isinstance(checkpoint.speculator.spec, Medusa)
+            matrices |= {use._replace(activation="silu") if is_medusa and use.biased else use for use in uses}
         # FP8 weights with one scale in each row take another kernel. Only their values would tell, so try both.
         matrices |= {use._replace(one_scale_per_row=True) for use in matrices if "FP8" in (use.block_format or "")}
         return cls(
@@ -67,7 +62,7 @@ class Usage:
             rank_heads(spec.attention, share),
             kvargs.kv_format,
             matrices,
-            embedding_rows=frozenset(part.rows for role, part in parts.items() if role.endswith("embed")),
+            embedding_rows=frozenset(checkpoint.slice(role, share).rows for role in weights if role.endswith("embed")),
             lora=bool(kvargs.lora_adapters or kvargs.lora_adapter_dir or checkpoint.unmerged),
         )
 
@@ -133,6 +128,22 @@ def routing_of(moe: MoeSpec, correction: Tensor | None) -> Routing:
 def kernel_name(op: str, block_format: str | None) -> str:
     """An op that reads weights has a kernel for each format, and each falls back alone."""
     return f"{op} ({block_format or 'floats'})"
+
+
+def _matrix_uses(checkpoint: Checkpoint, share: Share) -> frozenset[MatrixUse]:
+    weights = checkpoint.weights
+    parts = {role: checkpoint.slice(role, share) for role, weight in weights.items() if len(weight.shape) > 1}
+    return frozenset(
+        MatrixUse(
+            op,
+            None if part.held_as in FLOAT_TYPES.values() else part.held_as,
+            reordered=part.order is not None,
+            biased=f"{role}.bias" in weights,
+            activation=activation,
+        )
+        for role, part in parts.items()
+        for op, activation in _ops_that_read(role, checkpoint.spec)
+    )
 
 
 def _ops_that_read(role: str, spec: ModelSpec) -> list[tuple[str, Activation | None]]:

@@ -76,10 +76,12 @@ class ModelOptions:
         "`fp8_e4m3fn` or `fp8_e5m2`, for a smaller cache.", SHARDS, same_on_all_nodes=True)
     prefix_caching: bool = option(True, "`false` stops requests from reusing the KV cache of a common prefix.",
         SHARDS, other_variable="USE_PREFIX_CACHING", value_follows_in=_SERVER)
-    speculate: int = option(0, "Tokens to guess ahead in each step, from n-grams.", SHARDS, count(0))
+    speculate: int | None = option(None,
+        "The most tokens to guess ahead in a step; `0` for none. Unset: none, unless a model is given to guess.",
+        SHARDS, count(0))
     adaptive_speculation: bool = option(True, "`false` always guesses `--speculate` tokens, whether or not that pays.",
         SHARDS, value_follows_in=_SERVER)
-    draft_model: str | None = option(None, "A small model with the same tokenizer, to guess ahead with.",
+    draft_model: str | None = option(None, "A small model with the same tokenizer, or a speculator, to guess with.",
         SHARDS_AND_DOWNLOAD)
     draft_quantize: str | None = option(None, "Like `--quantize`, or `none`. Unset: 8 bits, unless it is quantised.",
         SHARDS, kinds.choice("none", *AT_LOAD))

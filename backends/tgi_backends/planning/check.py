@@ -117,6 +117,8 @@ def check_model(kvargs: Kvargs, stored: Tensors | None = None) -> Report:
         report.config, report.findings = checkpoint.config, checkpoint.findings
         report.quantisation, report.positions = checkpoint.quantisation, _describe_positions(checkpoint.spec)
         report.notes += checkpoint.notes
+        if saved := checkpoint.speculator:
+            report.notes.append(f"{saved.origin} ({saved.spec.name}) drafts up to {saved.draft_length} tokens a step.")
         report.problems += checkpoint.findings.problems(checkpoint.origin)
         if not report.problems:
             _check_memory(report, checkpoint, kvargs)
@@ -140,7 +142,7 @@ def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> Non
     report.quantisation = checkpoint.quantisation
     report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
     ranks = heaviest_host(report.ranks, kvargs)
-    split = window_split(checkpoint.spec, kvargs, report.device)
+    split = window_split(checkpoint.cached_spec, kvargs, report.device)
     most_slots = split.most_slots if split else int
     if report.device == "cpu":
         report.free_bytes = available_memory()

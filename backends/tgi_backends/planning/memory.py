@@ -15,6 +15,7 @@ from tgi_backends.planning.shares import share_of
 from tgi_backends.planning.windows import WindowSplit
 from tgi_backends.specs.model import DtypeName, ModelSpec
 from tgi_backends.specs.roles import BY_HEAD
+from tgi_backends.specs.speculators import Eagle3
 from tgi_backends.specs.weights import Share
 
 _PROCESS_BYTES = 300 << 20  # an idle rank: Python, torch and the tokenizer
@@ -25,6 +26,7 @@ _TRANSFORMERS_BYTES = 250 << 20  # what importing it adds
 PREPROCESSED_BYTES = 256 << 20  # for images between counting their tokens and encoding them
 _POOL_SHARE = 0.8  # of the memory left, for a KV cache whose size no flag sets: the host has other work
 _TABLE_SHARE = 0.25  # of a GPU's room for the KV cache: the most for its tables, if no flag sets their width
+_EAGLE_ROWS = 12  # its buffers for a token, in hidden sizes
 _AMPLE_SLOTS = 65536
 _FEWEST_TOKENS = 16
 
@@ -90,13 +92,7 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
     adapters = [*checkpoint.adapters, Adapter(checkpoint.unmerged, {})]
     adapted = sum(adapter.size(share, spec.attention.head_dim) for adapter in adapters)
     weights = bytes_of(FLOAT_TYPES[dtype], adapted)
-    for role in checkpoint.weights:
-        part = checkpoint.slice(role, share)
-        is_widened = kvargs.kernels == "reference" or role.endswith(BY_HEAD)
-        if part.held_as in FLOAT_TYPES.values() or is_widened:
-            weights += part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
-        else:
-            weights += part.rows * bytes_of(part.held_as, part.held_columns)
+    weights += sum(_weight_bytes(checkpoint, role, share, dtype, kvargs) for role in checkpoint.weights)
     head_width = spec.attention.head_dim + (spec.attention.latent.rank if spec.attention.latent else 0)
     row = 3 * spec.hidden_size + 2 * (len(share.heads) + len(share.kv_heads)) * head_width + len(share.mlp)
     tokens = max(*STEP_TOKENS["cpu"], step_sizes(spec, kvargs, "cpu")[0])
@@ -105,7 +101,7 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
         weights += tower_bytes(checkpoint, dtype)
         buffers += tower_bytes(checkpoint, dtype) + _TRANSFORMERS_BYTES + PREPROCESSED_BYTES
         buffers += kvargs.image_cache_size << 20
-    draft = draft_memory(checkpoint, kvargs, rank)
+    draft = (speculator_memory if checkpoint.speculator else draft_memory)(checkpoint, kvargs, rank)
     per_slot = slot_bytes(spec, share, dtype, kvargs.kv_format) + draft.per_slot
     return RankMemory(weights + draft.weights, _PROCESS_BYTES + buffers + draft.working, per_slot)
 
@@ -115,6 +111,29 @@ def draft_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemor
         return RankMemory(0, 0, 0)
     alone = rank_memory(draft.checkpoint, draft.kvargs, 0)
     return RankMemory(alone.weights, alone.working - _PROCESS_BYTES, alone.per_slot)
+
+
+def speculator_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
+    if rank or not (saved := checkpoint.speculator):
+        return RankMemory(0, 0, 0)
+    own, dtype = checkpoint.of_speculator(), kvargs.data_type or checkpoint.spec.stored_dtype
+    whole = share_of(own, 0, 1)
+    weights = sum(_weight_bytes(own, role, whole, dtype, kvargs) for role in own.weights)
+    if saved.borrowed and kvargs.world_size > 1:
+        weights += _weight_bytes(checkpoint, saved.borrowed, share_of(checkpoint, 0, 1), dtype, kvargs)
+    logits = 4 * OUTPUT_ROWS["cpu"] * (len(saved.token_ids) or own.spec.vocab_size)
+    if not isinstance(saved.spec, Eagle3):
+        return RankMemory(weights, logits, 0)
+    buffers = 4 * STEP_TOKENS["cpu"][0] * (_EAGLE_ROWS * own.spec.hidden_size + len(whole.mlp))
+    return RankMemory(weights, logits + buffers, slot_bytes(own.spec, whole, dtype, kvargs.kv_format))
+
+
+def _weight_bytes(checkpoint: Checkpoint, role: str, share: Share, dtype: DtypeName, kvargs: Kvargs) -> int:
+    part = checkpoint.slice(role, share)
+    is_widened = kvargs.kernels == "reference" or role.endswith(BY_HEAD)
+    if part.held_as in FLOAT_TYPES.values() or is_widened:
+        return part.rows * bytes_of("F32" if part.columns == 1 else FLOAT_TYPES[dtype], part.columns)
+    return part.rows * bytes_of(part.held_as, part.held_columns)
 
 
 def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
@@ -147,7 +166,7 @@ def fit_limits(
     spec = checkpoint.spec
     needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length or spec.longest_sequence)
     needed += spec.extra_positions(kvargs.max_images)
-    split = window_split(spec, kvargs, "cpu") if frees_windows else None
+    split = window_split(checkpoint.cached_spec, kvargs, "cpu") if frees_windows else None
     usual_room = max(int(slots * _POOL_SHARE), _FEWEST_TOKENS)
     return _fit(spec, kvargs, split, slots, usual_room, max(_AMPLE_SLOTS, 2 * needed))
 
@@ -166,7 +185,7 @@ def fit_cache(
             f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
             f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
         )
-    split = window_split(checkpoint.spec, kvargs, "cuda") if frees_windows else None
+    split = window_split(checkpoint.cached_spec, kvargs, "cuda") if frees_windows else None
     return _fit(checkpoint.spec, kvargs, split, slots_that_fit, slots_that_fit, sys.maxsize, width)
 
 

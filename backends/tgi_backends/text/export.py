@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.layout import OWN_ADAPTER, find_gguf
+from tgi_backends.checkpoints.layout import OWN_ADAPTER, OWN_SPECULATOR, find_gguf
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path
 from tgi_backends.text.chat import Chat, load_chat
@@ -17,7 +17,7 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     tokenizer = load_tokenizer(path)
     config_file = find_gguf(path) or path / "config.json"
     # An adapter and its base are shown as one folder of links.
-    homes = (config_file.parent, config_file.resolve().parent, path / OWN_ADAPTER)
+    homes = (config_file.parent, config_file.resolve().parent, path / OWN_ADAPTER, path / OWN_SPECULATOR)
     if out_dir.resolve() in map(Path.resolve, homes):
         raise LoadError(f"{out_dir} is the model's own folder. Export the tokenizer to another.")
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}

@@ -6,11 +6,15 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load as load_bytes
 from safetensors.torch import save as save_bytes
+from transformers import AutoModelForCausalLM
 
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, load, refusal, values
 from tests.backends.hub.mock_hub import REPOSITORY, commit_of, files_of
+from tests.support import speculators
 from tgi_backends.hub.locate import find_model, locate_model
+from tgi_backends.options.schema import Options
 from tgi_backends.planning.check import check_model
+from tgi_launcher.commands import router_command
 
 
 def edit_config(hub, **changes):
@@ -275,3 +279,21 @@ def test_code_is_fetched_only_for_a_model_without_a_family(hub, model_type, need
     assert (find_model(REPOSITORY).path / "modeling.py").exists() == needs_code
     if needs_code:
         assert "--trust-remote-code" in refusal(locate_model, REPOSITORY)
+
+
+@pytest.mark.parametrize("file", ["medusa_lm_head.safetensors", "medusa_lm_head.pt", "model.safetensors"])
+def test_a_speculator_brings_the_main_revision_of_its_base(hub, monkeypatch, tmp_path, file):
+    base = AutoModelForCausalLM.from_pretrained(FIXTURES / "llama3-tied")
+    heads = speculators.Medusa(base, file=file) if "medusa" in file else speculators.Mlp(base)
+    hub.revisions["v2"] = files_of(heads.save(tmp_path / "heads", REPOSITORY)) | {"optimizer.pt": b"large"}
+    found = find_model(REPOSITORY, "v2", with_base=True)
+    assert check_model(kvargs(found.path), found.headers).problems == []
+    assert [name for name, _ in hub.downloads if name.endswith((".pt", ".safetensors"))] == [file]
+    fetched = found.complete()
+    hub.requests.clear()
+    for folder in (fetched, locate_model(REPOSITORY, "v2", with_base=True)):
+        assert load(folder).speculator.draft_length == speculators.HEADS
+        assert commit_of("main") in str((folder / "config.json").readlink())
+    assert hub.requests == []
+    command = router_command(Options(model_id=REPOSITORY), fetched, tmp_path / "socket", {})
+    assert commit_of("v2") in " ".join(command)  # for /info
