@@ -43,7 +43,8 @@ class Bench:
             answers = {_ask(server, question, totals[server]) for server in self._servers[:: -1 if index % 2 else 1]}
             if len(answers) > 1:
                 raise SystemExit(f"The answers differ: {answers}")
-        yield self._row("Chat, one request at a time", *totals.values(), before)
+        with_it, without = totals.values()
+        yield self._row("Chat, one request at a time", with_it, without, before)
 
     def copying(self) -> Rows:
         def copy(server: Server) -> Run:
