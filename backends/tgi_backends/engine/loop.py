@@ -255,6 +255,7 @@ class StepLoop:
         self.step_times.add(StepTime(read_at - started, self._last_read - read_at, prompts, len(works) - prompts))
         if prompt_cost:
             self._pacer.learn(len(works) + prompt_cost, self._last_read - started)
+        self._awaits_forced = False
         if self._forced and self._need_host:
             self._draft_forced(self._forced, works)
         if self._speculator:

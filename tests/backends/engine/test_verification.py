@@ -115,12 +115,13 @@ def test_every_rule_gives_the_same_bits_whatever_is_drafted(engine, plain):
     [
         {},
         {"speculate": 3},
+        {"draft_model": str(FIXTURES / "llama3-tied"), "adaptive_speculation": False, "overlap": True},
         {"overlap": True},
         {"max_total_token_num": len(PROMPT) + 70, "max_step_tokens": 24},
         {"max_total_token_num": len(PROMPT) + 70, "overlap": True},
         {"kernels": "reference", "cuda_graphs": [4], "max_seq_length": 600, "max_step_tokens": 40, "overlap": True},
     ],
-    ids=str,
+    ids="+".join,
 )
 def test_forced_tokens_change_no_answer(plain, setting):
     with running_engine("llama3-tied", **setting) as other:
