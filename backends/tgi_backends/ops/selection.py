@@ -67,6 +67,8 @@ def select_ops(kvargs: Kvargs, usage: Usage, device: torch.device, all_gather: A
     _refuse_wrong_device(kernels, device)
     if kernels == "triton":
         settle_kernel_cache()
+    if kernels == "cpu":
+        torch.set_num_threads(1)  # for the self-check: its threads would spin for cores that the router's start needs
     dtype_name = _agree_on_dtype(kvargs, usage.spec, device, all_gather)
     dtype = getattr(torch, dtype_name)
     ops: Ops[Any, Any] = ReferenceOps(device, dtype)
