@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -297,3 +299,11 @@ def test_a_speculator_brings_the_main_revision_of_its_base(hub, monkeypatch, tmp
     assert hub.requests == []
     command = router_command(Options(model_id=REPOSITORY), fetched, tmp_path / "socket", {})
     assert commit_of("v2") in " ".join(command)  # for /info
+
+
+def test_download_weights_fetches_a_speculators_base_unasked(hub, tmp_path):
+    heads = speculators.Medusa(AutoModelForCausalLM.from_pretrained(FIXTURES / "llama3-tied"))
+    hub.revisions["v2"] = files_of(heads.save(tmp_path / "heads", REPOSITORY))
+    command = [sys.executable, "-m", "tgi_adapter", "download-weights", REPOSITORY, "--revision", "v2"]
+    subprocess.run(command, env=os.environ | {"HF_ENDPOINT": hub.url}, check=True, timeout=120)
+    assert hub.fetched >= {heads.file, "model.safetensors", "tokenizer.json"}
