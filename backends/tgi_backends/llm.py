@@ -254,7 +254,7 @@ def _run(engine: Engine, requests: list[Request], completions: dict[int, Complet
 
 def _check_names(kvargs: Mapping[str, Any]) -> None:
     """A model ignores unknown kvargs, as LightLLM's do, but a mistyped keyword should not pass."""
-    known = sorted({each.name for each in fields(Kvargs)} - _NOT_OPTIONS)
+    known = sorted({each.name for each in fields(Kvargs)} - _NOT_OPTIONS - {"may_draft"})
     for name in kvargs:
         if name not in known:
             close = get_close_matches(name, known, 1)

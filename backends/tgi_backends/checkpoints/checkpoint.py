@@ -157,7 +157,7 @@ def open_checkpoint(kvargs: Kvargs, *, quick: bool = False, stored: Tensors | No
     if is_present(path / OWN_SPECULATOR) and kvargs.draft_model:
         raise LoadError("--model-id is a speculator already. Leave out --draft-model, or serve the speculator's base.")
     folder = as_path(kvargs.draft_model) if kvargs.draft_model else (path / OWN_SPECULATOR).resolve()
-    if kvargs.speculate == 0 or not speculator_kind(folder):
+    if not kvargs.may_draft or not speculator_kind(folder):
         return checkpoint
     if checkpoint.no_family or checkpoint.spec.task == "embed":
         cause = "runs through transformers" if checkpoint.no_family else "generates no text"

@@ -17,7 +17,7 @@ class DraftCheckpoint(NamedTuple):
 
 
 def open_draft(served: Checkpoint, kvargs: Kvargs, quick: bool = False) -> DraftCheckpoint | None:
-    if not kvargs.draft_model or kvargs.speculate == 0 or served.speculator:
+    if not kvargs.draft_model or not kvargs.may_draft or served.speculator:
         return None
     if served.spec.encoder or served.spec.task != "generate":
         raise LoadError("--draft-model needs --model-id to be a decoder that generates text. Leave it out.")

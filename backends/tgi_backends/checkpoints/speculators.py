@@ -36,7 +36,7 @@ class SavedSpeculator:
     quantize: str | None = None  # --draft-quantize. Without it, the weights are rounded as the model's are
 
 
-def read_speculator(folder: Path, model: ModelSpec, speculate: int | None) -> SavedSpeculator:
+def read_speculator(folder: Path, model: ModelSpec, speculate: int) -> SavedSpeculator:
     """Raises a LoadError unless every tensor has its place, and fits the model."""
     settings = Settings(read_json(folder / "config.json"), str(folder / "config.json"))
     medusa = medusa_files(list_folder(folder))

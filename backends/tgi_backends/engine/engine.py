@@ -257,7 +257,7 @@ def _describe(model: TpPartModel) -> EngineInfo:
         vocab_size=spec.vocab_size,
         capacity=max(int(limits.slots * tokens_per_slot), limits.max_seq_length),
         max_seq_length=limits.max_seq_length,
-        speculate=model.kvargs.speculate or 0,
+        speculate=model.kvargs.speculate,
         adapter_ids=model.adapter_ids,
         model_path=model.kvargs.weight_dir,
         kernel_fallbacks=tuple(ops.fallbacks.items()),

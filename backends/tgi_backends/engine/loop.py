@@ -68,7 +68,7 @@ class StepLoop:
         self.scheduler = self._new_scheduler()
         may_overlap = device == "cuda" if kvargs.overlap is None else kvargs.overlap
         self._overlaps = may_overlap and not (proposer and proposer.reads_states)
-        self._speculator = proposer and Speculator(proposer, kvargs.speculate or 0, device, kvargs.adaptive_speculation)
+        self._speculator = proposer and Speculator(proposer, kvargs.speculate, device, kvargs.adaptive_speculation)
         # A cache that transformers keeps cannot drop a rejected draft.
         self._forced = ForcedTokens() if runner.caches else None
         self._awaits_forced = False  # the queued step is worth waiting for, since forced tokens will follow it

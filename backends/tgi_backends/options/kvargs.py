@@ -1,7 +1,7 @@
 """The mapping that a model is built from, which LightLLM calls kvargs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from tgi_backends.common.errors import LoadError
@@ -49,6 +49,9 @@ class Kvargs(ModelOptions):
     overlap: bool | None = option(None)
     load_way: str = "HF"
     weight_dict: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    _: KW_ONLY
+    speculate: int = option(0, kind=OPTIONS["speculate"].kind)
+    may_draft: bool = field(default=True, repr=False)  # unless `speculate` was given as 0, and not merely left out
 
     @property
     def local_size(self) -> int:
@@ -81,6 +84,7 @@ class Kvargs(ModelOptions):
         values = {key: each.read(given.get(key), _label(key)) for key, each in options_of(cls).items()}
         if is_blank(given.get("max_seq_length", cls.max_seq_length)):
             values["max_seq_length"] = None
+        values["may_draft"] = values["speculate"] > 0 or is_blank(given.get("speculate"))
         kvargs = cls(str(given["weight_dir"]), weight_dict=None if is_blank(tensors) else tensors or None, **values)
         kvargs._check()
         return kvargs
