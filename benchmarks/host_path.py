@@ -55,7 +55,8 @@ class StandInEngine:
         self.info = EngineInfo("float32", "cpu", "none", "generate", self.tokenizer.vocab_size, 1 << 24, 1 << 14, 0)
         self.step_seconds = 0.0
         self._mailbox, self._step_times = Mailbox(), StepTimes()
-        self.take, self.take_step_times = self._mailbox.take, self._step_times.take
+        self.take, self.take_urgent = self._mailbox.take, self._mailbox.take_urgent
+        self.take_step_times = self._step_times.take
         self._running: dict[int, tuple[int, list[str]]] = {}  # the tokens that each wants, and the texts so far
         self._added = threading.Event()
         thread = threading.Thread(target=self._run, daemon=True)

@@ -38,18 +38,21 @@ class GenerateCall:
     def run(self, commands: Iterable[pb.Commands]) -> Iterator[pb.Outputs]:
         """gRPC holds each `yield` while the router does not read. Output piles up, and the engine pauses."""
         threading.Thread(target=self._obey, args=(commands,), name="commands", daemon=True).start()
-        sent_at = 0.0
+        sent_at = 0.0  # when all requests' output last went out
         while not self._ended:
             if not self._open:
                 self._commanded.wait()
                 self._commanded.clear()
                 continue
             interval = STREAMING_INTERVAL if any(self._open.values()) else _QUIET_INTERVAL
-            taken = self._engine.take(self._open, _LONGEST_WAIT, gather=max(sent_at + interval - time.monotonic(), 0))
+            if (left := sent_at + interval - time.monotonic()) > 0:
+                # Alone, or in steady traffic every step would cost the router a write for each stream.
+                taken = self._engine.take_urgent(self._open, left)
+            elif taken := self._engine.take(self._open, _LONGEST_WAIT):
+                sent_at = time.monotonic()
             self._engine.require_running()
             if not taken:
                 continue
-            sent_at = time.monotonic()
             for engine_id, output in taken.items():
                 if output.finish:
                     self._open.pop(engine_id, None)

@@ -30,9 +30,13 @@ class PostingEngine(ScriptedEngine):
     def refuse(self, engine_id, finish):
         self.mailbox.post({engine_id: Output(finish=finish)})
 
-    def take(self, ids, timeout, gather):
-        self.gathers.append(gather)
-        return self.mailbox.take(ids, timeout, None, gather)
+    def take(self, ids, timeout):
+        self.gathers.append(0)
+        return self.mailbox.take(ids, timeout)
+
+    def take_urgent(self, ids, timeout):
+        self.gathers.append(timeout)
+        return self.mailbox.take_urgent(ids, timeout)
 
     def post(self, *outputs):
         """One step's output, for the requests in the order of their arrival."""
@@ -129,6 +133,21 @@ def test_tokens_gather_for_longer_if_no_client_streams(engine, connect, monkeypa
     next(call.outputs)
     eventually(lambda: engine.gathers[-1])
     assert (engine.gathers[0], engine.gathers[-1]) == (0, pytest.approx(interval))
+
+
+def test_first_and_last_tokens_go_at_once_and_leave_the_others_to_gather(engine, connect, monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr("tgi_adapter.stream.time", SimpleNamespace(monotonic=lambda: clock.now))
+    call = connect()
+    call.send(request(0, streamed=True), request(1, streamed=True))
+    engine.post(Output([token(1)]))
+    assert next(call.outputs).tokens.ids == [1]
+    engine.post(Output([token(2)]), Output([token(11)]))
+    assert next(call.outputs).tokens.ids == [11]
+    engine.post(Output([token(3)]), Output([token(12)], finish=Finish("length", "", 2)))
+    assert next(call.outputs).tokens.ids == [12]
+    clock.now += 0.016
+    assert next(call.outputs).tokens.ids == [2, 3]
 
 
 def test_a_router_that_stops_reading_pauses_the_engine_and_loses_nothing(engine, connect):

@@ -118,6 +118,10 @@ class Engine:
         """
         return self._mailbox.take(ids, timeout, max_tokens, gather)
 
+    def take_urgent(self, ids: Collection[int], timeout: float) -> dict[int, Output]:
+        """As `take`, but only from requests that have a first or last token, or so many that they would soon pause."""
+        return self._mailbox.take_urgent(ids, timeout)
+
     def embed(self, inputs: Sequence[Sequence[int]]) -> list[np.ndarray]:
         """The hidden state of each input's last token, after the final norm."""
         sequences = [sequence_for_embedding(self._model, object(), tokens) for tokens in inputs]

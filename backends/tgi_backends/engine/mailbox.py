@@ -68,23 +68,32 @@ class Mailbox:
         self, ids: Collection[int], timeout: float, max_tokens: int | None = None, gather: float = 0
     ) -> dict[int, Output]:
         """Wait up to `gather` seconds for urgent output of `ids` or a new request, and then for any output of `ids`."""
-        taken = {}
         with self._changed:
             if gather:
                 seen = self._arrivals
                 self._became_urgent.wait_for(lambda: self._arrivals != seen or not self._urgent.isdisjoint(ids), gather)
             self._changed.wait_for(lambda: not self._ready.keys().isdisjoint(ids), timeout - gather)
-            for request_id in list(ids):
-                if (output := self._ready.pop(request_id, None)) is None:
-                    continue
-                if max_tokens and len(output.tokens) > max_tokens:
-                    self._ready[request_id] = Output(output.tokens[max_tokens:], None, output.finish)
-                    output = Output(output.tokens[:max_tokens], output.prompt_tokens, prefill=output.prefill)
-                else:
-                    self._urgent.discard(request_id)
-                if output.finish:
-                    self._forget(request_id)
-                taken[request_id] = output
+            return self._pop(list(ids), max_tokens)
+
+    def take_urgent(self, ids: Collection[int], timeout: float) -> dict[int, Output]:
+        """Wait for urgent output of `ids`, and leave the rest."""
+        with self._changed:
+            self._became_urgent.wait_for(lambda: not self._urgent.isdisjoint(ids), timeout)
+            return self._pop([request_id for request_id in list(ids) if request_id in self._urgent], None)
+
+    def _pop(self, ids: list[int], max_tokens: int | None) -> dict[int, Output]:
+        taken = {}
+        for request_id in ids:
+            if (output := self._ready.pop(request_id, None)) is None:
+                continue
+            if max_tokens and len(output.tokens) > max_tokens:
+                self._ready[request_id] = Output(output.tokens[max_tokens:], None, output.finish)
+                output = Output(output.tokens[:max_tokens], output.prompt_tokens, prefill=output.prefill)
+            else:
+                self._urgent.discard(request_id)
+            if output.finish:
+                self._forget(request_id)
+            taken[request_id] = output
         return taken
 
     def _forget(self, request_id: Hashable) -> None:
