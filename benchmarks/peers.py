@@ -1,5 +1,6 @@
 """Other OpenAI-style servers, and one workload run on all of them and on ours."""
 
+import math
 import shlex
 import sys
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -13,6 +14,8 @@ from benchmarks.load import Run, run_workload
 from benchmarks.rounds import alternate
 from benchmarks.servers import Server, lightshard, serve
 from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts, Workload
+
+_FAILURES = (SystemExit, OSError, aiohttp.ClientError)
 
 
 @dataclass(frozen=True)
@@ -64,26 +67,40 @@ def compare(
     weights: str, model: Path, gguf: Path | None, peers: list[Peer], prompts: Prompts, workload: Workload, rounds: int
 ) -> Comparison:
     """Servers run for this workload only, so that all fit in memory. A peer that cannot answer is left out."""
+    failures: dict[str, str] = {}
+    lost: set[Server] = set()
+
+    def leave_out(name: str, error: BaseException) -> None:
+        print(f"Leaving out {name}. {error}", file=sys.stderr)
+        failures[name] = (str(error).strip() or repr(error)).splitlines()[-1]
 
     def run(server: Server, workload: Workload) -> Run:
-        return run_workload(server.url, workload, prompts.of(workload))
+        if server not in lost:
+            try:
+                return run_workload(server.url, workload, prompts.of(workload))
+            except _FAILURES as error:
+                if server is ours:
+                    raise
+                leave_out(server.name, error)
+                lost.add(server)
+        return Run(workload, seconds=math.inf)
 
     with ExitStack() as stack:
-        servers, failures = [stack.enter_context(lightshard(model))], {}
-        run(servers[0], WARM_UP)
+        ours = stack.enter_context(lightshard(model))
+        servers = [ours]
         for peer in (peer for peer in peers if workload.name in peer.workloads):
             try:
-                server = stack.enter_context(peer.start(gguf))
-                run(server, WARM_UP)
-                servers.append(server)
-            except (SystemExit, OSError, aiohttp.ClientError) as error:
-                print(f"Leaving out {peer.name}. {error}", file=sys.stderr)
-                failures[peer.name] = str(error).strip().splitlines()[-1]
+                servers.append(stack.enter_context(peer.start(gguf)))
+            except _FAILURES as error:
+                leave_out(peer.name, error)
+        for server in servers:
+            run(server, WARM_UP)
         print(weights, *(server.name for server in servers), sep=", ", file=sys.stderr)
         medians = alternate([partial(run, server, workload) for server in servers], rounds)
         comparison = Comparison(weights, medians[0], failures=failures)
-        for server, median in sorted(zip(servers, medians, strict=True), key=lambda pair: pair[1].rate):
-            if server is not servers[0]:
+        finished = (pair for pair in zip(servers, medians, strict=True) if pair[0] not in lost)
+        for server, median in sorted(finished, key=lambda pair: pair[1].rate):
+            if server is not ours:
                 comparison.peers[server.name] = median
             if server.start_seconds:
                 comparison.footprints[server.name] = server.start_seconds, server.peak_bytes()
