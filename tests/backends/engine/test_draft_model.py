@@ -81,6 +81,9 @@ def test_a_model_that_drafts_for_itself_is_always_right(root, answers, setting):
 
 @torch.no_grad()
 def test_the_guesses_are_those_of_transformers(root, answers, similar):
+    with drafted(root, "similar", speculate=3) as engine:
+        assert list(map(ids, generate(engine, *(request(prompt, NEW) for prompt in PROMPTS)))) == answers
+        stats = engine.stats()
     guessed = accepted = 0
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         done = 1
@@ -95,9 +98,7 @@ def test_the_guesses_are_those_of_transformers(root, answers, similar):
             right = next((at for at, token in enumerate(guesses) if token != answer[done + at]), len(guesses))
             guessed, accepted, done = guessed + len(guesses), accepted + right, done + right + 1
     assert 0.2 * guessed < accepted < 0.9 * guessed
-    with drafted(root, "similar", speculate=3) as engine:
-        assert list(map(ids, generate(engine, *(request(prompt, NEW) for prompt in PROMPTS)))) == answers
-        assert (engine.stats().draft_tokens, engine.stats().accepted_draft_tokens) == (guessed, accepted)
+    assert (stats.draft_tokens, stats.accepted_draft_tokens) == (guessed, accepted)
 
 
 @pytest.mark.parametrize("adapts", [False, True])

@@ -78,6 +78,16 @@ def test_the_caches_go_by_an_images_content(engine, reference, tower):
     assert tower.endings == ["encoded"] * 2
 
 
+def test_a_draft_model_serves_only_the_requests_without_images(reference):
+    file = picture(13)
+    prompt, tokens, _ = reference.greedy("Tell me all about it", [], 6)
+    with running_engine(reference.folder, draft_model=reference.folder) as engine:
+        assert_right(reference, *generate(engine, asking(reference, file)), file)
+        assert not engine.stats().draft_tokens
+        assert ids(*generate(engine, request(prompt, 6))) == tokens
+        assert engine.stats().accepted_draft_tokens
+
+
 def test_text_goes_on_while_requests_wait_for_one_encoding(reference, tower):
     file = picture(12)
     waiting = [asking(reference, file), asking(reference, file), asking(reference, file, grammar=("regex", "[0-9]+"))]

@@ -18,6 +18,7 @@ from tgi_backends.engine.speculation.proposer import Draft, Proposer
 # While drafts do not pay, so much of the time goes to looking whether they would, and as much again to probes: guesses
 # that are made only to learn how good they are.
 _SPARE_SHARE = 0.007
+_MARGIN = 2  # catching up is paid for at once, and its gain is only an estimate
 _USUAL_OUTPUT = 128  # tokens, until requests have ended
 
 AnyDraft = TypeVar("AnyDraft", bound=Draft)
@@ -87,7 +88,10 @@ class Speculator:
         if not self._adapts:
             self._propose([Draft(*each) for each in self._candidates(works, generations)], pool)
             return
-        self._learn(works, load, seconds)
+        has_prompts = any(len(work.tokens) > work.sampled for work in works)
+        self._learn(works, load, None if has_prompts else seconds)
+        if has_prompts:  # a token that is gained now saves its share of a step that all of them will be in
+            load = max(load, len(generations))
         costs, started = self._costs.at(load), perf_counter()
         self._for_looks = min(self._for_looks, 0) + _SPARE_SHARE * seconds
         self._for_probes += _SPARE_SHARE * seconds
@@ -102,12 +106,12 @@ class Speculator:
         self._drafts.pop(sequence, None)
         self._proposer.forget(sequence)
 
-    def _learn(self, works: list[Work], load: int, seconds: float) -> None:
+    def _learn(self, works: list[Work], load: int, seconds: float | None) -> None:
         checked = sum(work.sampled for work in works) - load
-        if sum(len(work.tokens) for work in works) == load + checked:
-            self._costs.learn(load, checked, seconds)
-        else:
+        if seconds is None:
             self._costs.interrupt()
+        else:
+            self._costs.learn(load, checked, seconds)
         gained = guessed = 0
         for sequence, draft in self._drafts.items():
             outcome, own_odds = sequence.tokens[draft.start :], self.own_odds.get(sequence, 1.0)
@@ -142,7 +146,7 @@ class Speculator:
             chances = self.acceptance.at(generation.samples, 0)
             gain = chances.expected_gain(1, costs.check, self.own_odds.get(sequence, 1.0)) - costs.guess
             backlog = self._proposer.backlog_seconds(sequence)
-            if gain > 0 and gain / (1 + gain) * unit * self._tokens_to_come(sequence) > backlog:
+            if gain > 0 and gain / (1 + gain) * unit * self._tokens_to_come(sequence) > _MARGIN * backlog:
                 paying.append(candidate)
                 total_gain += gain
             else:
