@@ -69,9 +69,10 @@ struct Kernels {
   Index (*sampling_scratch_floats)(Index vocabulary);
   void (*sample)(const Sample& op, Index token, float* scratch);
 
-  // For measuring the machine. The last three give the number of operations that they did; the last two may be null.
+  // For measuring the machine. Each spin gives the number of operations that it did. The last three may be null.
   float (*read_through)(const Byte* data, Index bytes);
   double (*spin_float32)(Index rounds);
+  double (*spin_int16)(Index rounds);
   double (*spin_bfloat16)(Index rounds);
   double (*spin_int8)(Index rounds);
 };

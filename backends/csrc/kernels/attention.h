@@ -115,6 +115,14 @@ class Attention {
     block.locate(task.kv_head, span.slots, first, first_key(span), span.end);
   }
 
+  // Tokens' rows are too far apart for the processor to foresee.
+  template <bool Writes>
+  INLINE void prefetch_ahead(const Rows& rows, Index query) const {
+    const Query& state = states_[lesser(query + 8, count_ - 1)];
+    const float* head = rows[state.token] + state.head * size_;
+    for (Index i = 0; i < size_; i += kCacheLine / sizeof(float)) __builtin_prefetch(head + i, Writes);
+  }
+
   void read_queries() {
     Query* state = states_;
     for (const Span* span = task_.spans; span < task_.spans + task_.span_count; ++span) {
@@ -131,6 +139,7 @@ class Attention {
       }
     }
     for (Index query = 0; query < count_; ++query) {
+      prefetch_ahead<false>(op_.qkv, query);
       const float scale = op_.scale * kLog2E * temperature(states_[query].position);
       const float* from = op_.qkv[states_[query].token] + states_[query].head * size_;
       for (Index i = 0; i < size_; i += kLanes) {
@@ -162,6 +171,7 @@ class Attention {
 
   void write_outputs() const {
     for (Index query = 0; query < count_; ++query) {
+      prefetch_ahead<true>(op_.out, query);
       float* to = op_.out[states_[query].token] + states_[query].head * size_;
       const float total = sum_lanes(load(totals_ + query * kLanes));
       const float inverse = states_[query].latest < states_[query].earliest ? 0 : 1 / total;

@@ -61,6 +61,7 @@ constexpr Kernels list_kernels(std::integer_sequence<int, F...>) {
           Sampler::run,
           read_through,
           spin_float32,
+          spin_int16,
           spin_bfloat16,
           spin_int8};
 }

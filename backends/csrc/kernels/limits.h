@@ -38,6 +38,19 @@ inline double spin_float32(Index rounds) {
   return spin(rounds, 1, [](F32 sum, F32 factor) { return fma(sum, factor, factor); });
 }
 
+#if defined(LEVEL_AVX2) || defined(LEVEL_AVX512)
+inline double spin_int16(Index rounds) {
+  return spin(rounds, 2, [](F32 sum, F32 factor) {
+    I32 dot = I32(sum);
+    asm volatile("" : "+x"(factor));  // or the product would be computed only once
+    dot_shorts(U32(factor), U32(factor), dot);
+    return F32(dot);
+  });
+}
+#else
+constexpr auto spin_int16 = nullptr;
+#endif
+
 #ifdef LEVEL_BF16
 inline double spin_bfloat16(Index rounds) {
   return spin(rounds, 2, [](F32 sum, F32 factor) { return dot_bfloat16(sum, U32(factor), U32(factor)); });

@@ -103,8 +103,8 @@ class ShortBlock {
   }
 
   template <int R, int V>
-  NO_INLINE void add_columns(const KeyBlock& block, const float* weights, const float* steps, Index depth, Index channel,
-                          float* outputs) const {
+  NO_INLINE void add_columns(const KeyBlock& block, const float* weights, const float* steps, Index depth,
+                             Index channel, float* outputs) const {
     const Index size = 2 * pairs_;
     I32 dots[R][V];
     if (copied_) {

@@ -110,6 +110,7 @@ double Executor::measure_reading(const Byte* data, Index bytes) {
 double Executor::measure_arithmetic(const std::string& type) {
   const Kernels& kernels = context_.kernels;
   const auto spin = type == "int8"       ? kernels.spin_int8
+                    : type == "int16"    ? kernels.spin_int16
                     : type == "bfloat16" ? kernels.spin_bfloat16
                                          : kernels.spin_float32;
   std::lock_guard lock(mutex_);

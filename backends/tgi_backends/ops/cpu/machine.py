@@ -25,6 +25,7 @@ class MachineLimits(NamedTuple):
     float32_flops: float
     bfloat16_flops: float | None
     int8_ops: float | None
+    int16_ops: float | None
 
 
 def available_levels() -> list[str]:
@@ -69,6 +70,7 @@ def machine_limits(threads: int | None = None) -> MachineLimits:
         executor.measure_arithmetic("float32"),
         executor.measure_arithmetic("bfloat16") or None,
         executor.measure_arithmetic("int8") or None,
+        executor.measure_arithmetic("int16") or None,
     )
 
 
