@@ -99,13 +99,6 @@ class Checkpoint:
     def findings(self) -> Findings:
         return compare(self.spec, self.weights, self.tensors)
 
-    @property
-    def cached_spec(self) -> ModelSpec:
-        """With every layer that has a KV cache on rank 0."""
-        if self.speculator and isinstance(eagle := self.speculator.spec, Eagle3):
-            return replace(self.spec, layers=self.spec.layers + eagle.network.layers)
-        return self.spec
-
     def of_speculator(self) -> "Checkpoint":
         """Its weights, to be read like the model's."""
         saved = self.speculator

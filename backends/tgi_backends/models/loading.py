@@ -67,7 +67,7 @@ def load_runner(
     capacity = Capacity(step_tokens, kvargs.max_req_num, longest + extra, step_tokens, output_rows)
     buckets = Buckets(capacity, kvargs.cuda_graphs) if _pads_steps(decoder, kvargs) else None
     if limits is None:
-        slot_tables = 2 if frees_windows and memory.window_split(checkpoint.spec, kvargs, kind) else 1
+        slot_tables = 2 if frees_windows and memory.window_split(checkpoint, kvargs, kind) else 1
         slots, width = map(group.least, _room_on_gpu(decoder, capacity, buckets, checkpoint, kvargs, slot_tables))
         limits = memory.fit_cache(checkpoint, kvargs, slots, frees_windows, width)
     if group.rank == 0:

@@ -82,7 +82,7 @@ class ModelOptions:
     adaptive_speculation: bool = option(True, "`false` always guesses `--speculate` tokens, whether or not that pays.",
         SHARDS, value_follows_in=_SERVER)
     draft_model: str | None = option(None, "A small model with the same tokenizer, or a speculator, to guess with.",
-        SHARDS_AND_DOWNLOAD)
+        SHARDS_AND_DOWNLOAD, same_on_all_nodes=True)
     draft_quantize: str | None = option(None, "Like `--quantize`, or `none`. Unset: 8 bits, unless it is quantised.",
         SHARDS, kinds.choice("none", *AT_LOAD))
     cuda_graphs: tuple[int, ...] | None = option(None, "Batch sizes to capture, separated by commas; `0` for none.",

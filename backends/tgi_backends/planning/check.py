@@ -142,7 +142,7 @@ def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> Non
     report.quantisation = checkpoint.quantisation
     report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
     ranks = heaviest_host(report.ranks, kvargs)
-    split = window_split(checkpoint.cached_spec, kvargs, report.device)
+    split = window_split(checkpoint, kvargs, report.device)
     most_slots = split.most_slots if split else int
     if report.device == "cpu":
         report.free_bytes = available_memory()

@@ -1,5 +1,6 @@
 """How much memory a model needs, and the limits that fit in what there is. A slot is one token of KV cache."""
 
+import math
 import sys
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -71,10 +72,15 @@ def step_sizes(spec: ModelSpec, kvargs: Kvargs, device: str) -> tuple[int, int]:
     return max(tokens, span + outputs), outputs  # a span cannot be cut, and must fit beside the decoding sequences
 
 
-def window_split(spec: ModelSpec, kvargs: Kvargs, device: str) -> WindowSplit | None:
+def window_split(checkpoint: Checkpoint, kvargs: Kvargs, device: str) -> WindowSplit | None:
+    spec, dtype = checkpoint.spec, kvargs.data_type or checkpoint.spec.stored_dtype
     tokens, outputs = step_sizes(spec, kvargs, device)
     longest = kvargs.max_seq_length or spec.longest_sequence
-    return WindowSplit.of(spec, longest, tokens, min(kvargs.max_req_num, outputs))
+    draft_layers = 0
+    if drafted := _proposer_memory(checkpoint, kvargs, 0).per_slot:
+        own = slot_bytes(spec, share_of(checkpoint, 0, kvargs.world_size), dtype, kvargs.kv_format)
+        draft_layers = math.ceil(len(spec.layers) * drafted / own)
+    return WindowSplit.of(spec, longest, tokens, min(kvargs.max_req_num, outputs), draft_layers)
 
 
 def tower_bytes(checkpoint: Checkpoint, dtype: DtypeName) -> int:
@@ -101,9 +107,13 @@ def rank_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory
         weights += tower_bytes(checkpoint, dtype)
         buffers += tower_bytes(checkpoint, dtype) + _TRANSFORMERS_BYTES + PREPROCESSED_BYTES
         buffers += kvargs.image_cache_size << 20
-    draft = (speculator_memory if checkpoint.speculator else draft_memory)(checkpoint, kvargs, rank)
+    draft = _proposer_memory(checkpoint, kvargs, rank)
     per_slot = slot_bytes(spec, share, dtype, kvargs.kv_format) + draft.per_slot
     return RankMemory(weights + draft.weights, _PROCESS_BYTES + buffers + draft.working, per_slot)
+
+
+def _proposer_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
+    return (speculator_memory if checkpoint.speculator else draft_memory)(checkpoint, kvargs, rank)
 
 
 def draft_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
@@ -166,7 +176,7 @@ def fit_limits(
     spec = checkpoint.spec
     needed = spec.cache_policy.slots_for_prompts(kvargs.max_seq_length or spec.longest_sequence)
     needed += spec.extra_positions(kvargs.max_images)
-    split = window_split(checkpoint.cached_spec, kvargs, "cpu") if frees_windows else None
+    split = window_split(checkpoint, kvargs, "cpu") if frees_windows else None
     usual_room = max(int(slots * _POOL_SHARE), _FEWEST_TOKENS)
     return _fit(spec, kvargs, split, slots, usual_room, max(_AMPLE_SLOTS, 2 * needed))
 
@@ -185,7 +195,7 @@ def fit_cache(
             f"{checkpoint.origin} leaves no memory for a KV cache. Raise --num-shard or --cuda-memory-fraction, "
             f"lower --max-batch-prefill-tokens, or {_smaller_weights(checkpoint) or 'serve a smaller model'}."
         )
-    split = window_split(checkpoint.cached_spec, kvargs, "cuda") if frees_windows else None
+    split = window_split(checkpoint, kvargs, "cuda") if frees_windows else None
     return _fit(checkpoint.spec, kvargs, split, slots_that_fit, slots_that_fit, sys.maxsize, width)
 
 

@@ -21,13 +21,15 @@ class WindowSplit:
     ample: int  # window slots: for the most sequences that run at once, and as many again for the prefix cache
 
     @classmethod
-    def of(cls, spec: ModelSpec, longest: int, step_tokens: int, sequences: int) -> "WindowSplit | None":
-        """None if no token ever leaves a window."""
+    def of(
+        cls, spec: ModelSpec, longest: int, step_tokens: int, sequences: int, draft_layers: int
+    ) -> "WindowSplit | None":
+        """None if no token ever leaves a window. A draft's cache keeps every token, and weighs `draft_layers`."""
         windows = [layer.cache.window for layer in spec.layers if layer.cache.window]
         if not windows or (window := max(windows)) >= longest or spec.cache_policy.compresses_from:
             return None
         fewest, ample = window + step_tokens, 2 * sequences * window + step_tokens
-        return cls(window, len(windows), len(spec.layers) - len(windows), longest, fewest, ample)
+        return cls(window, len(windows), len(spec.layers) - len(windows) + draft_layers, longest, fewest, ample)
 
     def most_slots(self, room: int) -> int:
         return self._slots_beside(room, self.fewest)

@@ -124,6 +124,17 @@ def test_the_same_memory_holds_a_longer_sequence(model, monkeypatch):
     )
 
 
+def test_a_draft_model_fits_beside_the_windows(model):
+    """Its cache has all of the slots that the windows make room for."""
+    folder = model[0]
+    checkpoint = load(folder)
+    parsed = kvargs(folder, draft_model=str(folder), draft_quantize="none", max_seq_length=None, **SMALL)
+    limits = fit_cache(checkpoint, parsed, 1000)
+    layers = [limits.window_slots if layer.cache.window else limits.slots for layer in checkpoint.spec.layers]
+    assert limits.slots > 1000
+    assert sum(layers) + len(layers) * limits.slots <= 2 * len(layers) * 1000
+
+
 def test_any_split_fits_its_room_and_lets_a_sequence_run():
     rng = random.Random(0)
     for _ in range(2000):
