@@ -14,6 +14,7 @@ from tgi_backends.planning.gpus import free_on_gpus
 from tgi_backends.planning.memory import (
     Limits,
     RankMemory,
+    cpu_memory,
     fit_cache,
     fit_limits,
     heaviest_host,
@@ -140,7 +141,8 @@ def _check_memory(report: Report, checkpoint: Checkpoint, kvargs: Kvargs) -> Non
     report.device = "cuda" if gpus or kvargs.device == "cuda" else "cpu"
     checkpoint = checkpoint.on_device(report.device, kvargs)
     report.quantisation = checkpoint.quantisation
-    report.ranks = [rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
+    estimate = cpu_memory if report.device == "cpu" else rank_memory
+    report.ranks = [estimate(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)]
     ranks = heaviest_host(report.ranks, kvargs)
     split = window_split(checkpoint, kvargs, report.device)
     most_slots = split.most_slots if split else int

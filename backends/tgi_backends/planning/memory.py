@@ -28,6 +28,7 @@ PREPROCESSED_BYTES = 256 << 20  # for images between counting their tokens and e
 _POOL_SHARE = 0.8  # of the memory left, for a KV cache whose size no flag sets: the host has other work
 _TABLE_SHARE = 0.25  # of a GPU's room for the KV cache: the most for its tables, if no flag sets their width
 _EAGLE_ROWS = 12  # its buffers for a token, in hidden sizes
+_WEIGHTS_PER_SCALE = 128  # of those that are held as int16
 _AMPLE_SLOTS = 65536
 _FEWEST_TOKENS = 16
 
@@ -146,6 +147,19 @@ def _weight_bytes(checkpoint: Checkpoint, role: str, share: Share, dtype: DtypeN
     return part.rows * bytes_of(part.held_as, part.held_columns)
 
 
+def cpu_memory(checkpoint: Checkpoint, kvargs: Kvargs, rank: int) -> RankMemory:
+    """With the scales of the C++ kernels' int16. They are counted on every CPU, though only x86 has them."""
+    plain, spec = rank_memory(checkpoint, kvargs, rank), checkpoint.spec
+    if (kvargs.data_type or spec.stored_dtype) == "float32" or kvargs.kernels not in ("auto", "cpu"):
+        return plain
+    share = share_of(checkpoint, rank, kvargs.world_size)
+    parts = (checkpoint.slice(role, share) for role, weight in checkpoint.weights.items() if len(weight.shape) > 1)
+    floats = (part for part in parts if part.held_as in FLOAT_TYPES.values())
+    weight_scales = sum(part.rows * math.ceil(part.columns / _WEIGHTS_PER_SCALE) for part in floats)
+    slot_scales = 0 if kvargs.kv_format or spec.attention.latent else 2 * len(share.kv_heads) * len(spec.layers)
+    return RankMemory(plain.weights + 4 * weight_scales, plain.working, plain.per_slot + 4 * slot_scales)
+
+
 def heaviest_host(ranks: list[RankMemory], kvargs: Kvargs) -> list[RankMemory]:
     """The ranks of the host with the most weights. All ranks fit their limits to that host, so that they agree."""
     hosts = (ranks[first : first + kvargs.local_size] for first in range(0, len(ranks), kvargs.local_size))
@@ -157,7 +171,7 @@ def fit_limits(
 ) -> Limits:
     """The limits on the CPU, with no weight loaded yet."""
     free = available_memory() if free_bytes is None else free_bytes
-    ranks = heaviest_host([rank_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)], kvargs)
+    ranks = heaviest_host([cpu_memory(checkpoint, kvargs, rank) for rank in range(kvargs.world_size)], kvargs)
     fixed = sum(rank.weights + rank.working for rank in ranks)
     slots = (free - fixed) // sum(rank.per_slot for rank in ranks)
     if slots < _FEWEST_TOKENS:

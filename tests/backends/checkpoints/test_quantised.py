@@ -250,4 +250,4 @@ def test_check_counts_the_quantised_size(wide, flag):
     assert total < 0.6 * sum(bytes_of("F16", tensor.size) for tensor in checkpoint.tensors.values())
     assert f"--quantize {flag} gives" in report.to_text()
     (widened,) = check_model(kvargs(wide, quantize=flag, kernels="reference")).ranks
-    assert widened.weights == check_model(kvargs(wide, data_type="float16")).ranks[0].weights
+    assert widened.weights == check_model(kvargs(wide, data_type="float16", kernels="reference")).ranks[0].weights

@@ -9,7 +9,7 @@ import pytest
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, kvargs, load, refusal
 from tgi_backends.common.cgroups import available_memory
 from tgi_backends.planning import check, gpus
-from tgi_backends.planning.memory import fit_cache, fit_limits, rank_memory, slot_bytes
+from tgi_backends.planning.memory import cpu_memory, fit_cache, fit_limits, rank_memory, slot_bytes
 from tgi_backends.planning.shares import share_of
 
 LLAMA = FIXTURES / "llama3-tied"
@@ -19,7 +19,7 @@ SLOT = 3 * 2 * 2 * 16 * 2  # layers x (keys, values) x KV heads x head size x 16
 def limits(folder, room, **given):
     """The limits with memory left for `room` slots."""
     checkpoint, parsed = load(folder), kvargs(folder, **given)
-    rank = rank_memory(checkpoint, parsed, 0)
+    rank = cpu_memory(checkpoint, parsed, 0)
     return fit_limits(checkpoint, parsed, rank.weights + rank.working + room * rank.per_slot)
 
 
@@ -48,6 +48,14 @@ def test_weights_take_what_the_file_does(path, dtype, ratio):
     checkpoint, parsed = load(path.parent), kvargs(path.parent, data_type=dtype, world_size=2)
     total = sum(rank_memory(checkpoint, parsed, rank).weights for rank in range(2))
     assert total == pytest.approx(ratio * path.stat().st_size, rel=0.02)
+
+
+def test_a_cpu_counts_the_scales_of_int16():
+    checkpoint, parsed = load(LLAMA), kvargs(LLAMA, data_type="float16")
+    plain, scaled = rank_memory(checkpoint, parsed, 0), cpu_memory(checkpoint, parsed, 0)
+    shapes = [tensor.shape for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2]
+    assert scaled.weights - plain.weights == sum(4 * rows * -(-columns // 128) for rows, columns in shapes)
+    assert scaled.per_slot == SLOT + 3 * 2 * 2 * 4
 
 
 def test_an_unset_pool_is_ample_but_bounded(long_llama):
@@ -114,7 +122,7 @@ def test_the_report_describes_a_good_model():
     checked = check.check_model(kvargs(FIXTURES / "baichuan-13b", world_size=3, device="cpu", max_total_token_num=999))
     found = json.loads(checked.to_json())
     assert (found["family"], found["variant"], found["problems"]) == ("baichuan", "13b", [])
-    assert [rank["per_slot"] for rank in found["rank_bytes"]] == [2 * 2 * heads * 16 * 2 for heads in (3, 3, 4)]
+    assert [rank["per_slot"] for rank in found["rank_bytes"]] == [2 * 2 * heads * (16 * 2 + 4) for heads in (3, 3, 4)]
     assert found["limits"]["slots"] == found["kvargs"]["max_total_token_num"] == 999
     assert "baichuan 13b" in checked.to_text() and "ALiBi" in checked.to_text()
 
