@@ -110,9 +110,8 @@ def complete_model(snapshot: Path, wanted: Wanted) -> Path | None:
             return None
         weights = weight_files(snapshot)
         if wanted.weights and not (weights and all(path.is_file() for path in weights)):
-            from tgi_backends.checkpoints.sources.folder import (
-                read_folder,  # and numpy, which the launcher does without
-            )
+            # It imports numpy, which the launcher does without.
+            from tgi_backends.checkpoints.sources.folder import read_folder
 
             read_folder(snapshot)  # which refuses it, unless the absent parts are only an index's
     except LoadError:  # the Hub may have what the cache lacks
