@@ -260,7 +260,12 @@ class StepLoop:
             self._draft_forced(self._forced, works)
         if self._speculator:
             stall = queueing + self._last_read - read_at if self._overlaps else 0
-            self._speculator.after_step(works, self._generations, self.scheduler.pool, self._last_read - started, stall)
+            seconds = self._last_read - started
+            try:
+                self._speculator.after_step(works, self._generations, self.scheduler.pool, seconds, stall)
+            except Exception as error:  # no answer depends on the guesses
+                logger.opt(exception=error).error("Speculation failed, and stays off until the shard restarts")
+                self._speculator = None
 
     def _draft_forced(self, forced: ForcedTokens, works: list[Work]) -> None:
         drafts = {

@@ -33,7 +33,7 @@ _RESERVED_BYTES = 1 << 30
 
 
 def load_runner(
-    checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool
+    checkpoint: Checkpoint, kvargs: Kvargs, frees_windows: bool, float_cache: bool = False
 ) -> tuple[Runner, memory.Limits, DraftHeads | EagleNetwork | None]:
     device = select_device(kvargs)
     checkpoint = checkpoint.on_device(device.type, kvargs)
@@ -76,8 +76,7 @@ def load_runner(
 
     cache_length = min(limits.max_seq_length + extra, limits.slots)
     capacity = replace(capacity, slots=limits.slots, cache_length=cache_length, window_slots=limits.window_slots)
-    # A caller of `forward` may read `mem_manager.kv_buffer`.
-    kv_format = kvargs.kv_format or (None if frees_windows else ops.recorder.float_kv_format)
+    kv_format = kvargs.kv_format or (ops.recorder.float_kv_format if float_cache else None)
     runner = Runner(decoder, capacity, kv_format, buckets, compressor)
     group.least(0)  # a barrier: ranks load at different speeds, and a pass's collectives would time out
     if kind == "cuda" or not ops.captures_buckets:  # Triton's interpreter is slow, and has nothing to compile

@@ -50,7 +50,8 @@ class TpPartModel:
         draft = open_draft(checkpoint, self.kvargs) if self.kvargs.tp_rank == 0 else None
         if draft:
             require_same_tokens(self.kvargs.weight_dir, draft.kvargs.weight_dir)
-        self.runner, self.limits, self.speculator = load_runner(checkpoint, self.kvargs, frees_windows)
+        float_cache = not frees_windows  # a caller of `forward` may read `mem_manager.kv_buffer`
+        self.runner, self.limits, self.speculator = load_runner(checkpoint, self.kvargs, frees_windows, float_cache)
         if checkpoint.speculator:
             self.kvargs = replace(self.kvargs, speculate=checkpoint.speculator.draft_length)
         self.no_images = checkpoint.no_images

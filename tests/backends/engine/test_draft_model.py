@@ -169,3 +169,13 @@ def test_the_launcher_serves_shards_with_a_draft():
             assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == case["text"]
             metrics = dict(line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines() if line)
     assert float(metrics["tgi_accepted_draft_tokens"]) > 0
+
+
+def test_a_draft_model_that_fails_harms_no_request(root, answers, monkeypatch):
+    def fail(self, drafts):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr("tgi_backends.engine.speculation.draft_model.DraftModel.propose", fail)
+    with drafted(root, "served") as engine:
+        assert list(map(ids, generate(engine, *(request(prompt, NEW) for prompt in PROMPTS)))) == answers
+        assert engine.stats().draft_tokens == 0
