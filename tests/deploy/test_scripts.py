@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("for_gpus", [[], ["triton/a.py", "triton-3.dist-info/RECORD", "nvidia/lib/libcufft.so"]])
 def test_a_cpu_or_cuda_build_of_torch_is_trimmed_and_sees_no_gpu(tmp_path, for_gpus):
-    kept, unwanted = ["torch/__init__.py", "torch/lib/libtorch_cpu.so"], ["torch/include/a.h", *for_gpus]
+    kept, unwanted = ["torchvision/__init__.py", "torch/lib/libtorch_cpu.so"], ["torch/include/a.h", *for_gpus]
     for name in kept + unwanted:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -104,10 +103,7 @@ class EmbeddingShard(ScriptedShard):
 
 @pytest.fixture(scope="module")
 def embedding_router():
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
-        patch.setattr("tests.router.test_faults.ScriptedShard", EmbeddingShard)
-        running = stack.enter_context(scripted(program=CAPPED))
-        patch.undo()
+    with scripted(program=CAPPED, shard=EmbeddingShard) as running:
         running.at_rest = peak_megabytes(running)
         yield running
 
