@@ -42,6 +42,13 @@ def assert_all_match(server, expected):
     assert_gives(client, expected[0])
 
 
+def marks_for(name, shards):
+    """CI serves each fixture on one number of shards."""
+    if shards == QUICK_SHARDS.get(name):
+        return ()
+    return [pytest.mark.slow] + [pytest.mark.exhaustive] * (name in QUICK_SHARDS or shards != 2)
+
+
 def plain_cases(name):
     return [case for case in cases(name) if "messages" not in case]
 
@@ -60,7 +67,7 @@ def test_the_operators_command_serves_baichuan(mode):
 @pytest.mark.parametrize(
     ("name", "shards"),
     [
-        pytest.param(name, shards, marks=() if shards == QUICK_SHARDS.get(name) else pytest.mark.slow)
+        pytest.param(name, shards, marks=marks_for(name, shards))
         for name in GENERATING
         for shards in ((1, 2, 3) if name in ("baichuan-13b", "llama3-tied") else (1, 2))
     ],

@@ -174,6 +174,7 @@ def test_a_large_value_in_every_field(request, path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("path", BASES)
 def test_every_large_value_in_every_field(request, path):
     # These have so many nested fields that every value would take minutes.

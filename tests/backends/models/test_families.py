@@ -74,8 +74,14 @@ def test_shards(made, sharded_answers, name, world_size):
     assert_alike(sharded_answers(folder, PROMPTS, 8, world_size, kernels="cpu", max_step_tokens=24), expected)
 
 
+# Each takes ten seconds in the interpreter. These differ most from Llama.
+IN_CI = ("bloom", "deepseek_v3", "gemma2", "gpt_oss")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.exhaustive) for name in FAMILIES]
+)
 def test_triton(made, name):
     folder, _, expected = made(name)
     device = "cuda" if torch.cuda.is_available() else "cpu"
