@@ -121,6 +121,8 @@ class _App(FastAPI):
             for status, meaning in _FAILURES.items():
                 written = str(statuses.get(int(status), status))
                 operation["responses"][written] = {"description": meaning, "content": errors}
+            if route in (LOAD_ADAPTER, UNLOAD_ADAPTER):
+                operation["responses"]["404"] = {"description": "No such adapter, or loading is off", "content": errors}
         return document
 
 

@@ -18,6 +18,7 @@ def run(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bench_at_toy_sizes():
     done = run("-m", "benchmarks.gpu.bench", "--toy")
     assert done.returncode == 0, done.stderr

@@ -38,8 +38,9 @@ def ip(host, *commands):
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
     """Each namespace lasts as long as a process that waits on our pipe."""
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)  # which an earlier test's rank may have set in this process
     probe = ["unshare", "--net", IP, "link", "add", "type", "veth"]
     if not IP or not shutil.which("unshare") or subprocess.run(probe, capture_output=True, check=False).returncode:
         pytest.skip("needs iproute2, and the privilege to make network namespaces")

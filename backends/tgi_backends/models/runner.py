@@ -138,7 +138,8 @@ class Runner:
         for build, shape in self._each_part():
             build(shape)()
         # Kernels have variants for one token, for a few and for many.
-        for lengths in () if self.buckets else ([1] * 256, [1] * 128, [1] * 64, [1] * 32, [1, 2], [1]):
+        prompt = min(100, self.capacity.output_rows, self.capacity.cache_length)
+        for lengths in () if self.buckets else ([1] * 256, [1] * 128, [1] * 64, [1] * 32, [prompt], [1, 2], [1]):
             if sum(lengths) <= self.capacity.output_rows and max(lengths) <= self.capacity.cache_length:
                 self._run_exact(self._filler(lengths))
                 if self._samples:

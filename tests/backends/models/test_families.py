@@ -75,7 +75,7 @@ def test_shards(made, sharded_answers, name, world_size):
 
 
 # Each takes ten seconds in the interpreter. These differ most from Llama.
-IN_CI = ("bloom", "deepseek_v3", "gemma2", "gpt_oss")
+IN_CI = ("bloom", "deepseek-v3", "gemma2", "gpt-oss")
 
 
 @pytest.mark.slow
