@@ -19,9 +19,12 @@ def draw_comparisons(comparisons: Sequence[Comparison], peers: Sequence[str], pa
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "lightshard", "font.size": 9}):
         figure = Figure(figsize=size, layout="constrained")
         panels = figure.subplots(len(rows), len(columns), sharey=True, squeeze=False)
+        for axes in panels.flat:
+            axes.set_visible(False)
         for one in comparisons:
             workload, runs = one.ours.workload.name, {OURS: one.ours, **one.peers}
             axes = panels[rows.index(one.weights), columns.index(workload)]
+            axes.set_visible(True)
             rates = [runs[name].rate if name in runs else 0 for name in names]
             colours = [{OURS: "tab:blue", one.best: "dimgray"}.get(name, "silver") for name in names]
             labels = [f"{rate:.{0 if rate >= 100 else 1}f}" if rate else "not run" for rate in rates]
