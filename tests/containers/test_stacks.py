@@ -80,7 +80,9 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(shipped, prometheu
     panels = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]
     missing = {target["expr"] for panel in panels for target in panel["targets"]}
     assert len(missing) > 10
-    changes = {"server": {"environment": {"SPECULATE": "2"}}, "prometheus": {"image": prometheus_image}}
+    # Guesses at a random model's tokens do not pay, so left to adapt, it may stop drafting before the first scrape.
+    drafting = {"SPECULATE": "2", "ADAPTIVE_SPECULATION": "false"}
+    changes = {"server": {"environment": drafting}, "prometheus": {"image": prometheus_image}}
     with shipped("monitoring", **changes) as stack:
         prometheus = stack.up("server", "prometheus").wait_until_healthy()["prometheus"].wait_until_healthy()
 
