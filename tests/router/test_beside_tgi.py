@@ -85,7 +85,8 @@ def comparable(value, wrap):
 def summary(response, wrap=float):
     kind = response.headers.get("content-type", "")
     body = events(response) if "event-stream" in kind else response.json() if "json" in kind else None
-    counts = {name: response.headers.get(name) for name in ("x-prompt-tokens", "x-generated-tokens", "cache-control")}
+    names = () if response.url.path == "/vertex" else ("x-prompt-tokens", "x-generated-tokens")  # there, only ours
+    counts = {name: response.headers.get(name) for name in (*names, "cache-control")}
     return response.status_code, kind, counts, comparable(body, wrap)
 
 

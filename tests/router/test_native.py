@@ -284,3 +284,9 @@ def test_invocations_and_vertex_take_every_kind_of_request(tiny):
     instances = [{"inputs": "a", "parameters": {"max_new_tokens": 4, "seed": 3}}, chat]
     assert tiny.http.post("/vertex", json={"instances": instances}).json() == {"predictions": [sampled, reply]}
     assert tiny.http.post("/vertex", json={"instances": []}).status_code == 422
+
+
+def test_vertex_counts_the_tokens_of_all_instances(tiny):
+    instances = [{"inputs": SHORT["prompt"], "parameters": {"max_new_tokens": 1}}] * 3
+    headers = tiny.http.post("/vertex", json={"instances": instances}).headers
+    assert (int(headers["x-prompt-tokens"]), int(headers["x-generated-tokens"])) == (3 * len(SHORT["input_ids"]), 3)
