@@ -1,5 +1,6 @@
 """TGI's routers and launcher over our shards."""
 
+import base64
 import json
 import os
 import random
@@ -8,11 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from huggingface_hub import snapshot_download
+from PIL import Image
 
+from benchmarks.pictures import with_longest_edge
 from tests.launcher.running import BIN, LLAMA, Launcher
 from tests.routers.programs import programs
 from tests.support.fixtures import FIXTURES, SMOLLM, cases
 from tests.support.server import free_port
+from tests.support.vision import picture, saved
+from tgi_backends.hub.locate import locate_model
 from tgi_backends.options.schema import Options
 from tgi_launcher.tgi_router import TgiRouter
 
@@ -105,6 +110,24 @@ def test_grammars_work_and_a_bad_one_spares_a_running_stream(router):
             in_company = httpx.post(f"{launcher.url}/generate", json=bad, timeout=240)
             assert [event["token"]["special"] for event in events] == [False] * 999
         assert in_company.status_code == 424 or in_company.json()["generated_text"] == ""
+
+
+@pytest.mark.parametrize("router", programs("TGI_ROUTER"))
+def test_pictures_get_what_the_built_in_router_gives(router, tmp_path):
+    if "prometheus_port" not in TgiRouter.inspect(Options(router=str(router)), os.environ).takes:
+        pytest.skip("this router may be older than Idefics 3")
+    model = with_longest_edge(locate_model("HuggingFaceTB/SmolVLM-256M-Instruct", report=print), tmp_path, 512)
+    photo = saved(Image.frombytes("RGB", (200, 150), random.Random(0).randbytes(90_000)))  # too long if read as text
+    prompts = [
+        f"<|im_start|>User:![](data:image/png;base64,{base64.b64encode(file).decode()})Describe it.\nAssistant:"
+        for file in (photo, picture(0), picture(1, (30, 70)))
+    ]
+
+    def answers(*flags):
+        with Launcher(model, "--dtype", "float32", *flags).wait_until_healthy() as server, ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda text: server.generate(text, max_new_tokens=12)["generated_text"], prompts))
+
+    assert answers("--router", router) == answers()
 
 
 @pytest.mark.parametrize("program", programs("TGI_LAUNCHER"))

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tgi_backends.checkpoints.layout import OWN_ADAPTER, OWN_SPECULATOR, find_gguf
+from tgi_backends.architectures.registry import CLASS_PREFIXES, identify_vision
+from tgi_backends.checkpoints.layout import OWN_ADAPTER, OWN_SPECULATOR, PREPROCESSOR, find_gguf
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import as_path
+from tgi_backends.common.files import as_path, read_optional_json
+from tgi_backends.common.settings import Settings
 from tgi_backends.text.chat import Chat, load_chat
 from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -25,6 +27,8 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     if template := _chat_template(load_chat(path, tokenizer), tokenizer):
         config["chat_template"] = template
     files = {"tokenizer.json": _description(tokenizer), "tokenizer_config.json": config}
+    if not find_gguf(path):
+        files |= _image_settings(path)
     try:
         out_dir.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
@@ -32,6 +36,18 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
             (out_dir / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
     except OSError as error:
         raise LoadError(f"{out_dir} cannot be written: {error.strerror}. Choose another folder.") from None
+
+
+def _image_settings(folder: Path) -> dict[str, dict[str, Any]]:
+    """Without a vision model's config, the router takes an image's URL for text, and counts all of it as tokens."""
+    config = read_optional_json(folder / "config.json")
+    if not (family := identify_vision(Settings(config, str(folder / "config.json")))):
+        return {}
+    # Transformers 5 saves the image processor's settings inside the processor's, where the router does not look.
+    processor = Settings(read_optional_json(folder / "processor_config.json"), str(folder / "processor_config.json"))
+    settings = read_optional_json(folder / PREPROCESSOR) or processor.section("image_processor").values
+    # The router ignores settings that name no class, and then panics on Llama 4's images.
+    return {"config.json": config, PREPROCESSOR: {"processor_class": f"{CLASS_PREFIXES[family]}Processor", **settings}}
 
 
 def _description(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import transformers
 
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, edit_json, refusal
 from tests.backends.text.samples import GGUF_VOCAB, NAMES, needs_gguf_vocab, texts
+from tests.support.vision import make_vision_model
 from tgi_backends.text.export import export_tokenizer
 from tgi_backends.text.tokenizer import load_tokenizer
 
@@ -44,6 +45,27 @@ def test_transformers_loads_baichuans_export_and_chats_with_it(tmp_path):
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
     ids = exported.apply_chat_template(case["messages"], add_generation_prompt=True, return_dict=False)
     assert ids == case["input_ids"]
+
+
+def test_only_a_vision_models_export_has_the_settings_by_which_the_router_finds_images(tmp_path):
+    def read(folder, name):
+        return json.loads((folder / name).read_text())
+
+    model, out = make_vision_model(tmp_path / "model", "llama4").folder, tmp_path / "out"
+    assert_equivalent(model, out)
+    named = {"processor_class": "Llama4Processor"}
+    assert read(out, "config.json") == read(model, "config.json")
+    assert read(out, "preprocessor_config.json") == read(model, "preprocessor_config.json") | named
+    original, exported = map(transformers.AutoTokenizer.from_pretrained, (model, out))  # as the router loads it
+    assert exported.encode("<|image|>a 12") == original.encode("<|image|>a 12")
+
+    (model / "preprocessor_config.json").unlink()
+    (model / "processor_config.json").write_text(json.dumps({"image_processor": {"max_patches": 3}}))
+    export_tokenizer(model, out)
+    assert read(out, "preprocessor_config.json") == {"max_patches": 3} | named
+
+    export_tokenizer(FIXTURES / "baichuan-7b", text_only := tmp_path / "text")
+    assert {path.name for path in text_only.iterdir()} == {"tokenizer.json", "tokenizer_config.json"}
 
 
 def test_the_models_own_folder_is_never_written(tmp_path):
