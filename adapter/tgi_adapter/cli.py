@@ -117,7 +117,7 @@ def check(as_json: bool, **flags: Any) -> None:
 @_command("export-tokenizer", Program.EXPORT)
 @click.argument("folder", type=Path)
 def export_tokenizer(folder: Path, **flags: Any) -> None:
-    """Write a model's tokenizer and chat template to FOLDER, in the form that every TGI router reads."""
+    """Write a model's tokenizer, chat template and any settings for images to FOLDER, as TGI's routers read them."""
     options = _start(Program.EXPORT, flags)
     from tgi_backends.text import export
 

@@ -5,19 +5,30 @@ from pathlib import Path
 from typing import Any
 
 from tgi_backends.architectures.registry import CLASS_PREFIXES, identify_vision
-from tgi_backends.checkpoints.layout import OWN_ADAPTER, OWN_SPECULATOR, PREPROCESSOR, find_gguf
+from tgi_backends.checkpoints.layout import (
+    OWN_ADAPTER,
+    OWN_SPECULATOR,
+    PREPROCESSOR,
+    find_gguf,
+    list_folder,
+    weight_entries,
+)
+from tgi_backends.checkpoints.tower import image_settings
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import as_path, read_optional_json
+from tgi_backends.common.files import as_path, read_json, read_optional_json
 from tgi_backends.common.settings import Settings
 from tgi_backends.text.chat import Chat, load_chat
 from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
 
+_CONFIG = "config.json"
+_LLAMA4_TILES = 16  # transformers' default
+
 
 def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
-    """Write tokenizer.json and tokenizer_config.json, with the chat template, for a folder or a GGUF file."""
+    """Write the tokenizer, the chat template and any settings for images, for a folder or a GGUF file."""
     path, out_dir = as_path(path), as_path(out_dir)
     tokenizer = load_tokenizer(path)
-    config_file = find_gguf(path) or path / "config.json"
+    config_file = find_gguf(path) or path / _CONFIG
     # An adapter and its base are shown as one folder of links.
     homes = (config_file.parent, config_file.resolve().parent, path / OWN_ADAPTER, path / OWN_SPECULATOR)
     if out_dir.resolve() in map(Path.resolve, homes):
@@ -27,10 +38,13 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     if template := _chat_template(load_chat(path, tokenizer), tokenizer):
         config["chat_template"] = template
     files = {"tokenizer.json": _description(tokenizer), "tokenizer_config.json": config}
-    if not find_gguf(path):
-        files |= _image_settings(path)
     try:
         out_dir.mkdir(parents=True, exist_ok=True)
+        if not weight_entries(list_folder(out_dir)):  # another model's folder keeps its own config
+            if _vision_family(out_dir):  # from an earlier export
+                for name in (_CONFIG, PREPROCESSOR):
+                    (out_dir / name).unlink(missing_ok=True)
+            files |= _image_files(path)
         for name, content in files.items():
             (out_dir / name).unlink(missing_ok=True)  # it may be a link into a cache, which must not be written
             (out_dir / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
@@ -38,16 +52,20 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
         raise LoadError(f"{out_dir} cannot be written: {error.strerror}. Choose another folder.") from None
 
 
-def _image_settings(folder: Path) -> dict[str, dict[str, Any]]:
+def _vision_family(folder: Path) -> str | None:
+    return identify_vision(Settings(read_optional_json(folder / _CONFIG), str(folder / _CONFIG)))
+
+
+def _image_files(folder: Path) -> dict[str, dict[str, Any]]:
     """Without a vision model's config, the router takes an image's URL for text, and counts all of it as tokens."""
-    config = read_optional_json(folder / "config.json")
-    if not (family := identify_vision(Settings(config, str(folder / "config.json")))):
+    if find_gguf(folder) or not (family := _vision_family(folder)) or not (settings := image_settings(folder)):
         return {}
-    # Transformers 5 saves the image processor's settings inside the processor's, where the router does not look.
-    processor = Settings(read_optional_json(folder / "processor_config.json"), str(folder / "processor_config.json"))
-    settings = read_optional_json(folder / PREPROCESSOR) or processor.section("image_processor").values
-    # The router ignores settings that name no class, and then panics on Llama 4's images.
-    return {"config.json": config, PREPROCESSOR: {"processor_class": f"{CLASS_PREFIXES[family]}Processor", **settings}}
+    # The router panics on a Llama 4 image unless it finds both the class and the number of tiles.
+    defaults = {"max_patches": _LLAMA4_TILES} if family == "llama4" else {}
+    return {
+        _CONFIG: read_json(folder / _CONFIG),
+        PREPROCESSOR: {**defaults, **settings, "processor_class": f"{CLASS_PREFIXES[family]}Processor"},
+    }
 
 
 def _description(tokenizer: Tokenizer) -> dict[str, Any]:

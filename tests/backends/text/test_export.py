@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import tokenizers
@@ -7,6 +8,7 @@ import transformers
 from tests.backends.checkpoints.folders import FIXTURES, copy_fixture, edit_json, refusal
 from tests.backends.text.samples import GGUF_VOCAB, NAMES, needs_gguf_vocab, texts
 from tests.support.vision import make_vision_model
+from tgi_backends.checkpoints.layout import PREPROCESSOR
 from tgi_backends.text.export import export_tokenizer
 from tgi_backends.text.tokenizer import load_tokenizer
 
@@ -47,25 +49,43 @@ def test_transformers_loads_baichuans_export_and_chats_with_it(tmp_path):
     assert ids == case["input_ids"]
 
 
-def test_only_a_vision_models_export_has_the_settings_by_which_the_router_finds_images(tmp_path):
-    def read(folder, name):
-        return json.loads((folder / name).read_text())
+@pytest.fixture
+def llama4(tmp_path):
+    return make_vision_model(tmp_path / "llama4", "llama4").folder
 
-    model, out = make_vision_model(tmp_path / "model", "llama4").folder, tmp_path / "out"
-    assert_equivalent(model, out)
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_a_vision_models_export_has_the_settings_by_which_the_router_finds_images(llama4, tmp_path):
+    assert_equivalent(llama4, out := tmp_path / "out")
     named = {"processor_class": "Llama4Processor"}
-    assert read(out, "config.json") == read(model, "config.json")
-    assert read(out, "preprocessor_config.json") == read(model, "preprocessor_config.json") | named
-    original, exported = map(transformers.AutoTokenizer.from_pretrained, (model, out))  # as the router loads it
+    assert read(out / "config.json") == read(llama4 / "config.json")
+    assert read(out / PREPROCESSOR) == read(llama4 / PREPROCESSOR) | named
+    original, exported = map(transformers.AutoTokenizer.from_pretrained, (llama4, out))  # as the router loads it
     assert exported.encode("<|image|>a 12") == original.encode("<|image|>a 12")
 
-    (model / "preprocessor_config.json").unlink()
-    (model / "processor_config.json").write_text(json.dumps({"image_processor": {"max_patches": 3}}))
-    export_tokenizer(model, out)
-    assert read(out, "preprocessor_config.json") == {"max_patches": 3} | named
+    (llama4 / PREPROCESSOR).unlink()
+    (llama4 / "processor_config.json").write_text(json.dumps({"image_processor": {"processor_class": None}}))
+    export_tokenizer(llama4, out)
+    assert read(out / PREPROCESSOR) == {"max_patches": transformers.Llama4ImageProcessor().max_patches} | named
 
-    export_tokenizer(FIXTURES / "baichuan-7b", text_only := tmp_path / "text")
-    assert {path.name for path in text_only.iterdir()} == {"tokenizer.json", "tokenizer_config.json"}
+
+def test_a_model_that_takes_no_images_leaves_no_settings_of_an_earlier_export(llama4, tmp_path):
+    blind = shutil.copytree(llama4, tmp_path / "blind", ignore=shutil.ignore_patterns(PREPROCESSOR))
+    for model in (FIXTURES / "baichuan-7b", FIXTURES / "gguf-llama3-tied", blind):
+        export_tokenizer(llama4, out := tmp_path / "out")
+        export_tokenizer(model, out)
+        assert {path.name for path in out.iterdir()} == {"tokenizer.json", "tokenizer_config.json"}
+
+
+def test_a_config_beside_weights_is_kept(llama4, tmp_path):
+    text = copy_fixture("llama3-tied", tmp_path)
+    for model, other in ((llama4, text), (text, llama4)):
+        before = read(other / "config.json")
+        export_tokenizer(model, other)
+        assert read(other / "config.json") == before
 
 
 def test_the_models_own_folder_is_never_written(tmp_path):
