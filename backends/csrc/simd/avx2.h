@@ -58,7 +58,7 @@ INLINE void transpose(F32 (&rows)[kLanes]) {
 }
 
 INLINE void dot_shorts(U32 a, U32 b, I32& sum) {
-  sum += I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  sum = I32(U32(sum) + U32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
   asm("" : "+x"(sum));  // or GCC would make every product before it added any, and run out of registers
 }
 INLINE void store_rounded_shorts(void* to, F32 value) {

@@ -50,7 +50,7 @@ INLINE void dot_shorts(U32 a, U32 b, I32& sum) {
 #ifdef LEVEL_VNNI
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  sum += I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  sum = I32(U32(sum) + U32(_mm512_madd_epi16(__m512i(a), __m512i(b))));
   asm("" : "+v"(sum));
 #endif
 }

@@ -5,9 +5,10 @@
 
 namespace lightshard::LEVEL {
 
-// Adds, in each lane, the products of its two halves.
+// Adds, in each lane, the products of its two halves. At every level the sum wraps around, since lanes that are masked
+// later, or whose scale is NaN, may hold anything.
 INLINE void dot_shorts(U32 a, U32 b, I32& sum) {
-  sum += (I32(a << 16) >> 16) * (I32(b << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
+  sum = I32(U32(sum) + U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16)) + U32((I32(a) >> 16) * (I32(b) >> 16)));
 }
 
 INLINE void store_rounded_shorts(void* to, F32 value) {
