@@ -41,8 +41,8 @@ from tgi_backends.checkpoints.tower import why_no_images
 from tgi_backends.checkpoints.transformers_backend import float_weights, transformers_spec
 from tgi_backends.checkpoints.verification import Findings, compare
 from tgi_backends.common.errors import Inexpressible, LoadError
-from tgi_backends.common.files import as_path, is_present, read_json, read_optional_json
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.files import as_path, is_present, read_json
+from tgi_backends.common.settings import Settings, folder_settings
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.options.schemes import AT_LOAD, DESCRIPTIONS, Scheme
 from tgi_backends.specs.config import ModelConfig, summarise
@@ -250,8 +250,7 @@ def read_settings(folder: Path) -> Settings:
 
 def _pools_last_token(folder: Path) -> bool:
     """Sentence-transformers models declare their pooling beside a config that may name a generating class."""
-    path = folder / "1_Pooling" / "config.json"
-    pooling = Settings(read_optional_json(path), str(path))
+    pooling = folder_settings(folder / "1_Pooling", "config.json")
     pooling.choice("pooling_mode", ("lasttoken",))
     for key in pooling.values:
         if key.startswith("pooling_mode_") and key != "pooling_mode_lasttoken" and pooling.flag(key):

@@ -7,18 +7,17 @@ from typing import Any
 
 from tgi_backends.checkpoints.layout import PREPROCESSOR
 from tgi_backends.checkpoints.sources.stored import StoredTensor
-from tgi_backends.common.files import is_present, read_json, read_optional_json
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.files import is_present, read_json
+from tgi_backends.common.settings import folder_settings
 
 _EXTRA = ("transformers", "PIL", "torchvision")
 
 
 def image_settings(folder: Path) -> Mapping[str, Any]:
     """The image processor's, which transformers 5 saves inside the processor's."""
-    processor = folder / "processor_config.json"
     if is_present(folder / PREPROCESSOR):
         return read_json(folder / PREPROCESSOR)
-    return Settings(read_optional_json(processor), str(processor)).section("image_processor").values
+    return folder_settings(folder, "processor_config.json").section("image_processor").values
 
 
 def why_no_images(folder: Path, tower: Mapping[str, StoredTensor]) -> str | None:

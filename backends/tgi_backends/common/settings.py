@@ -5,9 +5,11 @@ import numbers
 import os
 import reprlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tgi_backends.common.errors import LoadError
+from tgi_backends.common.files import read_optional_json
 
 BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
 BOOLEANS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
@@ -116,6 +118,10 @@ class Settings:
         if self.has(key) and not isinstance(self.values[key], Mapping):
             self.refuse(key, "set it to an object or to null")
         return Settings(self.values[key] if self.has(key) else {}, f"{key} of {self.origin}")
+
+
+def folder_settings(folder: Path, name: str) -> Settings:
+    return Settings(read_optional_json(folder / name), str(folder / name))
 
 
 def _as_number(value: object) -> float | None:

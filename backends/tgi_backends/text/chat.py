@@ -12,10 +12,9 @@ from tgi_backends.checkpoints.layout import find_gguf
 from tgi_backends.checkpoints.sources.gguf_file import read_gguf_part
 from tgi_backends.common.errors import LoadError
 from tgi_backends.common.files import as_path, is_present, read_bytes, read_json, read_text
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.settings import Settings, folder_settings
 from tgi_backends.specs.vision import VisionSpec
 from tgi_backends.text.controls import Controls, unmarked
-from tgi_backends.text.folder_vocabulary import folder_settings
 from tgi_backends.text.template import compile_template
 from tgi_backends.text.tokenizer import Tokenizer
 from tgi_backends.text.vocabulary import Span, Vocabulary

@@ -15,8 +15,8 @@ from tgi_backends.checkpoints.layout import (
 )
 from tgi_backends.checkpoints.tower import image_settings
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import as_path, read_json, read_optional_json
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.files import as_path
+from tgi_backends.common.settings import folder_settings
 from tgi_backends.text.chat import Chat, load_chat
 from tgi_backends.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -41,7 +41,7 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
     try:
         out_dir.mkdir(parents=True, exist_ok=True)
         if not weight_entries(list_folder(out_dir)):  # another model's folder keeps its own config
-            if _vision_family(out_dir):  # from an earlier export
+            if identify_vision(folder_settings(out_dir, _CONFIG)):  # from an earlier export
                 for name in (_CONFIG, PREPROCESSOR):
                     (out_dir / name).unlink(missing_ok=True)
             files |= _image_files(path)
@@ -52,18 +52,17 @@ def export_tokenizer(path: str | Path, out_dir: str | Path) -> None:
         raise LoadError(f"{out_dir} cannot be written: {error.strerror}. Choose another folder.") from None
 
 
-def _vision_family(folder: Path) -> str | None:
-    return identify_vision(Settings(read_optional_json(folder / _CONFIG), str(folder / _CONFIG)))
-
-
 def _image_files(folder: Path) -> dict[str, dict[str, Any]]:
     """Without a vision model's config, the router takes an image's URL for text, and counts all of it as tokens."""
-    if find_gguf(folder) or not (family := _vision_family(folder)) or not (settings := image_settings(folder)):
+    if find_gguf(folder):
+        return {}
+    config = folder_settings(folder, _CONFIG)
+    if not (family := identify_vision(config)) or not (settings := image_settings(folder)):
         return {}
     # The router panics on a Llama 4 image unless it finds both the class and the number of tiles.
     defaults = {"max_patches": _LLAMA4_TILES} if family == "llama4" else {}
     return {
-        _CONFIG: read_json(folder / _CONFIG),
+        _CONFIG: dict(config.values),
         PREPROCESSOR: {**defaults, **settings, "processor_class": f"{CLASS_PREFIXES[family]}Processor"},
     }
 

@@ -17,7 +17,7 @@ from tgi_backends.common.files import (
     read_optional_json,
     read_text,
 )
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.settings import Settings, folder_settings
 from tgi_backends.text.fast_encoder import FastEncoder, byte_level_bpe
 from tgi_backends.text.piece_encoder import ModelProto, Piece, PieceEncoder
 from tgi_backends.text.tekken import read_tekken
@@ -34,10 +34,6 @@ _T5_DEFAULTS = {
 }
 _MOST_SENTINELS = 10_000
 _BYTE_LEVEL_DEFAULTS = {"eos_token": "<|endoftext|>"}
-
-
-def folder_settings(folder: Path, name: str) -> Settings:
-    return Settings(read_optional_json(folder / name), str(folder / name))
 
 
 def tokenizer_settings(folder: Path, config_path: Path | None) -> Settings:

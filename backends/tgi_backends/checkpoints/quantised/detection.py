@@ -9,8 +9,7 @@ from tgi_backends.checkpoints.quantised.coded import CodedTensor, read_values
 from tgi_backends.checkpoints.quantised.parts import INDICES, Parts
 from tgi_backends.checkpoints.sources.stored import SIZES, StoredTensor
 from tgi_backends.common.errors import LoadError
-from tgi_backends.common.files import read_optional_json
-from tgi_backends.common.settings import Settings
+from tgi_backends.common.settings import Settings, folder_settings
 from tgi_backends.options.kvargs import Kvargs
 from tgi_backends.options.schemes import ALTERNATIVES, AT_LOAD, DESCRIPTIONS, WEIGHT_MODES, Scheme
 from tgi_backends.specs.weights import Weights
@@ -37,7 +36,7 @@ def declared_settings(config: Settings, folder: Path) -> Settings:
         settings = Settings({}, settings.origin)
     for name in _SETTINGS_FILES:
         if not settings.values:
-            settings = Settings(read_optional_json(folder / name), str(folder / name))
+            settings = folder_settings(folder, name)
     _finders(settings)
     return settings
 
